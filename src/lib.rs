@@ -1,0 +1,4 @@
+pub mod model;
+pub mod policy;
+#[cfg(test)]
+mod sabotage;

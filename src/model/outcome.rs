@@ -1,0 +1,58 @@
+//! The closed sets of words that say how an attempt came and how it ended.
+
+use super::words;
+
+words! {
+    /// The way in that a client used.
+    Via {
+        Connect = "connect",
+        Http = "http",
+    }
+}
+
+words! {
+    /// Why an attempt was denied. Where several hold, the first here is the one given.
+    Reason {
+        DenyRule = "deny_rule",
+        NotListed = "not_listed",
+        PortNotAllowed = "port_not_allowed",
+        Expired = "expired",
+        PrivateAddress = "private_address",
+        SniMismatch = "sni_mismatch",
+        HostMismatch = "host_mismatch",
+        ProtocolMismatch = "protocol_mismatch",
+        BadRequest = "bad_request",
+        /// A forbidden probe got through, so no verdict can be trusted.
+        SelftestFailed = "selftest_failed",
+    }
+}
+
+words! {
+    /// Why an allowed attempt failed: the error types of RFC 9209 §2.3.
+    Failure {
+        DnsError = "dns_error",
+        DnsTimeout = "dns_timeout",
+        Unroutable = "destination_ip_unroutable",
+        ConnectionRefused = "connection_refused",
+        ConnectionTimeout = "connection_timeout",
+        ConnectionTerminated = "connection_terminated",
+        TlsCertificate = "tls_certificate_error",
+        TlsProtocol = "tls_protocol_error",
+        HttpProtocol = "http_protocol_error",
+        ResponseTimeout = "http_response_timeout",
+        Internal = "proxy_internal_error",
+    }
+}
+
+words! {
+    /// Why an open connection ended.
+    CloseReason {
+        Done = "done",
+        Reset = "reset",
+        Idle = "idle",
+        Revoked = "revoked",
+        Shutdown = "shutdown",
+        /// An open tunnel went on to carry something that was denied.
+        Denied = "denied",
+    }
+}

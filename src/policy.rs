@@ -1,0 +1,134 @@
+//! From policy text to verdicts. Pure: time is an argument, and files arrive already read.
+
+mod compile;
+mod decide;
+mod document;
+mod expectation;
+mod finding;
+mod index;
+mod pattern;
+mod prefix;
+pub mod reference;
+mod rule;
+mod suffix;
+mod yaml;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+pub use decide::{Facts, Verdict};
+pub use expectation::Expectation;
+pub use finding::{Finding, Findings, Severity, Source};
+pub use pattern::{Pattern, parse_destination};
+pub use rule::Rule;
+
+use index::RuleSet;
+use prefix::PrefixMap;
+
+/// The profile of a client that matches no other.
+pub const DEFAULT_PROFILE: &str = "default";
+
+crate::model::words! {
+    Mode {
+        Enforce = "enforce",
+        /// Unlisted hosts pass, and are recorded.
+        Observe = "observe",
+    }
+}
+
+/// A compiled policy. It never changes: a reload makes another.
+#[derive(Debug)]
+pub struct Policy {
+    revision: Arc<str>,
+    sources: Vec<Source>,
+    /// `default` first, and the others by name.
+    profiles: Vec<Profile>,
+    clients: PrefixMap<ProfileId>,
+    expectations: Vec<Expectation>,
+    warnings: Vec<Finding>,
+}
+
+/// A profile's place in one policy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ProfileId(usize);
+
+#[derive(Debug)]
+pub struct Profile {
+    pub id: ProfileId,
+    pub name: Arc<str>,
+    pub mode: Mode,
+    // Shared, so that a thousand profiles can extend one long list.
+    allow: Vec<Arc<RuleSet>>,
+    deny: Vec<Arc<RuleSet>>,
+}
+
+impl Policy {
+    pub fn revision(&self) -> &Arc<str> {
+        &self.revision
+    }
+
+    pub fn profiles(&self) -> &[Profile] {
+        &self.profiles
+    }
+
+    pub fn profile(&self, id: ProfileId) -> &Profile {
+        &self.profiles[id.0]
+    }
+
+    pub fn profile_named(&self, name: &str) -> Option<&Profile> {
+        let place = self.profiles.binary_search_by_key(&sort_key(name), |p| sort_key(&p.name));
+        self.profiles.get(place.ok()?)
+    }
+
+    /// The profile whose `clients` has the longest prefix that holds the address.
+    pub fn profile_of(&self, client: IpAddr) -> &Profile {
+        self.profile(self.clients.covering(client).next().copied().unwrap_or_default())
+    }
+
+    /// Every rule, once, however many profiles share it.
+    pub fn rules(&self) -> impl Iterator<Item = &Rule> {
+        let mut seen = std::collections::HashSet::new();
+        let sets = self.profiles.iter().flat_map(|p| p.allow.iter().chain(&p.deny));
+        sets.filter(move |set| seen.insert(Arc::as_ptr(set))).flat_map(|set| set.rules())
+    }
+
+    pub fn expectations(&self) -> &[Expectation] {
+        &self.expectations
+    }
+
+    /// Where a rule is written, as `FILE:LINE`.
+    pub fn origin(&self, rule: &Rule) -> String {
+        format!("{}:{}", self.sources[rule.position.file()].name, rule.position.line())
+    }
+}
+
+fn sort_key(profile: &str) -> (bool, &str) {
+    (profile != DEFAULT_PROFILE, profile)
+}
+
+impl ProfileId {
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
+impl Profile {
+    /// Its own allow rules, and those that it inherits.
+    pub fn allow_rules(&self) -> impl Iterator<Item = &Rule> {
+        self.allow.iter().flat_map(|set| set.rules())
+    }
+
+    pub fn deny_rules(&self) -> impl Iterator<Item = &Rule> {
+        self.deny.iter().flat_map(|set| set.rules())
+    }
+
+    /// The rules that `other` lacks.
+    pub fn rules_missing_from<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a Rule> {
+        let lacks = |sets: &[Arc<RuleSet>], rule| !sets.iter().any(|set| set.has_equivalent(rule));
+        let allow = self.allow_rules().filter(move |rule| lacks(&other.allow, rule));
+        allow.chain(self.deny_rules().filter(move |rule| lacks(&other.deny, rule)))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,141 @@
+//! The decision. The proxy, `explain` and `check` all ask here, and nowhere else.
+
+use std::time::SystemTime;
+
+use super::{Mode, Profile, Rule};
+use crate::model::address::Scope;
+use crate::model::{Address, Content, Host, Protocol, Reason, Target};
+
+/// What is known of an attempt so far. Learning more can only take access away.
+#[derive(Clone, Copy, Debug)]
+pub struct Facts<'a> {
+    pub target: &'a Target,
+    /// What the name resolved to. A literal target is its own address.
+    pub address: Option<Address>,
+    pub content: Option<&'a Content>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Verdict<'p> {
+    Allow(&'p Rule),
+    /// It passes only because the profile is in `observe` mode.
+    Observe(Reason),
+    Deny(Reason, Option<&'p Rule>),
+}
+
+impl<'a> Facts<'a> {
+    pub fn of(target: &'a Target) -> Self {
+        Self { target, address: None, content: None }
+    }
+
+    pub(super) fn known_address(&self) -> Option<Address> {
+        match self.target.host {
+            Host::Ip(ip) => self.address.or(Some(Address::new(ip))),
+            Host::Name(_) => self.address,
+        }
+    }
+}
+
+impl<'p> Verdict<'p> {
+    pub fn passes(&self) -> bool {
+        !matches!(self, Self::Deny(..))
+    }
+
+    pub fn reason(&self) -> Option<Reason> {
+        match *self {
+            Self::Allow(_) => None,
+            Self::Observe(reason) | Self::Deny(reason, _) => Some(reason),
+        }
+    }
+
+    pub fn rule(&self) -> Option<&'p Rule> {
+        match *self {
+            Self::Allow(rule) => Some(rule),
+            Self::Observe(_) => None,
+            Self::Deny(_, rule) => rule,
+        }
+    }
+}
+
+impl Profile {
+    pub fn decide(&self, facts: Facts<'_>, now: SystemTime) -> Verdict<'_> {
+        if let Some(rule) = self.denying(facts) {
+            return Verdict::Deny(Reason::DenyRule, Some(rule));
+        }
+        // The reason comes from the rule that came nearest to admitting the attempt.
+        let mut nearest = (Reason::NotListed, None);
+        for rule in self.allow.iter().flat_map(|set| set.matching(&facts.target.host)) {
+            match objection(rule, facts, now) {
+                None => return Verdict::Allow(rule),
+                Some(reason) if nearness(reason) > nearness(nearest.0) => {
+                    nearest = (reason, Some(rule));
+                }
+                Some(_) => {}
+            }
+        }
+        match nearest {
+            (reason @ (Reason::NotListed | Reason::PortNotAllowed | Reason::Expired), _)
+                if self.mode == Mode::Observe =>
+            {
+                observe(reason, facts)
+            }
+            (reason, rule) => Verdict::Deny(reason, rule),
+        }
+    }
+
+    fn denying(&self, facts: Facts<'_>) -> Option<&Rule> {
+        self.deny.iter().find_map(|set| {
+            let addresses = facts.known_address().into_iter().flat_map(Address::forms);
+            set.matching(&facts.target.host)
+                .chain(addresses.flat_map(|ip| set.holding(ip)))
+                .find(|rule| rule.denies_port(facts.target.port))
+        })
+    }
+}
+
+/// The first thing that keeps an allow rule for this host from admitting the attempt.
+fn objection(rule: &Rule, facts: Facts<'_>, now: SystemTime) -> Option<Reason> {
+    if !rule.allowed_ports().contains(&facts.target.port) {
+        Some(Reason::PortNotAllowed)
+    } else if rule.is_expired(now) {
+        Some(Reason::Expired)
+    } else if facts.known_address().is_some_and(|address| !rule.opens(address)) {
+        Some(Reason::PrivateAddress)
+    } else {
+        mismatch(rule.protocol_on(facts.target.port), facts)
+    }
+}
+
+/// The wrong name in the right protocol is nearer than the wrong protocol.
+fn nearness(reason: Reason) -> (Reason, bool) {
+    match reason {
+        Reason::SniMismatch | Reason::HostMismatch => (Reason::ProtocolMismatch, true),
+        other => (other, false),
+    }
+}
+
+/// Judges the attempt as though a bare rule listed it, so `observe` opens no private address.
+fn observe<'p>(excused: Reason, facts: Facts<'_>) -> Verdict<'p> {
+    if facts.known_address().is_some_and(|address| address.scope() != Scope::Public) {
+        return Verdict::Deny(Reason::PrivateAddress, None);
+    }
+    match mismatch(Protocol::default_for(facts.target.port), facts) {
+        Some(reason) => Verdict::Deny(reason, None),
+        None => Verdict::Observe(excused),
+    }
+}
+
+fn mismatch(protocol: Protocol, facts: Facts<'_>) -> Option<Reason> {
+    let asked = &facts.target.host;
+    match (protocol, facts.content?) {
+        (Protocol::Tcp, Content::Opaque | Content::Tls(None)) => None,
+        (Protocol::Tls | Protocol::Tcp, Content::Tls(name)) => {
+            let agrees = matches!(asked, Host::Ip(_)) || name.as_ref() == Some(asked);
+            (!agrees).then_some(Reason::SniMismatch)
+        }
+        (Protocol::Http | Protocol::Tcp, Content::Http(host)) => {
+            (host.as_ref() != Some(asked)).then_some(Reason::HostMismatch)
+        }
+        _ => Some(Reason::ProtocolMismatch),
+    }
+}

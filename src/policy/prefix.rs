@@ -1,0 +1,35 @@
+//! Finds every range that holds an address, with one look-up for each prefix length in use.
+
+use std::collections::{BTreeSet, HashMap, hash_map};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+#[derive(Debug)]
+pub struct PrefixMap<T> {
+    entries: HashMap<IpNet, T>,
+    lengths: BTreeSet<u8>,
+}
+
+impl<T> PrefixMap<T> {
+    pub fn entry(&mut self, range: IpNet) -> hash_map::Entry<'_, IpNet, T> {
+        self.lengths.insert(range.prefix_len());
+        self.entries.entry(range)
+    }
+
+    pub fn get(&self, range: &IpNet) -> Option<&T> {
+        self.entries.get(range)
+    }
+
+    /// The longest prefix comes first.
+    pub fn covering(&self, ip: IpAddr) -> impl Iterator<Item = &T> {
+        let lengths = self.lengths.iter().rev();
+        lengths.filter_map(move |&length| self.entries.get(&IpNet::new(ip, length).ok()?.trunc()))
+    }
+}
+
+impl<T> Default for PrefixMap<T> {
+    fn default() -> Self {
+        Self { entries: HashMap::new(), lengths: BTreeSet::new() }
+    }
+}

@@ -1,0 +1,129 @@
+//! A second, naive evaluator, from which the self-test learns what to expect.
+//!
+//! It reads every rule in turn and compares plain strings. It must share no matching code with
+//! `index`, `pattern`, `rule` or `decide`: a fault there shows only if this disagrees.
+
+use std::net::IpAddr;
+use std::time::SystemTime;
+
+use ipnet::IpNet;
+
+use super::pattern::Reach;
+use super::{Facts, Mode, Pattern, Profile, Rule};
+use crate::model::address::{Scope, is_wholly_non_public};
+use crate::model::{Address, Content, Host, Protocol, Reason};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Allow,
+    Observe(Reason),
+    Deny(Reason),
+}
+
+pub fn evaluate(profile: &Profile, facts: Facts<'_>, now: SystemTime) -> Outcome {
+    let (host, port) = (&facts.target.host, facts.target.port);
+    let address = facts.known_address();
+    let ips: Vec<IpAddr> = address.into_iter().flat_map(Address::forms).collect();
+
+    for rule in profile.deny_rules() {
+        let by_address = matches!(&rule.pattern, Pattern::Range(range) if holds(range, &ips));
+        if (by_address || covers(&rule.pattern, host))
+            && (rule.ports.is_empty() || rule.ports.contains(&port))
+        {
+            return Outcome::Deny(Reason::DenyRule);
+        }
+    }
+
+    let mut rules: Vec<_> = profile.allow_rules().filter(|r| covers(&r.pattern, host)).collect();
+    let mut unlisted = rules.is_empty().then_some(Reason::NotListed);
+    rules.retain(|r| r.ports.contains(&port) || (r.ports.is_empty() && [80, 443].contains(&port)));
+    unlisted = unlisted.or(rules.is_empty().then_some(Reason::PortNotAllowed));
+    rules.retain(|rule| rule.expires.is_none_or(|end| now < end));
+    unlisted = unlisted.or(rules.is_empty().then_some(Reason::Expired));
+    if let (Some(reason), Mode::Enforce) = (unlisted, profile.mode) {
+        return Outcome::Deny(reason);
+    }
+
+    if let Some(scope) = address.map(Address::scope).filter(|&scope| scope != Scope::Public) {
+        rules.retain(|rule| opens(rule, scope, &ips));
+        if rules.is_empty() {
+            return Outcome::Deny(Reason::PrivateAddress);
+        }
+    }
+
+    let usual = Protocol::default_for(port);
+    let mut protocols: Vec<_> = rules.iter().map(|rule| rule.protocol.unwrap_or(usual)).collect();
+    protocols.extend(unlisted.map(|_| usual));
+    match facts.content.and_then(|content| mismatch(&protocols, content, host)) {
+        Some(reason) => Outcome::Deny(reason),
+        None => unlisted.map_or(Outcome::Allow, Outcome::Observe),
+    }
+}
+
+fn covers(pattern: &Pattern, host: &Host) -> bool {
+    match (pattern, host) {
+        (Pattern::Any, _) => true,
+        (Pattern::Range(range), Host::Ip(ip)) => range.contains(ip),
+        (Pattern::Names(names), Host::Name(name)) => {
+            let (glob, name) = (names.labels.as_bytes(), name.as_str());
+            let itself = || spells(glob, name.as_bytes());
+            let below = || {
+                name.match_indices('.').any(|(dot, _)| spells(glob, &name.as_bytes()[dot + 1..]))
+            };
+            match names.reach {
+                Reach::Itself => itself(),
+                Reach::Below => below(),
+                Reach::ItselfAndBelow => itself() || below(),
+            }
+        }
+        _ => false,
+    }
+}
+
+fn spells(glob: &[u8], text: &[u8]) -> bool {
+    if !glob.contains(&b'*') {
+        return glob == text;
+    }
+    // `reached[n]`: the glob so far can spell the first n bytes.
+    let mut reached = vec![false; text.len() + 1];
+    reached[0] = true;
+    for &symbol in glob {
+        if symbol == b'*' {
+            (0..text.len()).for_each(|n| reached[n + 1] |= reached[n] && text[n] != b'.');
+        } else {
+            (0..text.len()).rev().for_each(|n| reached[n + 1] = reached[n] && text[n] == symbol);
+            reached[0] = false;
+        }
+    }
+    reached[text.len()]
+}
+
+fn holds(range: &IpNet, ips: &[IpAddr]) -> bool {
+    ips.iter().any(|ip| range.contains(ip))
+}
+
+fn opens(rule: &Rule, scope: Scope, ips: &[IpAddr]) -> bool {
+    let is_exact = |range: &IpNet| ips.iter().any(|&ip| *range == IpNet::from(ip));
+    let is_wide_enough = |range: &IpNet| scope != Scope::Metadata && holds(range, ips);
+    rule.networks.iter().any(|range| is_exact(range) || is_wide_enough(range))
+        || matches!(&rule.pattern, Pattern::Range(range)
+            if is_exact(range) || (is_wide_enough(range) && is_wholly_non_public(range)))
+}
+
+fn mismatch(protocols: &[Protocol], content: &Content, asked: &Host) -> Option<Reason> {
+    let tcp = protocols.contains(&Protocol::Tcp);
+    match content {
+        Content::Opaque if tcp => None,
+        Content::Tls(name) if tcp || protocols.contains(&Protocol::Tls) => match name {
+            _ if matches!(asked, Host::Ip(_)) => None,
+            Some(name) if name == asked => None,
+            None if tcp => None,
+            _ => Some(Reason::SniMismatch),
+        },
+        Content::Http(host) if tcp || protocols.contains(&Protocol::Http) => match host {
+            Some(host) if host == asked => None,
+            _ => Some(Reason::HostMismatch),
+        },
+        _ => Some(Reason::ProtocolMismatch),
+    }
+}

@@ -1,0 +1,168 @@
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::*;
+use crate::model::{Address, Content, Host, Target};
+use crate::policy::reference::{Outcome, evaluate};
+
+// Small alphabets, so that rules and requests collide often.
+const ADDRESSES: &[&str] =
+    &["10.0.0.1", "10.0.1.1", "11.0.0.1", "169.254.169.254", "64:ff9b::10.0.0.1", "fd00::1"];
+const RANGES: &[&str] =
+    &["10.0.0.0/24", "10.0.0.0/7", "11.0.0.1", "169.254.0.0/16", "169.254.169.254", "fd00::/8"];
+
+fn name(labels: &'static [&'static str]) -> impl Strategy<Value = String> {
+    prop::collection::vec(select(labels), 1..3).prop_map(|labels| labels.join(".") + ".test")
+}
+
+fn host_and_ports() -> impl Strategy<Value = String> {
+    let names = (select(&["", "", "*.", "."][..]), name(&["a", "b", "ab", "a*", "*", "*a*b"]));
+    let host = prop_oneof![
+        3 => names.prop_map(|(reach, name)| format!("{reach}{name}")),
+        1 => select(RANGES).prop_map(String::from),
+    ];
+    (host, select(&["", "", ", ports: 22", ", ports: [443, 22]"][..]))
+        .prop_map(|(host, ports)| format!("host: '{host}'{ports}"))
+}
+
+fn allow_rule() -> impl Strategy<Value = String> {
+    let extra = select(
+        &[
+            "",
+            "",
+            ", protocol: tls",
+            ", protocol: http",
+            ", protocol: tcp",
+            ", expires: 2020-01-01",
+        ][..],
+    );
+    (host_and_ports(), prop::option::of(select(RANGES)), extra).prop_map(|(host, range, extra)| {
+        format!("{{{host}, networks: [{}]{extra}}}", range.map_or("".into(), |r| format!("'{r}'")))
+    })
+}
+
+fn deny_rule() -> impl Strategy<Value = String> {
+    host_and_ports().prop_map(|host| format!("{{{host}}}"))
+}
+
+#[derive(Clone, Debug)]
+struct Lists {
+    allow: Vec<String>,
+    deny: Vec<String>,
+    mode: Mode,
+}
+
+#[derive(Debug)]
+struct Request(Target, Option<Address>, Option<Content>);
+
+fn lists() -> impl Strategy<Value = Lists> {
+    let allow = prop::collection::vec(allow_rule(), 0..10);
+    (allow, prop::collection::vec(deny_rule(), 0..3), select(&Mode::ALL[..]))
+        .prop_map(|(allow, deny, mode)| Lists { allow, deny, mode })
+}
+
+fn requests() -> impl Strategy<Value = Vec<Request>> {
+    let host = prop_oneof![3 => name(&["a", "b", "ab", "bab"]), 1 => select(ADDRESSES).prop_map(String::from)];
+    let parts = (host, select(&[22, 80, 443][..]), prop::option::of(select(ADDRESSES)), 0..8usize);
+    let request = parts.prop_map(|(host, port, address, content)| {
+        let host: Host = host.parse().unwrap();
+        let (same, other) = (Some(host.clone()), "other.test".parse().ok());
+        let contents = [
+            Content::Tls(same.clone()),
+            Content::Tls(other.clone()),
+            Content::Tls(None),
+            Content::Http(same),
+            Content::Http(other),
+            Content::Opaque,
+            Content::Malformed,
+        ];
+        let address = address.filter(|_| matches!(host, Host::Name(_)));
+        let address = address.map(|ip| Address::new(ip.parse().unwrap()));
+        Request(Target { host, port }, address, contents.get(content).cloned())
+    });
+    prop::collection::vec(request, 30)
+}
+
+impl Lists {
+    fn compile(&self) -> Policy {
+        let (allow, deny, mode) = (self.allow.join(", "), self.deny.join(", "), self.mode);
+        compile(&format!(
+            "profiles: {{default: {{mode: {mode}, allow: [{allow}], deny: [{deny}]}}}}"
+        ))
+    }
+}
+
+impl Request {
+    fn facts(&self) -> Facts<'_> {
+        Facts { target: &self.0, address: self.1, content: self.2.as_ref() }
+    }
+}
+
+fn outcome(policy: &Policy, facts: Facts<'_>) -> Outcome {
+    match policy.profiles()[0].decide(facts, now()) {
+        Verdict::Allow(_) => Outcome::Allow,
+        Verdict::Observe(reason) => Outcome::Observe(reason),
+        Verdict::Deny(reason, _) => Outcome::Deny(reason),
+    }
+}
+
+fn is_denied(policy: &Policy, facts: Facts<'_>) -> bool {
+    matches!(outcome(policy, facts), Outcome::Deny(_))
+}
+
+proptest! {
+    #![proptest_config(Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
+
+    #[test]
+    fn the_matcher_agrees_with_the_reference(lists in lists(), requests in requests()) {
+        let policy = lists.compile();
+        for request in requests {
+            let expected = evaluate(&policy.profiles()[0], request.facts(), now());
+            prop_assert_eq!(outcome(&policy, request.facts()), expected, "{:?}", request);
+        }
+    }
+
+    #[test]
+    fn rule_order_changes_nothing(mut lists in lists(), requests in requests()) {
+        let forward = lists.compile();
+        lists.allow.reverse();
+        lists.deny.reverse();
+        let backward = lists.compile();
+        for request in requests {
+            prop_assert_eq!(outcome(&forward, request.facts()), outcome(&backward, request.facts()));
+        }
+    }
+
+    #[test]
+    fn a_deny_rule_never_opens(mut lists in lists(), rule in deny_rule(), requests in requests()) {
+        let before = lists.compile();
+        lists.deny.push(rule);
+        let after = lists.compile();
+        for request in requests.iter().filter(|request| is_denied(&before, request.facts())) {
+            prop_assert!(is_denied(&after, request.facts()));
+        }
+    }
+
+    #[test]
+    fn a_denied_name_stays_denied_whatever_is_learned(lists in lists(), requests in requests()) {
+        let policy = lists.compile();
+        for request in requests.iter().filter(|request| is_denied(&policy, Facts::of(&request.0))) {
+            prop_assert!(is_denied(&policy, request.facts()));
+        }
+    }
+
+    #[test]
+    fn canonical_form_is_idempotent(text in r"[a-cA-C0-9xüß。.:*/\[\]_-]{1,12}") {
+        if let Ok(host) = text.parse::<Host>() {
+            prop_assert_eq!(host.to_string().parse(), Ok(host));
+        }
+        if let Ok((pattern, _)) = Pattern::parse(&text) {
+            prop_assert_eq!(Pattern::parse(&pattern.to_string()), Ok((pattern, None)));
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! YAML as a tree in which every node knows its position and every scalar stays text.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use saphyr_parser::{Event, Marker, Parser, ScalarStyle, ScanError};
+
+use super::finding::{Position, Problem, Source};
+
+/// The format itself needs six levels.
+const MAX_DEPTH: usize = 16;
+/// Counted with aliases expanded, so that a small file cannot stand for a huge one.
+const MAX_NODES: usize = 2_000_000;
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub position: Position,
+    pub value: Value,
+}
+
+#[derive(Clone, Debug)]
+pub enum Value {
+    Null,
+    Text(Rc<str>),
+    List(Rc<[Node]>),
+    Map(Rc<[(Node, Node)]>),
+}
+
+struct Reader<'a> {
+    events: Parser<'a, saphyr_parser::StrInput<'a>>,
+    source: &'a Source,
+    file: usize,
+    /// Each anchor's value, and the number of nodes in it.
+    anchors: HashMap<usize, (Value, usize)>,
+    nodes: usize,
+}
+
+/// Reads the one document in a source. A file of nothing but comments is `Null`.
+pub fn parse(source: &Source, file: usize) -> Result<Node, Problem> {
+    let start = Position::new(file, 1, 1);
+    // The parser takes a NUL for the end of the file, and would drop the rules after it.
+    if let Some(line) = source.text.lines().position(|line| line.contains('\0')) {
+        let message = "the file holds a NUL byte: save it as UTF-8 text";
+        return Err(Position::new(file, line + 1, 1).problem(message));
+    }
+    let events = Parser::new_from_str(&source.text);
+    let mut reader = Reader { events, source, file, anchors: HashMap::new(), nodes: 0 };
+    let mut root = None;
+    loop {
+        match reader.next()? {
+            (Event::StreamEnd, _) => {
+                return Ok(root.unwrap_or(Node { position: start, value: Value::Null }));
+            }
+            (Event::StreamStart | Event::DocumentStart(_) | Event::DocumentEnd, _) => {}
+            (event, position) => match reader.node(event, position, 0)? {
+                Node { value: Value::Null, .. } => {}
+                node if root.is_none() => root = Some(node),
+                _ => {
+                    return Err(position.problem(
+                        "a second YAML document begins here: remove the `---`, or give it a \
+                         file of its own in a policy folder",
+                    ));
+                }
+            },
+        }
+    }
+}
+
+impl<'a> Reader<'a> {
+    fn next(&mut self) -> Result<(Event<'a>, Position), Problem> {
+        match self.events.next() {
+            Some(Ok((event, span))) => Ok((event, self.position(&span.start))),
+            Some(Err(error)) => Err(self.syntax_problem(&error)),
+            None => Ok((Event::StreamEnd, Position::new(self.file, 1, 1))),
+        }
+    }
+
+    fn node(&mut self, event: Event<'a>, at: Position, depth: usize) -> Result<Node, Problem> {
+        if depth > MAX_DEPTH {
+            return Err(at.problem("nested far deeper than any policy: check the brackets"));
+        }
+        let nodes_before = self.nodes;
+        let (value, anchor) = match event {
+            Event::Scalar(.., Some(_))
+            | Event::SequenceStart(_, Some(_))
+            | Event::MappingStart(_, Some(_)) => {
+                return Err(at.problem(
+                    "a leading `!` is a YAML tag, and negates nothing: remove \
+                                       it, or list the host under `deny`",
+                ));
+            }
+            Event::Scalar(text, style, anchor, None) => (scalar(&text, style), anchor),
+            Event::SequenceStart(anchor, None) => (Value::List(self.items(depth)?.into()), anchor),
+            Event::MappingStart(anchor, None) => {
+                let mut items = self.items(depth)?.into_iter();
+                let pairs = std::iter::from_fn(|| items.next().zip(items.next()));
+                (Value::Map(pairs.collect()), anchor)
+            }
+            Event::Alias(anchor) => {
+                let found = self.anchors.get(&anchor).cloned();
+                let (value, size) =
+                    found.ok_or_else(|| at.problem("an alias cannot hold itself"))?;
+                self.nodes += size;
+                (value, 0)
+            }
+            _ => return Err(at.problem("the YAML ends too early")),
+        };
+        self.nodes += 1;
+        if self.nodes > MAX_NODES {
+            return Err(at.problem(format!(
+                "the file has over {MAX_NODES} values with its aliases expanded: share rules \
+                 with `extends` instead"
+            )));
+        }
+        if anchor != 0 {
+            self.anchors.insert(anchor, (value.clone(), self.nodes - nodes_before));
+        }
+        Ok(Node { position: at, value })
+    }
+
+    fn items(&mut self, depth: usize) -> Result<Vec<Node>, Problem> {
+        let mut items = Vec::new();
+        loop {
+            match self.next()? {
+                (Event::SequenceEnd | Event::MappingEnd, _) => return Ok(items),
+                (event, position) => items.push(self.node(event, position, depth + 1)?),
+            }
+        }
+    }
+
+    fn position(&self, marker: &Marker) -> Position {
+        Position::new(self.file, marker.line(), marker.col() + 1)
+    }
+
+    /// Names the fix for the slips that people make in lists of hosts.
+    fn syntax_problem(&self, error: &ScanError) -> Problem {
+        let position = self.position(error.marker());
+        let line = self.source.line(position);
+        let rest: String = line.chars().skip(error.marker().col()).collect();
+        let word = rest.split([' ', ',', ']', '}']).next().unwrap_or_default();
+        position.problem(if word.starts_with('*') {
+            format!("YAML reads a leading `*` as an alias: quote it, as in \"{word}\"")
+        } else if line.contains("]:") && line.contains("::") {
+            "YAML reads a leading `[` as a list: quote it, as in \"[2001:db8::7]:443\"".into()
+        } else if line.trim_start_matches(' ').starts_with('\t') {
+            "YAML is indented with spaces: replace the tab".into()
+        } else {
+            format!("invalid YAML, {}: check the indentation, quotes and brackets", error.info())
+        })
+    }
+}
+
+fn scalar(text: &str, style: ScalarStyle) -> Value {
+    match (style, text) {
+        (ScalarStyle::Plain, "" | "~" | "null" | "Null" | "NULL") => Value::Null,
+        _ => Value::Text(text.into()),
+    }
+}
+
+impl Node {
+    pub fn problem(&self, message: impl Into<String>) -> Problem {
+        self.position.problem(message)
+    }
+
+    /// A scalar, without the white space around it.
+    pub fn text(&self, expected: &str) -> Result<&str, Problem> {
+        match &self.value {
+            Value::Text(text) => Ok(text.trim()),
+            _ => Err(self.unexpected(expected)),
+        }
+    }
+
+    /// A list. One scalar counts as a list of one, and nothing as an empty list.
+    pub fn list(&self) -> Result<&[Node], Problem> {
+        match &self.value {
+            Value::Null => Ok(&[]),
+            Value::Text(_) => Ok(std::slice::from_ref(self)),
+            Value::List(items) => Ok(items),
+            Value::Map(_) => Err(self.unexpected("a list, with `- ` before each entry")),
+        }
+    }
+
+    pub fn entries(&self, expected: &str) -> Result<&[(Node, Node)], Problem> {
+        match &self.value {
+            Value::Null => Ok(&[]),
+            Value::Map(entries) => Ok(entries),
+            _ => Err(self.unexpected(expected)),
+        }
+    }
+
+    fn unexpected(&self, expected: &str) -> Problem {
+        let found = match self.value {
+            Value::Null => "nothing",
+            Value::Text(_) => "text",
+            Value::List(_) => "a list",
+            Value::Map(_) => "keys and values",
+        };
+        self.problem(format!("expected {expected}, found {found}"))
+    }
+}

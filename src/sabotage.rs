@@ -1,0 +1,31 @@
+//! Faults that unit tests switch on, to prove that the self-test notices them.
+//!
+//! Compiled only under `cfg(test)`: no binary holds it.
+
+use std::cell::Cell;
+
+use crate::model::Via;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The matcher takes any name below a rule's for a match.
+    MatchTooMuch,
+    MatchNothing,
+    /// One protocol's attempts pass unjudged.
+    SkipCheck(Via),
+    /// No one looks at what a tunnel carries.
+    SkipContent,
+}
+
+thread_local! {
+    /// For one thread, so that tests do not disturb each other.
+    pub static FAULT: Cell<Option<Fault>> = const { Cell::new(None) };
+}
+
+pub fn forced_match() -> Option<bool> {
+    match FAULT.get()? {
+        Fault::MatchTooMuch => Some(true),
+        Fault::MatchNothing => Some(false),
+        _ => None,
+    }
+}
