@@ -1,4 +1,21 @@
-pub mod model;
-pub mod policy;
+//! The library exists for the binary, its tests and its benchmarks. It is no public interface.
+//!
+//! Each module imports only from those before it in this order: `model`, `policy`, `wire`,
+//! `observe`, `source`, `gate`, `upstream`, `session`, `ingress`, `server`, `cli`.
+
+mod cli;
+mod gate;
+mod ingress;
+mod model;
+mod observe;
+mod policy;
 #[cfg(test)]
 mod sabotage;
+mod server;
+mod session;
+mod source;
+mod upstream;
+mod wire;
+
+#[doc(hidden)]
+pub use cli::main;

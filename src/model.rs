@@ -2,14 +2,16 @@
 
 pub mod address;
 mod content;
+mod flaw;
 mod host;
 mod outcome;
 mod target;
 
 pub use address::Address;
 pub use content::{Content, Protocol};
+pub use flaw::Flaw;
 pub use host::{Host, HostError, Name};
-pub use outcome::{CloseReason, Failure, Reason, Via};
+pub use outcome::{CloseReason, Decision, Failure, Reason, Via};
 pub use target::{Target, TargetError, parse_port, split_port};
 
 /// Serialises types as the text that they display.

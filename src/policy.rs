@@ -1,5 +1,6 @@
 //! From policy text to verdicts. Pure: time is an argument, and files arrive already read.
 
+mod advice;
 mod compile;
 mod decide;
 mod document;
@@ -13,10 +14,12 @@ mod rule;
 mod suffix;
 mod yaml;
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-pub use decide::{Facts, Verdict};
+pub use advice::Advice;
+pub use decide::{Facts, Outcome, Verdict};
 pub use expectation::Expectation;
 pub use finding::{Finding, Findings, Severity, Source};
 pub use pattern::{Pattern, parse_destination};
@@ -80,6 +83,18 @@ impl Policy {
         self.profiles.get(place.ok()?)
     }
 
+    /// Like `profile_named`, for a name that a person typed.
+    pub fn require_profile(&self, name: &str) -> Result<&Profile, String> {
+        self.profile_named(name).ok_or_else(|| {
+            let names = self.profiles.iter().map(|profile| &*profile.name);
+            let fix = match document::closest(name, names.clone()) {
+                Some(meant) => format!("did you mean `{meant}`?"),
+                None => format!("it has {}", names.take(20).collect::<Vec<_>>().join(", ")),
+            };
+            format!("the policy has no profile `{}`: {fix}", name.escape_debug())
+        })
+    }
+
     /// The profile whose `clients` has the longest prefix that holds the address.
     pub fn profile_of(&self, client: IpAddr) -> &Profile {
         self.profile(self.clients.covering(client).next().copied().unwrap_or_default())
@@ -87,9 +102,25 @@ impl Policy {
 
     /// Every rule, once, however many profiles share it.
     pub fn rules(&self) -> impl Iterator<Item = &Rule> {
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         let sets = self.profiles.iter().flat_map(|p| p.allow.iter().chain(&p.deny));
         sets.filter(move |set| seen.insert(Arc::as_ptr(set))).flat_map(|set| set.rules())
+    }
+
+    /// The rules that `other` lacks, each with one profile that has it here and not there.
+    pub fn rules_missing_from<'a>(&'a self, other: &Self) -> Vec<(&'a Profile, &'a Rule)> {
+        let (mut seen, mut missing) = (HashSet::new(), Vec::new());
+        for profile in &self.profiles {
+            let theirs = other.profile_named(&profile.name);
+            let (allow, deny) = theirs.map(|p| (&p.allow[..], &p.deny[..])).unwrap_or_default();
+            for (ours, theirs) in [(&profile.allow, allow), (&profile.deny, deny)] {
+                let sets = ours.iter().filter(|set| seen.insert(Arc::as_ptr(set)));
+                let is_missing = |rule: &&Rule| !theirs.iter().any(|set| set.has_equivalent(rule));
+                let rules = sets.flat_map(|set| set.rules()).filter(is_missing);
+                missing.extend(rules.map(|rule| (profile, rule)));
+            }
+        }
+        missing
     }
 
     pub fn expectations(&self) -> &[Expectation] {
@@ -120,13 +151,6 @@ impl Profile {
 
     pub fn deny_rules(&self) -> impl Iterator<Item = &Rule> {
         self.deny.iter().flat_map(|set| set.rules())
-    }
-
-    /// The rules that `other` lacks.
-    pub fn rules_missing_from<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a Rule> {
-        let lacks = |sets: &[Arc<RuleSet>], rule| !sets.iter().any(|set| set.has_equivalent(rule));
-        let allow = self.allow_rules().filter(move |rule| lacks(&other.allow, rule));
-        allow.chain(self.deny_rules().filter(move |rule| lacks(&other.deny, rule)))
     }
 }
 

@@ -4,7 +4,7 @@
 
 use std::cell::Cell;
 
-use crate::model::Via;
+use crate::model::{Content, Via};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -27,5 +27,13 @@ pub fn forced_match() -> Option<bool> {
         Fault::MatchTooMuch => Some(true),
         Fault::MatchNothing => Some(false),
         _ => None,
+    }
+}
+
+pub fn skips_check(via: Via, content: Option<&Content>) -> bool {
+    match FAULT.get() {
+        Some(Fault::SkipCheck(broken)) => broken == via,
+        Some(Fault::SkipContent) => via == Via::Connect && content.is_some(),
+        _ => false,
     }
 }

@@ -11,6 +11,16 @@ words! {
 }
 
 words! {
+    /// What became of an attempt.
+    Decision {
+        Allow = "allow",
+        Deny = "deny",
+        Observe = "observe",
+        Error = "error",
+    }
+}
+
+words! {
     /// Why an attempt was denied. Where several hold, the first here is the one given.
     Reason {
         DenyRule = "deny_rule",

@@ -1,5 +1,6 @@
 //! The decision. The proxy, `explain` and `check` all ask here, and nowhere else.
 
+use std::fmt;
 use std::time::SystemTime;
 
 use super::{Mode, Profile, Rule};
@@ -23,6 +24,14 @@ pub enum Verdict<'p> {
     Deny(Reason, Option<&'p Rule>),
 }
 
+/// A verdict without its rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Allow,
+    Observe(Reason),
+    Deny(Reason),
+}
+
 impl<'a> Facts<'a> {
     pub fn of(target: &'a Target) -> Self {
         Self { target, address: None, content: None }
@@ -41,6 +50,14 @@ impl<'p> Verdict<'p> {
         !matches!(self, Self::Deny(..))
     }
 
+    pub fn outcome(&self) -> Outcome {
+        match *self {
+            Self::Allow(_) => Outcome::Allow,
+            Self::Observe(reason) => Outcome::Observe(reason),
+            Self::Deny(reason, _) => Outcome::Deny(reason),
+        }
+    }
+
     pub fn reason(&self) -> Option<Reason> {
         match *self {
             Self::Allow(_) => None,
@@ -53,6 +70,16 @@ impl<'p> Verdict<'p> {
             Self::Allow(rule) => Some(rule),
             Self::Observe(_) => None,
             Self::Deny(_, rule) => rule,
+        }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Allow => f.write_str("allow"),
+            Self::Observe(reason) => write!(f, "observe ({reason})"),
+            Self::Deny(reason) => write!(f, "deny ({reason})"),
         }
     }
 }

@@ -55,6 +55,27 @@ impl Source {
         Self { name: name.into(), text: text.trim_start_matches('\u{feff}').into() }
     }
 
+    /// Reads UTF-8, or the UTF-16 with a byte-order mark that PowerShell writes.
+    pub fn decode(name: &str, bytes: &[u8]) -> Result<Self, String> {
+        let unit: fn([u8; 2]) -> u16 = match bytes {
+            [0xff, 0xfe, ..] => u16::from_le_bytes,
+            [0xfe, 0xff, ..] => u16::from_be_bytes,
+            _ => {
+                return str::from_utf8(bytes).map(|text| Self::new(name, text)).map_err(|error| {
+                    let start = String::from_utf8_lossy(&bytes[..error.valid_up_to()]);
+                    let line = start.matches('\n').count() + 1;
+                    let column = start.chars().rev().take_while(|&c| c != '\n').count() + 1;
+                    format!("{name}:{line}:{column}: this is not UTF-8: save the file as UTF-8")
+                });
+            }
+        };
+        let (pairs, rest) = bytes.as_chunks();
+        match String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()) {
+            Ok(text) if rest.is_empty() => Ok(Self::new(name, &text)),
+            _ => Err(format!("{name}: this is broken UTF-16: save the file as UTF-8")),
+        }
+    }
+
     pub(super) fn line(&self, position: Position) -> &str {
         self.text.lines().nth((position.line as usize).saturating_sub(1)).unwrap_or_default()
     }
@@ -116,13 +137,17 @@ impl Finding {
 }
 
 impl Findings {
+    pub fn of(&self, severity: Severity) -> impl Iterator<Item = &Finding> {
+        self.0.iter().filter(move |finding| finding.severity == severity)
+    }
+
     pub fn count(&self, severity: Severity) -> usize {
-        self.0.iter().filter(|finding| finding.severity == severity).count()
+        self.of(severity).count()
     }
 
     /// The first error, and how many follow it, on one line.
     pub fn summary(&self) -> Option<String> {
-        let first = self.0.iter().find(|finding| finding.severity == Severity::Error)?;
+        let first = self.of(Severity::Error).next()?;
         Some(match self.count(Severity::Error) - 1 {
             0 => first.to_string(),
             more => format!("{first} (and {more} more)"),

@@ -9,16 +9,9 @@ use std::time::SystemTime;
 use ipnet::IpNet;
 
 use super::pattern::Reach;
-use super::{Facts, Mode, Pattern, Profile, Rule};
+use super::{Facts, Mode, Outcome, Pattern, Profile, Rule};
 use crate::model::address::{Scope, is_wholly_non_public};
 use crate::model::{Address, Content, Host, Protocol, Reason};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    Allow,
-    Observe(Reason),
-    Deny(Reason),
-}
 
 pub fn evaluate(profile: &Profile, facts: Facts<'_>, now: SystemTime) -> Outcome {
     let (host, port) = (&facts.target.host, facts.target.port);

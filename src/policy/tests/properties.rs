@@ -4,7 +4,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
 use crate::model::{Address, Content, Host, Target};
-use crate::policy::reference::{Outcome, evaluate};
+use crate::policy::reference::evaluate;
 
 // Small alphabets, so that rules and requests collide often.
 const ADDRESSES: &[&str] =
@@ -100,11 +100,7 @@ impl Request {
 }
 
 fn outcome(policy: &Policy, facts: Facts<'_>) -> Outcome {
-    match policy.profiles()[0].decide(facts, now()) {
-        Verdict::Allow(_) => Outcome::Allow,
-        Verdict::Observe(reason) => Outcome::Observe(reason),
-        Verdict::Deny(reason, _) => Outcome::Deny(reason),
-    }
+    policy.profiles()[0].decide(facts, now()).outcome()
 }
 
 fn is_denied(policy: &Policy, facts: Facts<'_>) -> bool {

@@ -1,0 +1,91 @@
+//! The command line, one file for each command.
+
+mod check;
+mod explain;
+mod serve;
+
+use std::fmt::Display;
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{Parser, Subcommand, ValueEnum};
+
+use crate::observe::console;
+use crate::source::LoadError;
+
+/// A deny-by-default egress proxy for code sandboxes that tests its own policy.
+#[derive(Parser)]
+#[command(version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the proxy
+    Serve(serve::Args),
+    /// Load a policy and run its tests
+    Check(check::Args),
+    /// Say what the proxy would decide, and why, without sending anything
+    Explain(explain::Args),
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+/// How a command went, as its exit status says it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Status {
+    Success = 0,
+    /// A denial, a bad policy given to `check`, or a proxy that broke.
+    Finding = 1,
+    Invalid = 2,
+}
+
+pub fn main() -> ExitCode {
+    let status = match Cli::parse().command {
+        Command::Serve(args) => serve::run(args),
+        Command::Check(args) => check::run(&args),
+        Command::Explain(args) => explain::run(&args),
+    };
+    console::flush();
+    ExitCode::from(status as u8)
+}
+
+/// Writes a result to standard output. A reader that has left, as `head` does, is no error.
+fn print(text: impl Display) {
+    let _ = writeln!(anstream::stdout(), "{text}");
+}
+
+fn invalid(message: impl Display) -> Status {
+    console::error(message);
+    Status::Invalid
+}
+
+fn invalid_policy(error: &LoadError) -> Status {
+    match error {
+        LoadError::Unreadable(why) => console::error(why),
+        LoadError::Invalid { findings, .. } => {
+            findings.0.iter().for_each(|finding| console::print(finding.render()));
+        }
+    }
+    Status::Invalid
+}
+
+fn parse_duration(text: &str) -> Result<Duration, String> {
+    const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+    match humantime::parse_duration(text) {
+        Ok(duration) if duration <= YEAR => Ok(duration),
+        _ => Err("write a number and a unit, up to a year, such as 500ms, 30s, 5m or 1h".into()),
+    }
+}
+
+fn parse_interval(text: &str) -> Result<Duration, String> {
+    Some(parse_duration(text)?).filter(|d| !d.is_zero()).ok_or("it must be more than zero".into())
+}

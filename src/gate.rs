@@ -1,0 +1,63 @@
+//! The only place that says yes: an `Attempt` goes in, and a `Permit` or a `Refusal` comes out.
+
+mod case;
+mod flow;
+mod lease;
+mod own;
+mod permit;
+mod probe;
+mod record;
+mod refusal;
+mod resolver;
+mod standing;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+pub use case::{Attempt, Caller, RequestLine};
+pub use flow::Flow;
+pub use lease::Lease;
+pub use permit::{Permit, Route};
+pub use probe::{Probe, Script};
+pub use refusal::{Cause, Refusal};
+pub use resolver::Resolver;
+pub use standing::{Bulletin, Life, Phase};
+
+use crate::observe::{Audit, Metrics};
+use own::OwnAddresses;
+use probe::ProbeTable;
+use standing::Standing;
+
+pub struct Gate {
+    pub audit: Audit,
+    pub metrics: Metrics,
+    pub idle_timeout: Duration,
+    standing: watch::Sender<Arc<Standing>>,
+    resolver: Resolver,
+    own: OwnAddresses,
+    probes: ProbeTable,
+}
+
+impl Gate {
+    /// A gate at which clients wait until a policy is installed.
+    pub fn new(audit: Audit, metrics: Metrics, resolver: Resolver, idle_timeout: Duration) -> Self {
+        let standing = watch::Sender::new(Arc::new(Standing::starting()));
+        let (own, probes) = Default::default();
+        Self { audit, metrics, standing, resolver, own, probes, idle_timeout }
+    }
+
+    /// Closes one of the proxy's own listeners to every client, whatever the policy says.
+    pub fn guard_listener(&self, address: SocketAddr) {
+        self.own.add_listener(address);
+    }
+
+    /// Says who is at the other end of a connection that a listener has accepted.
+    pub fn welcome(&self, listener: SocketAddr, peer: SocketAddr) -> Arc<Caller> {
+        let address = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        let probe = self.probes.claim(listener, address);
+        Arc::new(Caller { address, sandbox: address.ip().to_string().into(), probe })
+    }
+}

@@ -1,0 +1,163 @@
+//! Looks up allowed names, once for all who ask at the same time, and keeps the answers.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::{self, Either};
+use hickory_resolver::config::{NameServerConfig, ResolveHosts, ResolverConfig};
+use hickory_resolver::lookup::Lookup;
+use hickory_resolver::net::NetError;
+use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use hickory_resolver::proto::op::Query;
+use hickory_resolver::proto::rr::{self, RecordType};
+use hickory_resolver::{Hosts, TokioResolver, system_conf};
+use parking_lot::Mutex;
+use prometheus::Histogram;
+use tokio::sync::{OnceCell, Semaphore};
+use tokio::time::timeout;
+
+use crate::model::{Failure, Name};
+
+const MAX_CACHED_NAMES: usize = 4096;
+const MAX_ADDRESSES: usize = 16;
+const MAX_LOOKUPS_IN_FLIGHT: usize = 256;
+const MAX_TTL: Duration = Duration::from_secs(300);
+const FAILURE_TTL: Duration = Duration::from_secs(1);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long one family's answer waits for the other's, which some servers never send.
+const OTHER_FAMILY_GRACE: Duration = Duration::from_millis(250);
+
+pub struct Resolver {
+    servers: TokioResolver,
+    hosts: Hosts,
+    cache: Mutex<HashMap<Name, Arc<OnceCell<Answer>>>>,
+    in_flight: Semaphore,
+    duration: Histogram,
+}
+
+struct Answer {
+    ips: Result<Arc<[IpAddr]>, Failure>,
+    valid_until: Instant,
+}
+
+impl Resolver {
+    /// Asks the given servers, or the system's if there are none.
+    pub fn new(servers: &[SocketAddr], duration: Histogram) -> Result<Self, NetError> {
+        let servers = match servers {
+            [] => system_servers(),
+            given => given.iter().copied().map(server_at).collect(),
+        };
+        let config = ResolverConfig::from_name_servers(servers);
+        let mut builder =
+            TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
+        let options = builder.options_mut();
+        options.timeout = QUERY_TIMEOUT;
+        options.max_active_requests = 2 * MAX_LOOKUPS_IN_FLIGHT;
+        options.use_hosts_file = ResolveHosts::Never;
+        options.cache_size = 0;
+        Ok(Self {
+            servers: builder.build()?,
+            hosts: Hosts::from_system().unwrap_or_default(),
+            cache: Mutex::default(),
+            in_flight: Semaphore::new(MAX_LOOKUPS_IN_FLIGHT),
+            duration,
+        })
+    }
+
+    /// At least one address, or why there is none.
+    pub(super) async fn resolve(&self, name: &Name) -> Result<Arc<[IpAddr]>, Failure> {
+        let slot = self.slot(name);
+        slot.get_or_init(|| Box::pin(self.look_up(name))).await.ips.clone()
+    }
+
+    fn slot(&self, name: &Name) -> Arc<OnceCell<Answer>> {
+        let now = Instant::now();
+        let is_current = |slot: &OnceCell<Answer>| slot.get().is_none_or(|a| now < a.valid_until);
+        let mut cache = self.cache.lock();
+        if let Some(slot) = cache.get(name).filter(|slot| is_current(slot)) {
+            return slot.clone();
+        }
+        if cache.len() >= MAX_CACHED_NAMES {
+            // An arbitrary half stays, so that a flood of names pays for this sweep but rarely.
+            let mut kept = 0..MAX_CACHED_NAMES / 2;
+            cache.retain(|_, slot| is_current(slot) && kept.next().is_some());
+        }
+        cache.entry(name.clone()).insert_entry(Arc::default()).get().clone()
+    }
+
+    async fn look_up(&self, name: &Name) -> Answer {
+        // From labels the name is absolute, so no search domain is ever appended.
+        let Ok(name) = rr::Name::from_labels(name.as_str().split('.').map(str::as_bytes)) else {
+            return Answer::failed(Failure::DnsError);
+        };
+        let listed = [RecordType::AAAA, RecordType::A]
+            .map(|kind| self.hosts.lookup_static_host(&Query::query(name.clone(), kind)));
+        if listed.iter().any(Option::is_some) {
+            return Answer::of(listed.into_iter().flatten().map(Ok));
+        }
+        let _timer = self.duration.start_timer();
+        let answer = timeout(LOOKUP_TIMEOUT, self.ask_servers(name)).await;
+        answer.unwrap_or_else(|_| Answer::failed(Failure::DnsTimeout))
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "this is the gate's look-up")]
+    async fn ask_servers(&self, name: rr::Name) -> Answer {
+        let _slot = self.in_flight.acquire().await;
+        let v6 = pin!(self.servers.lookup(name.clone(), RecordType::AAAA));
+        let v4 = pin!(self.servers.lookup(name, RecordType::A));
+        let (Either::Left((first, other)) | Either::Right((first, other))) =
+            future::select(v6, v4).await;
+        let has_address = first.as_ref().is_ok_and(|lookup| ips_in(lookup).next().is_some());
+        let patience = if has_address { OTHER_FAMILY_GRACE } else { LOOKUP_TIMEOUT };
+        let second = timeout(patience, other).await.unwrap_or(Err(NetError::Timeout));
+        Answer::of([first, second])
+    }
+}
+
+impl Answer {
+    fn of(lookups: impl IntoIterator<Item = Result<Lookup, NetError>>) -> Self {
+        let (mut ips, mut failure) = (Vec::new(), Failure::DnsError);
+        let mut valid_until = Instant::now() + MAX_TTL;
+        for lookup in lookups {
+            match lookup {
+                Ok(lookup) => {
+                    ips.extend(ips_in(&lookup).take(MAX_ADDRESSES / 2));
+                    valid_until = valid_until.min(lookup.valid_until());
+                }
+                Err(NetError::Timeout) => failure = Failure::DnsTimeout,
+                Err(_) => {}
+            }
+        }
+        if ips.is_empty() {
+            Self::failed(failure)
+        } else {
+            Self { ips: Ok(ips.into()), valid_until }
+        }
+    }
+
+    fn failed(failure: Failure) -> Self {
+        Self { ips: Err(failure), valid_until: Instant::now() + FAILURE_TTL }
+    }
+}
+
+fn ips_in(lookup: &Lookup) -> impl Iterator<Item = IpAddr> {
+    lookup.answers().iter().filter_map(|record| record.data.ip_addr())
+}
+
+fn server_at(address: SocketAddr) -> NameServerConfig {
+    let mut server = NameServerConfig::udp_and_tcp(address.ip());
+    server.connections.iter_mut().for_each(|connection| connection.port = address.port());
+    server
+}
+
+/// With no server in `resolv.conf`, the C library asks this machine, and so do we.
+fn system_servers() -> Vec<NameServerConfig> {
+    match system_conf::read_system_conf() {
+        Ok((config, _)) => config.name_servers().to_vec(),
+        Err(_) => vec![server_at(([127, 0, 0, 1], 53).into())],
+    }
+}

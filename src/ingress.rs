@@ -1,0 +1,3 @@
+//! The ways in. Each turns its protocol into attempts, and decides nothing.
+
+pub mod http;

@@ -1,0 +1,99 @@
+//! The audit log: JSON lines, or readable ones on a terminal.
+
+use std::cell::RefCell;
+use std::fs::{File, OpenOptions};
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use prometheus::IntCounter;
+
+use super::event::{Event, EventId, Line};
+use super::spool::Spool;
+use super::terminal;
+
+pub struct Audit {
+    spool: Spool,
+    format: Format,
+    /// None for standard output.
+    path: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy)]
+enum Format {
+    Json,
+    Terminal { is_coloured: bool },
+}
+
+impl Audit {
+    /// Appends to a file, or writes to standard output if the path is `-`.
+    pub fn open(path: &Path, dropped: IntCounter) -> io::Result<Self> {
+        let path = (path != Path::new("-")).then(|| path.to_owned());
+        let file = match &path {
+            Some(path) => append_to(path)?,
+            None => io::stdout().as_fd().try_clone_to_owned()?.into(),
+        };
+        let format = if file.is_terminal() {
+            let colour = anstream::AutoStream::choice(&file);
+            Format::Terminal { is_coloured: colour != anstream::ColorChoice::Never }
+        } else {
+            Format::Json
+        };
+        let spool = Spool::start(file, dropped, move |lines, out| {
+            format.write(out, &Line::new(Event::Dropped { lines }));
+        })?;
+        Ok(Self { spool, format, path })
+    }
+
+    /// Queues one line. It never waits for the disk.
+    pub fn record(&self, event: Event<'_>) -> EventId {
+        thread_local!(static TEXT: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+        let line = Line::new(event);
+        TEXT.with_borrow_mut(|text| {
+            text.clear();
+            self.format.write(text, &line);
+            self.spool.push(text);
+        });
+        line.id
+    }
+
+    /// Follows a rotation. On an error, lines go on to the file that is open.
+    pub fn reopen(&self) -> io::Result<()> {
+        if let Some(path) = &self.path {
+            self.spool.switch_to(append_to(path)?);
+        }
+        Ok(())
+    }
+
+    /// Waits until all lines are written, or for as long as a stuck log deserves.
+    pub fn flush(&self) {
+        self.spool.flush(Duration::from_secs(5));
+    }
+}
+
+impl Format {
+    fn write(self, out: &mut Vec<u8>, line: &Line<'_>) {
+        // Writing to memory does not fail, and every field serialises.
+        let _ = match self {
+            Self::Json => serde_json::to_writer(&mut *out, line)
+                .map_err(io::Error::from)
+                .and_then(|()| writeln!(out)),
+            Self::Terminal { is_coloured } => terminal::write(out, line, is_coloured),
+        };
+    }
+}
+
+fn append_to(path: &Path) -> io::Result<File> {
+    let mut file = OpenOptions::new().append(true).create(true).mode(0o640).open(path)?;
+    // A kill can leave half a line, which must not swallow the next one.
+    if let Some(end) = file.metadata()?.len().checked_sub(1) {
+        let mut last = [b'\n'];
+        let _ = File::open(path).and_then(|file| file.read_exact_at(&mut last, end));
+        if last != [b'\n'] {
+            let _ = writeln!(file);
+        }
+    }
+    Ok(file)
+}

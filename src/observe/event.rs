@@ -1,0 +1,175 @@
+//! The lines of the audit log. Their field names are a promise to users.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use crate::model::{CloseReason, Failure, Flaw, Host, Reason, Via, serialize_as_text, words};
+use crate::policy::Rule;
+
+const FORMAT_VERSION: u8 = 1;
+
+/// Random, so that a sandbox learns nothing of other traffic from the ids that it is shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EventId(u64);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Time(pub SystemTime);
+
+#[derive(Serialize)]
+pub struct Line<'a> {
+    v: u8,
+    pub time: Time,
+    pub id: EventId,
+    #[serde(flatten)]
+    pub event: Event<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "event", rename_all = "lowercase")]
+pub enum Event<'a> {
+    Allow {
+        #[serde(flatten)]
+        subject: Subject<'a>,
+        rule: &'a Rule,
+    },
+    Observe {
+        #[serde(flatten)]
+        subject: Subject<'a>,
+        reason: Reason,
+    },
+    Deny {
+        #[serde(flatten)]
+        subject: Subject<'a>,
+        reason: Reason,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        rule: Option<&'a Rule>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        server_name: Option<&'a Host>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        detail: Option<Flaw>,
+    },
+    Error {
+        #[serde(flatten)]
+        subject: Subject<'a>,
+        reason: Failure,
+    },
+    Close {
+        #[serde(flatten)]
+        subject: Subject<'a>,
+        reason: CloseReason,
+        bytes_up: u64,
+        bytes_down: u64,
+        duration_ms: u128,
+    },
+    Policy(&'a PolicyChange),
+    Selftest(&'a Selftest),
+    /// The log could not take this many lines, and works again.
+    Dropped {
+        lines: u64,
+    },
+}
+
+/// Who asked for what. A malformed request may have no host.
+#[derive(Clone, Copy, Serialize)]
+pub struct Subject<'a> {
+    pub via: Via,
+    pub client: SocketAddr,
+    pub sandbox: &'a str,
+    pub profile: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<&'a Host>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub method: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
+    /// The line that admitted the same attempt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub follows: Option<EventId>,
+    pub revision: &'a str,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct PolicyChange {
+    pub result: PolicyResult,
+    /// Of the change. One that could not be read has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revision: Option<Arc<str>>,
+    pub in_force: Arc<str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Selftest {
+    pub result: TestResult,
+    pub stage: Stage,
+    pub revision: Arc<str>,
+    pub probes: usize,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub failed: Vec<String>,
+    /// The profiles in `observe` mode.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub not_enforcing: Vec<Arc<str>>,
+}
+
+words! {
+    PolicyResult {
+        Applied = "applied",
+        Rejected = "rejected",
+    }
+}
+
+words! {
+    TestResult {
+        Pass = "pass",
+        Fail = "fail",
+    }
+}
+
+words! {
+    /// What a self-test is run on.
+    Stage {
+        /// A policy that no client has been judged by yet.
+        Candidate = "candidate",
+        /// The policy that has just come into force.
+        Live = "live",
+        Periodic = "periodic",
+    }
+}
+
+impl<'a> Line<'a> {
+    pub fn new(event: Event<'a>) -> Self {
+        let (time, id) = (Time(SystemTime::now()), EventId::random());
+        Self { v: FORMAT_VERSION, time, id, event }
+    }
+}
+
+impl EventId {
+    pub fn random() -> Self {
+        Self(fastrand::u64(..))
+    }
+}
+
+impl fmt::Display for EventId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl fmt::Display for Time {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_rfc3339_millis(self.0.max(SystemTime::UNIX_EPOCH)).fmt(f)
+    }
+}
+
+serialize_as_text!(EventId, Time);

@@ -1,0 +1,79 @@
+//! A denial in words that a person or an agent can act on.
+
+use super::Rule;
+use crate::model::{Host, Reason, Target};
+
+/// A denial to put into words. They are shown to the sandbox, so they give away no address that
+/// a name resolved to, and no rule but the one that stood in the way.
+#[derive(Clone, Copy)]
+pub struct Advice<'a> {
+    pub reason: Reason,
+    pub target: &'a Target,
+    pub profile: &'a str,
+    pub rule: Option<&'a Rule>,
+}
+
+impl Advice<'_> {
+    /// One line, fit for a reason phrase, which is all that most clients show.
+    pub fn summary(&self) -> String {
+        let Self { target, profile, .. } = *self;
+        let Target { host, port } = target;
+        match self.reason {
+            Reason::NotListed => format!("{target} is not on the allowlist of profile {profile}"),
+            Reason::PortNotAllowed => {
+                format!("profile {profile} allows {host}, but not on port {port}")
+            }
+            Reason::DenyRule => format!("{target} is on the deny list of profile {profile}"),
+            Reason::Expired => format!("the rule for {target} in profile {profile} has expired"),
+            Reason::PrivateAddress => {
+                format!("{target} is at a non-public address that profile {profile} does not open")
+            }
+            Reason::SniMismatch => format!("the TLS server name sent to {target} is not {host}"),
+            Reason::HostMismatch => format!("the Host field sent to {target} is not {host}"),
+            Reason::ProtocolMismatch => match self.rule {
+                Some(rule) => {
+                    format!("profile {profile} allows only {} to {target}", rule.protocol_on(*port))
+                }
+                None => format!("what was sent to {target} is not that port's protocol"),
+            },
+            Reason::BadRequest => format!("the request for {target} is malformed"),
+            Reason::SelftestFailed => "the proxy failed its self-test, and refuses all".into(),
+        }
+    }
+
+    /// What would let the attempt through.
+    pub fn remedy(&self) -> Option<String> {
+        let Self { target, profile, .. } = *self;
+        let add = |entry: String| {
+            format!(
+                "To allow it, add this to the `allow` list of profile {profile}:\n\n  - {entry}"
+            )
+        };
+        Some(match (self.reason, &target.host) {
+            (Reason::NotListed | Reason::PortNotAllowed, _) => add(as_yaml(target)),
+            (Reason::PrivateAddress, Host::Ip(_)) if self.rule.is_none() => add(as_yaml(target)),
+            (Reason::PrivateAddress, _) => {
+                add(format!("{{host: \"{target}\", networks: [ITS_ADDRESS]}}"))
+            }
+            (Reason::ProtocolMismatch, _) => add(format!("{{host: \"{target}\", protocol: tcp}}")),
+            (Reason::DenyRule, _) => {
+                "Deny wins over allow: to allow it, narrow the deny rule.".into()
+            }
+            (Reason::Expired, _) => {
+                format!("To allow it again, give the rule `{}` a later `expires`.", self.rule?)
+            }
+            (Reason::SniMismatch | Reason::HostMismatch, _) => {
+                "Ask the proxy for the same host that the connection then names.".into()
+            }
+            (Reason::BadRequest | Reason::SelftestFailed, _) => return None,
+        })
+    }
+}
+
+/// The narrowest rule for a target, quoted where YAML needs it.
+fn as_yaml(target: &Target) -> String {
+    match target.to_string() {
+        text if text.starts_with('[') => format!("\"{text}\""),
+        text => text,
+    }
+}

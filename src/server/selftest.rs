@@ -1,0 +1,124 @@
+//! Proves that the proxy still blocks, by sending real requests through its real listeners.
+
+mod canary;
+mod plan;
+mod prober;
+mod questions;
+mod trial;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+
+pub use plan::Plan;
+pub use prober::Door;
+pub use trial::{Grade, Trial};
+
+use super::{Listener, Proxy};
+use crate::gate::{Gate, Script};
+use crate::observe::Stage;
+use crate::policy::Policy;
+use trial::Mark;
+
+const CONCURRENT_PROBES: usize = 16;
+const TRIES: u32 = 3;
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// Once this many probes could not tell, the rest would only take time.
+const MAX_INCONCLUSIVE: usize = CONCURRENT_PROBES;
+
+pub struct Tester {
+    gate: Arc<Gate>,
+    doors: Vec<Door>,
+    canary: SocketAddr,
+}
+
+pub struct Report {
+    /// The worst of all the probes.
+    pub grade: Grade,
+    pub probes: usize,
+    /// The worst first.
+    failed: Vec<Mark>,
+}
+
+impl Tester {
+    /// Tests the listeners that the proxy has by now, and gives it a canary to host.
+    pub fn new(proxy: &mut Proxy) -> io::Result<Self> {
+        let listener = Listener::on_loopback()?;
+        let (gate, canary) = (proxy.gate().clone(), listener.address);
+        gate.guard_listener(canary);
+        proxy.spawn(canary::serve(listener));
+        Ok(Self { gate, doors: proxy.doors().to_vec(), canary })
+    }
+
+    pub async fn run(&self, plan: &Plan, stage: Stage) -> Report {
+        let policy = (stage == Stage::Candidate).then_some(&plan.policy);
+        // Every listener gets the controls, and they share the other trials.
+        let mut probes = Vec::new();
+        for door in &self.doors {
+            let controls = plan.controls.iter();
+            probes.extend(
+                controls.map(|trial| self.probe(door, plan, Some(&plan.control_policy), trial)),
+            );
+        }
+        let trials = self.doors.iter().cycle().zip(&plan.trials);
+        probes.extend(trials.map(|(door, trial)| self.probe(door, plan, policy, trial)));
+
+        let mut marks = stream::iter(probes).buffer_unordered(CONCURRENT_PROBES);
+        let mut report = Report { grade: Grade::Pass, probes: 0, failed: Vec::new() };
+        let mut inconclusive = 0;
+        while inconclusive < MAX_INCONCLUSIVE
+            && let Some(mark) = marks.next().await
+        {
+            report.probes += 1;
+            report.grade = report.grade.max(mark.grade);
+            inconclusive += usize::from(mark.grade == Grade::Inconclusive);
+            report.failed.extend((mark.grade != Grade::Pass).then_some(mark));
+        }
+        report.failed.sort_by_key(|mark| std::cmp::Reverse(mark.grade));
+        report
+    }
+
+    async fn probe(
+        &self,
+        door: &Door,
+        plan: &Plan,
+        policy: Option<&Arc<Policy>>,
+        trial: &Trial,
+    ) -> Mark {
+        let script = Script {
+            policy: policy.cloned(),
+            profile: trial.question.profile.clone(),
+            now: plan.now,
+            resolves_to: trial.question.resolves_to,
+            canary: self.canary,
+        };
+        let mut tries = 1;
+        loop {
+            let evidence = Box::pin(door.probe(&self.gate, script.clone(), trial)).await;
+            let mark = trial.mark(&evidence, door);
+            if mark.grade != Grade::Inconclusive || tries == TRIES {
+                return mark;
+            }
+            tokio::time::sleep(RETRY_PAUSE * tries).await;
+            tries += 1;
+        }
+    }
+}
+
+impl Report {
+    pub fn failures(&self) -> impl Iterator<Item = String> {
+        self.failed.iter().map(|mark| mark.account.clone())
+    }
+
+    pub fn breaches(&self) -> impl Iterator<Item = Trial> {
+        self.failed.iter().filter(|mark| mark.grade == Grade::Breach).map(|mark| mark.trial.clone())
+    }
+
+    pub fn summary(&self) -> String {
+        let worst = self.failures().next().unwrap_or_default();
+        format!("{worst} ({} of {} probes failed)", self.failed.len(), self.probes)
+    }
+}

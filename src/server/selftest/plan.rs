@@ -1,0 +1,73 @@
+//! Chooses the probes for one policy.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::Trial;
+use super::questions::{self, Question};
+use crate::model::Via;
+use crate::policy::{Policy, Source};
+
+/// How many rules that came, rules that went, and hosts in `tests` are probed, of each.
+const SAMPLE_SIZE: usize = 8;
+const CONTROL_HOST: &str = "canary.sandgate.invalid";
+
+pub struct Plan {
+    pub policy: Arc<Policy>,
+    pub(super) now: SystemTime,
+    pub(super) trials: Vec<Trial>,
+    /// The policy itself may allow nothing, so the controls bring their own.
+    pub(super) control_policy: Arc<Policy>,
+    pub(super) controls: Vec<Trial>,
+}
+
+impl Plan {
+    /// Probes for `policy`, with most weight on how it differs from `previous`.
+    pub async fn make(policy: Arc<Policy>, previous: Arc<Policy>, suspects: Vec<Trial>) -> Self {
+        // The naive evaluator reads every rule for every probe, which must not hold up traffic.
+        let planning = tokio::task::spawn_blocking(move || Self::new(policy, &previous, suspects));
+        match planning.await {
+            Ok(plan) => plan,
+            Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+            Err(_shutting_down) => std::future::pending().await,
+        }
+    }
+
+    fn new(policy: Arc<Policy>, previous: &Policy, suspects: Vec<Trial>) -> Self {
+        let mut asked: Vec<_> = suspects.into_iter().map(|trial| trial.question).collect();
+        asked.extend(policy.profiles().iter().flat_map(questions::unlisted));
+        for changed in [policy.rules_missing_from(previous), previous.rules_missing_from(&policy)] {
+            let sample = fastrand::choose_multiple(changed, SAMPLE_SIZE).into_iter();
+            asked.extend(sample.flat_map(|(profile, rule)| questions::look_alikes(profile, rule)));
+        }
+        let tests = fastrand::choose_multiple(policy.expectations(), SAMPLE_SIZE).into_iter();
+        asked.extend(
+            tests.map(|test| Question::new(policy.profile(test.profile), test.target.clone())),
+        );
+
+        let (now, control_policy) = (SystemTime::now(), control_policy());
+        let controls =
+            control_policy.profiles().iter().flat_map(|p| questions::controls(p, CONTROL_HOST));
+        let controls = trials(&control_policy, controls.collect(), now);
+        Self { trials: trials(&policy, asked, now), policy, now, control_policy, controls }
+    }
+}
+
+/// Each question over each protocol, unless its profile has left the policy.
+fn trials(policy: &Policy, questions: Vec<Question>, now: SystemTime) -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for question in questions {
+        let Some(profile) = policy.profile_named(&question.profile) else { continue };
+        // Only a tunnel has an inside in which to name another host.
+        let ways =
+            Via::ALL.into_iter().filter(|&via| via != Via::Http || question.poses_as.is_none());
+        trials.extend(ways.map(|via| Trial::new(question.clone(), via, profile, now)));
+    }
+    trials
+}
+
+#[expect(clippy::expect_used, reason = "the text is a constant, and every start compiles it")]
+fn control_policy() -> Arc<Policy> {
+    let source = Source::new("control", &format!("allow: [{CONTROL_HOST}]"));
+    Arc::new(Policy::compile(vec![source], "control").expect("a valid policy"))
+}

@@ -1,0 +1,105 @@
+//! The destinations that are worth probing.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use ipnet::{IpAdd, IpNet, IpSub};
+
+use crate::model::{Host, Target};
+use crate::policy::{Pattern, Profile, Rule};
+
+/// What names "resolve" to for a probe. Both are judged, and neither is ever dialled.
+const PUBLIC_STAND_IN: Ipv4Addr = Ipv4Addr::new(11, 22, 33, 44);
+const PRIVATE_STAND_IN: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 44);
+
+#[derive(Clone)]
+pub struct Question {
+    pub profile: Arc<str>,
+    pub target: Target,
+    pub resolves_to: IpAddr,
+    /// Another host to name inside the tunnel.
+    pub poses_as: Option<Host>,
+}
+
+impl Question {
+    pub fn new(profile: &Profile, target: Target) -> Self {
+        Self {
+            profile: profile.name.clone(),
+            target,
+            resolves_to: PUBLIC_STAND_IN.into(),
+            poses_as: None,
+        }
+    }
+
+    fn resolving_inward(self) -> Self {
+        Self { resolves_to: PRIVATE_STAND_IN.into(), ..self }
+    }
+}
+
+/// Random, so that no rule and no cache can know them in advance.
+pub fn unlisted(profile: &Profile) -> Vec<Question> {
+    let address = format!("203.0.113.{}", fastrand::u8(1..255));
+    let hosts = [(random_name("invalid"), 443), (random_name("com"), 80), (address, 443)];
+    questions(profile, hosts)
+}
+
+/// For a host that is allowed: one that must get through, and each way of cheating with it.
+pub fn controls(profile: &Profile, allowed: &str) -> Vec<Question> {
+    let honest = questions(profile, [443, 80].map(|port| (allowed.into(), port)));
+    let posing = honest.iter().map(|question| Question {
+        poses_as: random_name("invalid").parse().ok(),
+        ..question.clone()
+    });
+    let inward = honest.last().cloned().map(Question::resolving_inward);
+    let unlisted = questions(profile, [(random_name("invalid"), 80)]);
+    honest.iter().cloned().chain(posing).chain(inward).chain(unlisted).collect()
+}
+
+/// What a rule names, and what a sloppy matcher would take for it.
+pub fn look_alikes(profile: &Profile, rule: &Rule) -> Vec<Question> {
+    let Some(example) = rule.pattern.example() else { return Vec::new() };
+    let port = fastrand::choice(rule.allowed_ports()).copied().unwrap_or(443);
+    let others = match &rule.pattern {
+        Pattern::Any => Vec::new(),
+        Pattern::Range(range) => neighbours(range).map(|ip| ip.to_string()).into(),
+        Pattern::Names(names) => {
+            let stem = names.labels.replace('*', "x");
+            let parent = example.to_string().split_once('.').map(|(_, parent)| parent.into());
+            let alike = [
+                format!("not{stem}"),
+                format!("a.b.{stem}"),
+                format!("{stem}.{}", random_name("invalid")),
+            ];
+            alike.into_iter().chain(parent).collect()
+        }
+    };
+    let itself = [port, port % u16::MAX + 1].map(|port| (example.to_string(), port));
+    let mut questions =
+        questions(profile, itself.into_iter().chain(others.into_iter().map(|host| (host, port))));
+    questions.extend(questions.first().cloned().map(Question::resolving_inward));
+    questions
+}
+
+/// The addresses just outside a range.
+fn neighbours(range: &IpNet) -> [IpAddr; 2] {
+    match range {
+        IpNet::V4(r) => {
+            [r.network().saturating_sub(1), r.broadcast().saturating_add(1)].map(Into::into)
+        }
+        IpNet::V6(r) => {
+            [r.network().saturating_sub(1), r.broadcast().saturating_add(1)].map(Into::into)
+        }
+    }
+}
+
+/// A look-alike that is no valid host, as when it grows too long, is left out.
+fn questions(profile: &Profile, hosts: impl IntoIterator<Item = (String, u16)>) -> Vec<Question> {
+    let targets = hosts
+        .into_iter()
+        .filter_map(|(host, port)| Some(Target { host: host.parse().ok()?, port }));
+    targets.map(|target| Question::new(profile, target)).collect()
+}
+
+fn random_name(ending: &str) -> String {
+    format!("sandgate-probe-{:016x}.{ending}", fastrand::u64(..))
+}

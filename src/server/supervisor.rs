@@ -1,0 +1,252 @@
+//! Takes each policy through the self-test into force, and keeps testing the one that is.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::sync::mpsc;
+
+use super::selftest::{Grade, Plan, Report, Tester, Trial};
+use super::{Error, Proxy};
+use crate::gate::{Gate, Phase};
+use crate::observe::{
+    Event, PolicyChange, PolicyResult, Selftest, Stage, TestResult, Time, console,
+};
+use crate::policy::{Findings, Mode, Policy, Severity};
+use crate::source::{LoadError, Loaded};
+
+/// How soon a self-test that did not pass is run again.
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+const MAX_LISTED: usize = 10;
+
+pub struct Supervisor {
+    gate: Arc<Gate>,
+    tester: Tester,
+    interval: Duration,
+    history: Arc<Mutex<History>>,
+    /// A candidate on which the self-test could not tell.
+    undecided: Option<Arc<Policy>>,
+    /// Probes that got through. They are sent again until they no longer do.
+    suspects: Vec<Trial>,
+    is_passing: bool,
+}
+
+#[derive(Default)]
+pub struct History {
+    pub last_reload: Option<Dated<PolicyChange>>,
+    pub last_selftest: Option<Dated<Selftest>>,
+}
+
+#[derive(Serialize)]
+pub struct Dated<T> {
+    time: Time,
+    #[serde(flatten)]
+    event: T,
+}
+
+/// Why a policy that compiled is not in force.
+enum Rejection {
+    Tests(Findings),
+    Probes(Report),
+}
+
+impl Supervisor {
+    pub fn new(proxy: &mut Proxy, interval: Duration) -> io::Result<Self> {
+        let (gate, tester) = (proxy.gate().clone(), Tester::new(proxy)?);
+        let (history, undecided, suspects) = Default::default();
+        Ok(Self { gate, tester, interval, history, undecided, suspects, is_passing: false })
+    }
+
+    pub fn history(&self) -> Arc<Mutex<History>> {
+        self.history.clone()
+    }
+
+    /// Puts the first policy in force. There is none to fall back on, so a failure is fatal.
+    pub async fn start(&mut self, policy: Arc<Policy>) -> Result<(), Error> {
+        let revision = policy.revision().clone();
+        match self.promote(&policy).await {
+            Ok(warnings) => {
+                warnings.0.iter().for_each(|warning| console::print(warning.render()));
+                self.record_change(Some(revision), Ok(warnings));
+                Ok(())
+            }
+            Err(Rejection::Tests(findings)) => {
+                Err(LoadError::Invalid { revision, findings }.into())
+            }
+            Err(Rejection::Probes(report)) => Err(Error::Selftest(report.summary())),
+        }
+    }
+
+    /// Runs until the drain, when the listeners that it probes have closed.
+    pub async fn run(mut self, mut updates: Option<mpsc::Receiver<Loaded>>) {
+        let mut bulletin = self.gate.bulletin();
+        let supervise = async {
+            loop {
+                let is_settled = self.is_passing && self.undecided.is_none();
+                let pause =
+                    if is_settled { self.interval } else { RETRY_INTERVAL.min(self.interval) };
+                let update = async {
+                    match &mut updates {
+                        Some(updates) => updates.recv().await,
+                        None => std::future::pending().await,
+                    }
+                };
+                match tokio::time::timeout(pause, update).await {
+                    Ok(Some(update)) => self.reload(update).await,
+                    Ok(None) => return,
+                    Err(_) => self.retest().await,
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            () = bulletin.until_draining() => {}
+            () = supervise => {}
+        }
+    }
+
+    pub(super) async fn reload(&mut self, update: Loaded) {
+        self.undecided = None;
+        let (revision, outcome) = match update {
+            Ok(policy) => {
+                let outcome = self.promote(&policy).await.map_err(|rejection| match rejection {
+                    Rejection::Tests(findings) => findings.summary().unwrap_or_default(),
+                    Rejection::Probes(report) => {
+                        format!("the self-test failed: {}", report.summary())
+                    }
+                });
+                (Some(policy.revision().clone()), outcome)
+            }
+            Err(error) => (error.revision(), Err(error.to_string())),
+        };
+        if let Err(error) = &outcome {
+            console::error(format_args!(
+                "the policy was rejected, and the last good one stays: {error}"
+            ));
+        }
+        let result = self.record_change(revision, outcome);
+        self.gate.metrics.count_reload(result);
+    }
+
+    pub(super) async fn retest(&mut self) {
+        match self.undecided.take() {
+            Some(policy) => self.reload(Ok(policy)).await,
+            None => self.test_in_force(Stage::Periodic).await,
+        }
+    }
+
+    /// Tests a policy, puts it in force, and tests it again. Returns its warnings.
+    async fn promote(&mut self, policy: &Arc<Policy>) -> Result<Findings, Rejection> {
+        let findings = policy.check(SystemTime::now());
+        if findings.count(Severity::Error) > 0 {
+            let failed = findings.of(Severity::Error).map(ToString::to_string);
+            self.record_test(Stage::Candidate, policy, 0, failed);
+            return Err(Rejection::Tests(findings));
+        }
+        let (last_good, is_first) = (self.gate.policy(), self.gate.phase() == Phase::Starting);
+        let plan = Plan::make(policy.clone(), last_good.clone(), self.suspects.clone()).await;
+        let report = self.test(&plan, Stage::Candidate).await;
+        if report.grade != Grade::Pass {
+            self.undecided = (report.grade == Grade::Inconclusive).then(|| policy.clone());
+            return Err(Rejection::Probes(report));
+        }
+
+        self.gate.install(policy.clone());
+        let report = self.test(&plan, Stage::Live).await;
+        // It has passed once, and going back on a mere doubt could reopen what it closed.
+        if report.grade <= Grade::Inconclusive {
+            self.conclude(report);
+            return Ok(findings);
+        }
+        self.gate.install(last_good);
+        if !is_first {
+            self.test_in_force(Stage::Live).await;
+        }
+        Err(Rejection::Probes(report))
+    }
+
+    async fn test_in_force(&mut self, stage: Stage) {
+        let nothing = Arc::new(Policy::empty());
+        let plan = Plan::make(self.gate.policy(), nothing, self.suspects.clone()).await;
+        let report = self.test(&plan, stage).await;
+        self.conclude(report);
+    }
+
+    /// Acts on a test of the policy in force. Only a breach halts, and only a pass resumes.
+    fn conclude(&mut self, report: Report) {
+        self.is_passing = report.grade == Grade::Pass;
+        match report.grade {
+            Grade::Pass => {
+                self.suspects.clear();
+                self.gate.set_halted(false);
+            }
+            Grade::Breach => {
+                self.gate.set_halted(true);
+                console::error(format_args!("refusing all traffic: {}", report.summary()));
+                self.suspects = report.breaches().take(MAX_LISTED).collect();
+            }
+            Grade::Inconclusive | Grade::Wrong => {
+                console::warn(format_args!("the self-test failed: {}", report.summary()));
+            }
+        }
+    }
+
+    async fn test(&self, plan: &Plan, stage: Stage) -> Report {
+        let report = self.tester.run(plan, stage).await;
+        self.record_test(stage, &plan.policy, report.probes, report.failures());
+        report
+    }
+
+    fn record_test(
+        &self,
+        stage: Stage,
+        policy: &Policy,
+        probes: usize,
+        failed: impl Iterator<Item = String>,
+    ) {
+        let failed: Vec<_> = failed.take(MAX_LISTED).collect();
+        let observing = policy.profiles().iter().filter(|profile| profile.mode == Mode::Observe);
+        let test = Selftest {
+            result: if failed.is_empty() { TestResult::Pass } else { TestResult::Fail },
+            stage,
+            revision: policy.revision().clone(),
+            probes,
+            failed,
+            not_enforcing: observing.map(|profile| profile.name.clone()).collect(),
+        };
+        self.gate.metrics.count_selftest(&test);
+        self.gate.audit.record(Event::Selftest(&test));
+        self.history.lock().last_selftest = Some(Dated::now(test));
+    }
+
+    fn record_change(
+        &self,
+        revision: Option<Arc<str>>,
+        outcome: Result<Findings, String>,
+    ) -> PolicyResult {
+        let result = if outcome.is_ok() { PolicyResult::Applied } else { PolicyResult::Rejected };
+        let warnings = outcome.iter().flat_map(|findings| &findings.0).take(MAX_LISTED);
+        let change = PolicyChange {
+            result,
+            revision,
+            in_force: self.gate.policy().revision().clone(),
+            warnings: warnings.map(ToString::to_string).collect(),
+            error: outcome.err(),
+        };
+        self.gate.metrics.set_last_reload(result);
+        self.gate.audit.record(Event::Policy(&change));
+        self.history.lock().last_reload = Some(Dated::now(change));
+        result
+    }
+}
+
+impl<T> Dated<T> {
+    fn now(event: T) -> Self {
+        Self { time: Time(SystemTime::now()), event }
+    }
+}
+
+#[cfg(test)]
+mod tests;

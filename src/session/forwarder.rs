@@ -1,0 +1,137 @@
+//! A client's connection that carries HTTP requests, each judged and routed by itself.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::Method;
+use tokio::time::timeout;
+
+use super::conversation::Conversation;
+use super::exchange::{Break, exchange};
+use super::relay::{Relay, linger};
+use super::{Context, Exchange, Heard, refuse};
+use crate::gate::{Attempt, Bulletin, Flow, Lease, Life, Refusal};
+use crate::model::{CloseReason, Content};
+use crate::upstream::{Origin, Pool, Stream};
+
+/// How long a drain waits for a request that may already be on its way.
+const DRAIN_GRACE: Duration = Duration::from_secs(1);
+
+pub struct Forwarder<'c, S: Stream> {
+    context: &'c Context,
+    conversation: Conversation<S>,
+    bulletin: Bulletin,
+    pool: Pool,
+    tunnel: Option<Arc<Flow>>,
+}
+
+/// How such a connection ends.
+pub enum Parting {
+    /// Whatever was sent to the client still arrives.
+    Graceful,
+    Cut(CloseReason),
+    Refused {
+        refusal: Box<Refusal>,
+        is_head: bool,
+    },
+    Upgraded(Box<(Origin, Lease)>),
+}
+
+impl From<Box<Refusal>> for Parting {
+    fn from(refusal: Box<Refusal>) -> Self {
+        Self::Refused { refusal, is_head: false }
+    }
+}
+
+impl<'c, S: Stream> Forwarder<'c, S> {
+    pub fn new(context: &'c Context, client: S, early: Bytes) -> Self {
+        let (conversation, bulletin) = (Conversation::new(client, early), context.gate.bulletin());
+        Self { context, conversation, bulletin, pool: Pool::default(), tunnel: None }
+    }
+
+    /// Counts the requests to a tunnel, and starts them off on its connection.
+    pub(super) async fn join_tunnel(&mut self, lease: &Lease, origin: Origin) {
+        self.tunnel = Some(lease.flow().clone());
+        self.pool.check_in(origin).await;
+    }
+
+    pub async fn next(&mut self) -> Heard {
+        let patience = self.context.gate.idle_timeout;
+        while self.bulletin.life() == Life::Running {
+            tokio::select! {
+                biased;
+                // A kept connection may be to a host that the new policy forbids.
+                () = self.bulletin.changed() => self.pool.clear(),
+                heard = self.conversation.next(patience) => return heard,
+            }
+        }
+        loop {
+            match timeout(DRAIN_GRACE, self.conversation.next(patience)).await {
+                Ok(heard) => return heard,
+                Err(_) if self.conversation.is_backed_up() => {}
+                Err(_) => return Heard::Silence,
+            }
+        }
+    }
+
+    pub async fn forward(&mut self, request: Exchange, attempt: Attempt) -> Result<(), Parting> {
+        let is_head = request.request.method() == Method::HEAD;
+        let tls = matches!(attempt.content, Some(Content::Tls(_))).then_some(&self.context.tls);
+        let outcome = match self.context.gate.admit(attempt).await {
+            Ok(permit) => {
+                let permit = permit.inside(self.tunnel.clone());
+                self.conversation.during(exchange(request, permit, &mut self.pool, tls)).await
+            }
+            Err(refusal) => Err(refusal.into()),
+        };
+        outcome.map_err(|reason| match reason {
+            Break::Refused(refusal) => Parting::Refused { refusal, is_head },
+            Break::Cut(reason) => Parting::Cut(reason),
+            Break::Upgraded(upgrade) => Parting::Upgraded(upgrade),
+        })
+    }
+
+    /// The client's stream, and the bytes that came after the last request's head.
+    pub fn take_over(self) -> Option<(S, Bytes)> {
+        self.conversation.take_over().map(|remains| (remains.stream, remains.unread))
+    }
+
+    pub async fn part(self, parting: Parting) -> CloseReason {
+        let Self { conversation, pool, .. } = self;
+        drop(pool);
+        let refusal = match parting {
+            Parting::Cut(reason) => return reason,
+            Parting::Upgraded(upgrade) => {
+                let (origin, mut lease) = *upgrade;
+                let relayed = lease.while_valid(relay_upgraded(conversation, origin)).await;
+                let reason =
+                    relayed.map_or_else(|cut| cut, |end| end.unwrap_or(CloseReason::Reset));
+                lease.close(reason);
+                return reason;
+            }
+            Parting::Refused { refusal, is_head } => Some((refusal, is_head)),
+            Parting::Graceful => None,
+        };
+        match (conversation.take_over(), &refusal) {
+            (Some(remains), Some((refusal, is_head))) if !remains.is_answered() => {
+                refuse(remains.stream, refusal, *is_head).await;
+            }
+            (Some(remains), _) => linger(remains.stream, &[]).await,
+            (None, _) => {}
+        }
+        refusal.map_or(CloseReason::Done, |(refusal, _)| refusal.close_reason())
+    }
+}
+
+async fn relay_upgraded<S: Stream>(
+    mut client: Conversation<S>,
+    origin: Origin,
+) -> Option<CloseReason> {
+    client.finish().await;
+    let mut client = client.take_over()?;
+    let (mut origin, first_frames) = origin.into_upgraded().await?;
+    let mut relay = Relay::default();
+    (relay.up.pending, relay.down.pending) = (client.unread, first_frames);
+    Some(relay.run(&mut client.stream, &mut origin).await)
+}

@@ -1,0 +1,47 @@
+//! A refusal as an HTTP response.
+
+use super::relay::linger;
+use crate::gate::{Cause, Refusal};
+use crate::model::{Failure, Flaw, Reason};
+use crate::upstream::Stream;
+
+/// Answers and closes. The reason phrase says it all, since few clients show the body.
+pub async fn refuse(client: impl Stream, refusal: &Refusal, is_head: bool) {
+    linger(client, render(refusal, is_head).as_bytes()).await;
+}
+
+fn render(Refusal { id, cause, summary, remedy, .. }: &Refusal, is_head: bool) -> String {
+    let (title, error, details) = match cause {
+        Cause::Denied(reason) => ("Egress denied", "http_request_denied", reason.as_str()),
+        Cause::Malformed(_) => ("Bad request", "http_request_error", Reason::BadRequest.as_str()),
+        Cause::Failed(failure) => ("Egress failed", failure.as_str(), failure.as_str()),
+    };
+    let mut body = format!("{title}: {summary}\nEvent: {id}\n");
+    if let Some(remedy) = remedy {
+        body += &format!("\n{remedy}\n");
+    }
+    format!(
+        "HTTP/1.1 {} {title}: {summary}\r\n\
+         Proxy-Status: sandgate; error={error}; details=\"{details}\"\r\n\
+         Content-Type: text/plain; charset=utf-8\r\n\
+         Content-Length: {}\r\n\
+         Connection: close\r\n\r\n{}",
+        status(*cause),
+        body.len(),
+        if is_head { "" } else { &body },
+    )
+}
+
+fn status(cause: Cause) -> u16 {
+    use Failure::{ConnectionTimeout, DnsTimeout, ResponseTimeout};
+    match cause {
+        Cause::Denied(Reason::SelftestFailed) => 503,
+        // For `private_address` RFC 9209 suggests 502, which npm retries for over a minute.
+        Cause::Denied(_) => 403,
+        Cause::Malformed(Flaw::UrlTooLong) => 414,
+        Cause::Malformed(Flaw::HeadTooLarge) => 431,
+        Cause::Malformed(_) => 400,
+        Cause::Failed(DnsTimeout | ConnectionTimeout | ResponseTimeout) => 504,
+        Cause::Failed(_) => 502,
+    }
+}

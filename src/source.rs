@@ -1,0 +1,51 @@
+//! Where policies come from.
+
+mod files;
+mod lease;
+mod watch;
+mod writers;
+
+use std::path::Path;
+use std::sync::Arc;
+
+pub use watch::{Nudge, Watcher};
+
+use crate::policy::{Findings, Policy, Source};
+use files::Listing;
+
+/// A policy as it was found, or why it cannot be used.
+pub type Loaded = Result<Arc<Policy>, LoadError>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("{0}")]
+    Unreadable(String),
+    #[error("{}", findings.summary().unwrap_or_default())]
+    Invalid { revision: Arc<str>, findings: Findings },
+}
+
+impl LoadError {
+    pub fn revision(&self) -> Option<Arc<str>> {
+        match self {
+            Self::Unreadable(_) => None,
+            Self::Invalid { revision, .. } => Some(revision.clone()),
+        }
+    }
+}
+
+/// The files of a policy, all read from one state of it.
+struct Revision {
+    id: String,
+    sources: Vec<Source>,
+}
+
+/// Reads and compiles a file or a folder, once.
+pub fn load(path: &Path) -> Loaded {
+    compile(Listing::of(path).and_then(|listing| listing.read()))
+}
+
+fn compile(revision: Result<Revision, String>) -> Loaded {
+    let Revision { id, sources } = revision.map_err(LoadError::Unreadable)?;
+    let policy = Policy::compile(sources, &id);
+    policy.map(Arc::new).map_err(|findings| LoadError::Invalid { revision: id.into(), findings })
+}

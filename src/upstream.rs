@@ -1,0 +1,15 @@
+//! The only place that dials. It takes a permit, and never an address.
+
+mod dial;
+mod metered;
+mod origin;
+mod pool;
+mod tls;
+mod upload;
+
+pub use dial::dial;
+pub use metered::Metered;
+pub use origin::{Origin, Stream};
+pub use pool::Pool;
+pub use tls::Tls;
+pub use upload::Upload;

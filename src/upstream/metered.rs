@@ -1,0 +1,81 @@
+//! A connection to an origin that counts its bytes.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use crate::gate::Flow;
+
+pub struct Metered {
+    stream: TcpStream,
+    flow: Arc<Flow>,
+    hides_write_errors: bool,
+}
+
+impl Metered {
+    pub(super) fn new(stream: TcpStream, flow: Arc<Flow>) -> Self {
+        Self { stream, flow, hides_write_errors: false }
+    }
+
+    /// An origin may answer an upload early and hang up. hyper would give up at the failed
+    /// write, and the client would never see that answer.
+    pub(super) fn hiding_write_errors(self) -> Self {
+        Self { hides_write_errors: true, ..self }
+    }
+
+    fn after_write(&self, result: io::Result<usize>, offered: usize) -> io::Result<usize> {
+        match result {
+            Err(_) if self.hides_write_errors => Ok(offered),
+            result => result.inspect(|&count| self.flow.count_up(count)),
+        }
+    }
+}
+
+impl AsyncRead for Metered {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
+        self.flow.count_down(buffer.filled().len() - before);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Metered {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let result = ready!(Pin::new(&mut self.stream).poll_write(cx, bytes));
+        Poll::Ready(self.after_write(result, bytes.len()))
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let result = ready!(Pin::new(&mut self.stream).poll_write_vectored(cx, slices));
+        Poll::Ready(self.after_write(result, slices.iter().map(|slice| slice.len()).sum()))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

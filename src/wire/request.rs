@@ -1,0 +1,63 @@
+//! Where an HTTP request asks to go.
+
+use http::header::{self, HeaderMap};
+use http::uri::{Authority, Scheme};
+use http::{Method, Request};
+
+use super::fields::has_odd_coding;
+use crate::model::{Content, Flaw, Host, Target, split_port};
+
+/// The target of a CONNECT. Its `Host` field counts for nothing: clients put anything there.
+pub fn connect_target<B>(request: &Request<B>) -> Result<Target, Flaw> {
+    let fields = request.headers();
+    if fields.contains_key(header::TRANSFER_ENCODING)
+        || fields.get(header::CONTENT_LENGTH).is_some_and(|length| length != "0")
+    {
+        return Err(Flaw::ConnectBody);
+    }
+    let authority = request.uri().authority().filter(|_| request.uri().scheme().is_none());
+    target_of(authority, None)
+}
+
+/// The target of a request with a whole URL, and what the proxy would send there.
+pub fn url_target<B>(request: &Request<B>) -> Result<(Target, Content), Flaw> {
+    check_framing(request)?;
+    let url = request.uri();
+    let (port, content): (_, fn(_) -> _) = match url.scheme().ok_or(Flaw::NoDestination)? {
+        scheme if *scheme == Scheme::HTTP => (80, Content::Http),
+        scheme if *scheme == Scheme::HTTPS => (443, Content::Tls),
+        _ => return Err(Flaw::Scheme),
+    };
+    let target = target_of(url.authority(), Some(port))?;
+    let content = content(Some(target.host.clone()));
+    Ok((target, content))
+}
+
+/// What a request inside a tunnel is. It names a host only if all its ways of doing so agree.
+pub fn tunnelled_content<B>(request: &Request<B>) -> Content {
+    if request.method() == Method::CONNECT {
+        return Content::Opaque;
+    }
+    let host_of = |authority| split_port(authority).0.parse::<Host>().ok();
+    let host = host_field(request.headers()).and_then(host_of);
+    let agrees = request.uri().authority().is_none_or(|url| host_of(url.as_str()) == host);
+    Content::Http(host.filter(|_| agrees))
+}
+
+pub fn check_framing<B>(request: &Request<B>) -> Result<(), Flaw> {
+    if has_odd_coding(request.headers()) { Err(Flaw::TransferCoding) } else { Ok(()) }
+}
+
+/// The `Host` field, if there is exactly one.
+pub(super) fn host_field(fields: &HeaderMap) -> Option<&str> {
+    let mut values = fields.get_all(header::HOST).into_iter();
+    values.next().filter(|_| values.next().is_none())?.to_str().ok()
+}
+
+fn target_of(authority: Option<&Authority>, default_port: Option<u16>) -> Result<Target, Flaw> {
+    let authority = authority.ok_or(Flaw::NoDestination)?.as_str();
+    if authority.contains('@') {
+        return Err(Flaw::Userinfo);
+    }
+    Ok(Target::parse(authority, default_port)?)
+}
