@@ -82,3 +82,32 @@ impl Writers {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, File};
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn inotify_knows_of_a_writer_without_the_kernels_word() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name| folder.path().canonicalize().unwrap().join(name);
+        fs::write(path("p.yaml"), "").unwrap();
+        let mut writers = Writers::new();
+        writers.follow(&Listing::of(folder.path()).unwrap());
+        let mut is_unclosed = || {
+            writers.catch_up();
+            writers.unclosed.contains(&path("p.yaml"))
+        };
+        for name in ["p.yaml", "renamed-while-open"] {
+            let mut file = File::create(path(name)).unwrap();
+            file.write_all(b"allow: []").unwrap();
+            fs::rename(path(name), path("p.yaml")).unwrap();
+            assert!(is_unclosed(), "{name}");
+            drop(file);
+            assert!(!is_unclosed(), "{name}");
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! `check` and `explain`.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const POLICY: &str = "\
+allow:
+  - good.test
+  - {host: '*.wild.test', reason: Mirrors}
+deny: [bad.wild.test]
+profiles:
+  watched: {mode: observe}
+tests:
+  - {allow: [good.test], deny: [wild.test]}
+";
+
+/// Runs a command in a folder of files, and returns its status and all that it printed.
+fn run(files: &[(&str, &[u8])], words: &str) -> (i32, String) {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, content) in files {
+        fs::write(folder.path().join(name), content).unwrap();
+    }
+    let output = sandgate().args(words.split(' ')).current_dir(&folder).output().unwrap();
+    (output.status.code().unwrap(), text_of(&output))
+}
+
+#[track_caller]
+fn assert_says(policy: &str, words: &str, status: i32, message: &str) {
+    let (found, output) = run(&[("p.yaml", policy.as_bytes())], words);
+    assert_eq!(found, status, "{output}");
+    assert_contains(&output, message);
+}
+
+#[test]
+fn check_passes_or_fails_with_a_place_and_a_fix() {
+    assert_says(POLICY, "check p.yaml", 0, "2 profiles, 3 rules, 2 tests passed, 0 warnings");
+    assert_says(
+        "allow:\n  - *.test\n",
+        "check p.yaml",
+        1,
+        "quote it, as in \"*.test\"\n --> p.yaml:2:5",
+    );
+    assert_says("deny: []\ndeny: []", "check p.yaml", 1, "appears twice");
+    assert_says("tests: [{allow: [a.test]}]", "check p.yaml", 1, "test failed");
+    assert_says("", "check missing.yaml", 1, "cannot read missing.yaml");
+    assert_says("", "check", 2, "Usage");
+
+    let expired = "allow: [{host: a.test, expires: 2020-01-01}]\ntests: [{allow: [a.test]}]";
+    assert_says(expired, "check p.yaml", 0, "has expired");
+    assert_says(expired, "check p.yaml --strict", 1, "has expired");
+}
+
+#[test]
+fn check_names_both_files_of_a_clash_in_a_folder() {
+    let files = [("a.yaml", &b"profiles: {ci: {}}"[..]), ("b.yml", b"\nprofiles: {ci: {}}")];
+    let (status, output) = run(&files, "check . --format json");
+    let report: Value = serde_json::from_str(&output).unwrap();
+    assert_eq!((status, &report["ok"]), (1, &json!(false)));
+    assert_fields(&report["findings"][0], json!({"file": "./b.yml", "line": 2, "column": 12}));
+    assert_contains(&output, "first at ./a.yaml:1");
+}
+
+#[test]
+fn a_file_from_windows_is_the_same_policy() {
+    let windows = format!("\u{feff}---\n{POLICY}").replace('\n', "\r\n");
+    let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for content in [windows.as_bytes(), &utf16] {
+        assert_contains(&run(&[("p.yaml", content)], "check p.yaml").1, "3 rules, 2 tests passed");
+    }
+    assert_contains(
+        &run(&[("p.yaml", b"allow: []\n# caf\xe9")], "check p.yaml").1,
+        "p.yaml:2:6: this is not UTF-8",
+    );
+}
+
+#[test]
+fn every_shipped_policy_passes_strictly() {
+    let policies: Vec<_> =
+        fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/policies")).unwrap().collect();
+    assert!(!policies.is_empty());
+    for policy in policies {
+        let output =
+            sandgate().args(["check", "--strict"]).arg(policy.unwrap().path()).output().unwrap();
+        assert!(output.status.success(), "{}", text_of(&output));
+    }
+}
+
+#[test]
+fn explain_gives_the_verdict_its_rule_and_an_exit_status() {
+    for (words, status, message) in [
+        ("a.wild.test", 0, "rule     *.wild.test at p.yaml:3\n  note     Mirrors"),
+        ("https://GOOD.test/some/page", 0, "allow: good.test:443"),
+        ("bad.wild.test:80", 1, "rule     bad.wild.test at p.yaml:4"),
+        ("good.test:22", 1, "  - good.test:22"),
+        ("other.test --profile watched", 0, "observe: other.test:443"),
+        ("good.test --resolves-to 11.0.0.1", 0, "allow"),
+        ("good.test --resolves-to 169.254.169.254", 1, "private_address"),
+        ("good.test --profile wached", 2, "did you mean `watched`?"),
+        ("127.1", 2, "plain IPv4"),
+    ] {
+        assert_says(POLICY, &format!("explain --policy p.yaml {words}"), status, message);
+    }
+    assert_says("denny: []", "explain --policy p.yaml a.test", 2, "unknown key");
+
+    let (_, output) = run(
+        &[("p.yaml", POLICY.as_bytes())],
+        "explain bad.wild.test --policy p.yaml --format json",
+    );
+    let expected =
+        json!({"decision": "deny", "reason": "deny_rule", "port": 443, "source": "p.yaml:4"});
+    assert_fields(&serde_json::from_str(&output).unwrap(), expected);
+}

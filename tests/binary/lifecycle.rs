@@ -1,0 +1,85 @@
+//! Starting and stopping.
+
+use std::net::{TcpListener, TcpStream};
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn without_a_policy_everything_is_denied() {
+    let proxy = Proxy::custom(|_, _| {});
+    proxy.connect("good.test:443").assert_refused(403, "not_listed");
+    assert_contains(&proxy.stderr(), "every request is denied");
+}
+
+#[test]
+fn the_starter_policy_serves() {
+    let proxy = Proxy::start(include_str!("../../policies/starter.yaml"));
+    proxy.connect("example.net:443").assert_refused(403, "not_listed");
+    proxy.connect("example.com:443").assert_refused(502, "dns_error");
+}
+
+#[test]
+fn what_keeps_it_from_starting_is_named_with_its_fix() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let taken = taken.local_addr().unwrap().to_string();
+    let folder = tempfile::tempdir().unwrap();
+    for (policy, flags, message) in [
+        ("denny: []", &[][..], "did you mean `deny`?\n --> p.yaml:1:1"),
+        ("profiles: {a: {limits: {connections: 1}}}", &[], "`limits` is not supported"),
+        ("tests: [{allow: [good.test]}]", &[], "does not allow good.test:443"),
+        ("allow: []", &["--listen", &taken], "choose another with --listen"),
+        ("allow: []", &["--audit-log", "no/such.log"], "give --audit-log a writable file"),
+        ("allow: []", &["--upstream-ca", "p.yaml"], "PEM certificates"),
+        ("allow: []", &["--drain", "30"], "a number and a unit"),
+    ] {
+        std::fs::write(folder.path().join("p.yaml"), policy).unwrap();
+        let mut command = sandgate();
+        command.args([
+            "serve",
+            "--policy",
+            "p.yaml",
+            "--admin",
+            "127.0.0.1:0",
+            "--resolver",
+            "127.0.0.1:1",
+        ]);
+        let output = command
+            .args(flags)
+            .env("SANDGATE_LISTEN", "127.0.0.1:0")
+            .current_dir(&folder)
+            .output()
+            .unwrap();
+        assert_eq!(output.status.code(), Some(2), "{}", text_of(&output));
+        assert_contains(&String::from_utf8_lossy(&output.stderr), message);
+    }
+}
+
+#[test]
+fn sigterm_goes_unready_and_lets_open_connections_finish() {
+    let origin = Origin::echo();
+    let mut proxy = Proxy::start(&allowing(origin.port, "tcp"));
+    let (_idle, mut client) = (proxy.client(), proxy.tunnel(&origin.target()));
+    proxy.signal(Signal::TERM);
+    eventually("the listener to close", || TcpStream::connect(proxy.address).err());
+    assert_eq!(["/readyz", "/healthz"].map(|route| proxy.admin_get(route).status), [503, 200]);
+    client.assert_echoes();
+    drop(client);
+    assert!(proxy.exit_status().success());
+    assert_fields(&proxy.event("close"), json!({"reason": "done"}));
+}
+
+#[test]
+fn the_drain_ends_at_its_deadline_or_on_a_second_signal() {
+    for (drain, signals) in [("100ms", &[Signal::TERM][..]), ("1h", &[Signal::TERM, Signal::INT])] {
+        let origin = Origin::echo();
+        let mut proxy = Proxy::with_flags(&allowing(origin.port, "tcp"), &["--drain", drain]);
+        let mut client = proxy.tunnel(&origin.target());
+        client.assert_echoes();
+        signals.iter().for_each(|&signal| proxy.signal(signal));
+        assert!(proxy.exit_status().success());
+        assert_fields(&proxy.event("close"), json!({"reason": "shutdown"}));
+    }
+}

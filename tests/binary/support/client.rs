@@ -1,0 +1,102 @@
+//! A client that sends exactly the bytes that a test gives it.
+
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpStream};
+
+use super::PATIENCE;
+
+pub struct Client(pub BufReader<TcpStream>);
+
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    pub head: String,
+    pub body: String,
+}
+
+impl Client {
+    pub fn to(address: SocketAddr) -> Self {
+        assert!(address.ip().is_loopback());
+        Self::over(TcpStream::connect(address).unwrap())
+    }
+
+    pub fn over(stream: TcpStream) -> Self {
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_nodelay(true).unwrap();
+        Self(BufReader::new(stream))
+    }
+
+    #[track_caller]
+    pub fn send(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
+        self.0.get_mut().write_all(bytes.as_ref()).unwrap();
+        self
+    }
+
+    pub fn finish_sending(&mut self) -> &mut Self {
+        self.0.get_ref().shutdown(Shutdown::Write).unwrap();
+        self
+    }
+
+    /// Reads up to and including `end`, or to the end of the stream.
+    #[track_caller]
+    pub fn until(&mut self, end: &str) -> String {
+        let (mut text, last) = (Vec::new(), *end.as_bytes().last().unwrap());
+        while !text.ends_with(end.as_bytes()) && self.0.read_until(last, &mut text).unwrap() > 0 {}
+        String::from_utf8_lossy(&text).into()
+    }
+
+    #[track_caller]
+    pub fn head(&mut self) -> String {
+        self.until("\r\n\r\n")
+    }
+
+    #[track_caller]
+    pub fn exactly(&mut self, count: usize) -> Vec<u8> {
+        let mut bytes = vec![0; count];
+        self.0.read_exact(&mut bytes).unwrap();
+        bytes
+    }
+
+    /// A response, with its body if that has a length.
+    #[track_caller]
+    pub fn reply(&mut self) -> Reply {
+        let head = self.head();
+        let status =
+            head.get(9..12).unwrap_or_else(|| panic!("no reply: {head:?}")).parse().unwrap();
+        let length = field(&head, "content-length").map_or(0, |length| length.parse().unwrap());
+        Reply { status, head, body: String::from_utf8(self.exactly(length)).unwrap() }
+    }
+
+    /// All that comes before a close or a reset.
+    #[track_caller]
+    pub fn rest(&mut self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        if let Err(error) = self.0.read_to_end(&mut bytes) {
+            assert_eq!(error.kind(), ErrorKind::ConnectionReset, "the connection stayed open");
+        }
+        bytes
+    }
+
+    /// Asserts that an echoing origin is at the other end.
+    #[track_caller]
+    pub fn assert_echoes(&mut self) {
+        assert_eq!(self.send("ping\n").until("\n"), "ping\n");
+    }
+}
+
+impl Reply {
+    pub fn field(&self, name: &str) -> Option<&str> {
+        field(&self.head, name)
+    }
+
+    #[track_caller]
+    pub fn assert_refused(&self, status: u16, reason: &str) {
+        let details = self.field("proxy-status").and_then(|value| value.split('"').nth(1));
+        assert_eq!((self.status, details), (status, Some(reason)), "{}", self.head);
+    }
+}
+
+pub fn field<'h>(head: &'h str, name: &str) -> Option<&'h str> {
+    let mut fields = head.lines().filter_map(|line| line.split_once(": "));
+    fields.find(|(found, _)| found.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+}

@@ -1,0 +1,91 @@
+//! The world that the tests put the built binary in. All of it listens on loopback.
+
+pub mod client;
+pub mod depot;
+pub mod dns;
+pub mod origin;
+pub mod proxy;
+pub mod tls;
+
+use std::process::{Command, Output};
+use std::time::{Duration, Instant};
+
+pub use client::{Client, Reply};
+pub use dns::NameServer;
+pub use origin::Origin;
+pub use proxy::Proxy;
+
+/// How long anything may take before a test gives up on it. No test asserts a speed.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+
+/// Waits for something to become true.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    while Instant::now() < deadline {
+        if let Some(found) = look() {
+            return found;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    panic!("gave up waiting for {what}");
+}
+
+/// The built binary, untouched by the environment of whoever runs the tests.
+pub fn sandgate() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_sandgate"));
+    command.env_clear().env("PATH", std::env::var_os("PATH").unwrap_or_default());
+    command
+}
+
+/// A policy that opens `good.test`, on loopback, on one port.
+pub fn allowing(port: u16, protocol: &str) -> String {
+    format!("allow:\n  - {}\n", rule("good.test", port, protocol))
+}
+
+pub fn rule(host: &str, port: u16, protocol: &str) -> String {
+    format!(
+        "{{host: '{host}', ports: {port}, protocol: {protocol}, networks: [127.0.0.0/8, '::1']}}"
+    )
+}
+
+/// Whether a test may run. What is missing skips it, except in CI, where it fails it.
+#[track_caller]
+pub fn requires(what: &str, is_there: bool) -> bool {
+    if !is_there {
+        assert!(std::env::var("CI").as_deref() != Ok("true"), "CI must have {what}");
+        // Not `eprintln`, which the test harness would swallow.
+        let notice = format!("skipped: {} needs {what}\n", std::thread::current().name().unwrap());
+        std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
+    }
+    is_there
+}
+
+#[track_caller]
+pub fn requires_program(words: &[&str]) -> bool {
+    let output = Command::new(words[0]).args(&words[1..]).output();
+    requires(&format!("`{}`", words.join(" ")), output.is_ok_and(|output| output.status.success()))
+}
+
+#[track_caller]
+pub fn requires_ipv6() -> bool {
+    requires("IPv6 on loopback", std::net::TcpListener::bind("[::1]:0").is_ok())
+}
+
+/// Both of a program's output streams.
+pub fn text_of(output: &Output) -> String {
+    String::from_utf8_lossy(&[&output.stdout[..], &output.stderr[..]].concat()).into()
+}
+
+/// Asserts that a JSON object has these fields, among others.
+#[track_caller]
+pub fn assert_fields(found: &serde_json::Value, expected: serde_json::Value) {
+    for (name, value) in expected.as_object().unwrap() {
+        assert_eq!(&found[name], value, "`{name}` of {found}");
+    }
+}
+
+#[track_caller]
+pub fn assert_contains(text: &str, part: &str) {
+    assert!(text.contains(part), "no `{part}` in:\n{text}");
+}

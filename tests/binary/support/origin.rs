@@ -1,0 +1,136 @@
+//! Servers for the proxy to reach, or to fail to.
+
+use std::io::{self, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use super::client::field;
+use super::{Client, eventually};
+
+pub struct Origin {
+    pub port: u16,
+    counts: Arc<Counts>,
+}
+
+#[derive(Default)]
+struct Counts {
+    opened: AtomicUsize,
+    closed: AtomicUsize,
+    /// Connections on which a byte arrived.
+    heard: AtomicUsize,
+}
+
+impl Origin {
+    /// Runs `serve` on each connection, once the client has sent something.
+    pub fn start(serve: impl Fn(Client) + Send + Sync + 'static) -> Self {
+        Self::on(TcpListener::bind("127.0.0.1:0").unwrap(), "", serve)
+    }
+
+    pub fn on(
+        listener: TcpListener,
+        banner: &'static str,
+        serve: impl Fn(Client) + Send + Sync + 'static,
+    ) -> Self {
+        let origin = Self { port: listener.local_addr().unwrap().port(), counts: Arc::default() };
+        let shared = Arc::new((origin.counts.clone(), serve));
+        std::thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                let shared = shared.clone();
+                shared.0.opened.fetch_add(1, SeqCst);
+                std::thread::spawn(move || {
+                    let (counts, serve) = &*shared;
+                    let _ = stream.write_all(banner.as_bytes());
+                    if stream.peek(&mut [0]).is_ok_and(|count| count > 0) {
+                        counts.heard.fetch_add(1, SeqCst);
+                        serve(Client::over(stream));
+                    }
+                    counts.closed.fetch_add(1, SeqCst);
+                });
+            }
+        });
+        origin
+    }
+
+    pub fn echo() -> Self {
+        Self::start(echo)
+    }
+
+    /// Answers each HTTP request with the request itself as the body.
+    pub fn mirror() -> Self {
+        Self::start(|client| mirror(client.0.into_inner()))
+    }
+
+    /// Answers a request's head with exactly these bytes, and closes.
+    pub fn replying(reply: &'static str) -> Self {
+        Self::start(move |mut client| {
+            client.head();
+            client.send(reply);
+        })
+    }
+
+    pub fn target(&self) -> String {
+        format!("good.test:{}", self.port)
+    }
+
+    pub fn connections(&self) -> usize {
+        self.counts.opened.load(SeqCst)
+    }
+
+    pub fn await_all_closed(&self) {
+        // Accepted after every connection that the proxy made before it.
+        let opened = self.connections();
+        drop(TcpStream::connect(("127.0.0.1", self.port)).unwrap());
+        eventually("the origin's connections to close", || {
+            let now = self.connections();
+            (now > opened && self.counts.closed.load(SeqCst) == now).then_some(())
+        });
+    }
+
+    #[track_caller]
+    pub fn assert_heard_nothing(&self) {
+        self.await_all_closed();
+        assert_eq!(self.counts.heard.load(SeqCst), 0, "a byte reached the origin");
+    }
+}
+
+pub fn echo(mut client: Client) {
+    let mut writer = client.0.get_ref().try_clone().unwrap();
+    let _ = io::copy(&mut client.0, &mut writer);
+}
+
+pub fn mirror(stream: impl Read + Write) {
+    serve_http(stream, |request| ("200 OK".into(), request.into()));
+}
+
+/// Serves requests until the client leaves. `respond` gets a whole request, and returns a status
+/// with any more fields, and a body.
+pub fn serve_http(mut stream: impl Read + Write, respond: impl Fn(&str) -> (String, Vec<u8>)) {
+    let read_until =
+        |stream: &mut dyn Read, text: &mut Vec<u8>, is_whole: &dyn Fn(&[u8]) -> bool| {
+            while !is_whole(text) {
+                let mut byte = [0];
+                stream.read_exact(&mut byte)?;
+                text.push(byte[0]);
+            }
+            io::Result::Ok(())
+        };
+    let mut serve_one = || {
+        let mut request = Vec::new();
+        read_until(&mut stream, &mut request, &|text| text.ends_with(b"\r\n\r\n"))?;
+        let head = String::from_utf8_lossy(&request).into_owned();
+        let length = field(&head, "content-length").map_or(0, |length| length.parse().unwrap());
+        read_until(&mut stream, &mut request, &|text| match field(&head, "transfer-encoding") {
+            Some(_) => {
+                text.ends_with(b"\r\n\r\n")
+                    && text[head.len() - 2..].windows(5).any(|w| w == b"\r\n0\r\n")
+            }
+            None => text.len() == head.len() + length,
+        })?;
+        let (status, body) = respond(&String::from_utf8_lossy(&request));
+        let head = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\n\r\n", body.len());
+        stream.write_all(&[head.as_bytes(), &body].concat())?;
+        stream.flush()
+    };
+    while serve_one().is_ok() {}
+}

@@ -1,0 +1,183 @@
+//! A running `sandgate serve`, with its own policy, log and name server.
+
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Client, NameServer, Reply, eventually, sandgate};
+
+pub struct Proxy {
+    pub address: SocketAddr,
+    pub listeners: Vec<SocketAddr>,
+    pub admin: SocketAddr,
+    pub dns: NameServer,
+    pub folder: TempDir,
+    child: Child,
+}
+
+impl Proxy {
+    pub fn start(policy: &str) -> Self {
+        Self::with_flags(policy, &[])
+    }
+
+    pub fn with_flags(policy: &str, flags: &[&str]) -> Self {
+        Self::custom(|command, folder| {
+            fs::write(folder.join("policy.yaml"), policy).unwrap();
+            command.args(["--policy", "policy.yaml"]).args(flags);
+        })
+    }
+
+    /// `prepare` gets the command, and the folder in which it runs.
+    pub fn custom(prepare: impl FnOnce(&mut Command, &Path)) -> Self {
+        let (folder, dns) = (TempDir::new().unwrap(), NameServer::start());
+        let errors = folder.path().join("stderr");
+        let mut command = sandgate();
+        command
+            .arg("serve")
+            .current_dir(&folder)
+            .env("SANDGATE_LISTEN", "127.0.0.1:0")
+            .env("SANDGATE_ADMIN", "127.0.0.1:0")
+            .env("SANDGATE_AUDIT_LOG", "audit.log")
+            .env("SANDGATE_RESOLVER", dns.address.to_string())
+            .stderr(File::create(&errors).unwrap());
+        prepare(&mut command, folder.path());
+        let mut child = command.spawn().unwrap();
+        let mut listeners: Vec<SocketAddr> = eventually("the proxy to be ready", || {
+            let has_exited = child.try_wait().unwrap().is_some();
+            let said = fs::read_to_string(&errors).unwrap();
+            assert!(!has_exited, "the proxy did not start: {said}");
+            let (line, _) = said.split_once("ready: ")?.1.split_once('\n')?;
+            Some(line.split([' ', ',']).filter_map(|word| word.parse().ok()).collect())
+        });
+        let admin = listeners.pop().unwrap();
+        Self { address: listeners[0], listeners, admin, dns, folder, child }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn client(&self) -> Client {
+        Client::to(self.address)
+    }
+
+    #[track_caller]
+    pub fn ask(&self, request: &str) -> Reply {
+        self.client().send(request).reply()
+    }
+
+    #[track_caller]
+    pub fn get(&self, url: &str) -> Reply {
+        self.ask(&format!("GET {url} HTTP/1.1\r\n\r\n"))
+    }
+
+    #[track_caller]
+    pub fn connect(&self, target: &str) -> Reply {
+        self.ask(&format!("CONNECT {target} HTTP/1.1\r\n\r\n"))
+    }
+
+    #[track_caller]
+    pub fn tunnel(&self, target: &str) -> Client {
+        let mut client = self.client();
+        let reply = client.send(format!("CONNECT {target} HTTP/1.1\r\n\r\n")).reply();
+        assert_eq!(reply.status, 200, "{}", reply.head);
+        client
+    }
+
+    pub fn admin_get(&self, route: &str) -> Reply {
+        Client::to(self.admin).send(format!("GET {route} HTTP/1.1\r\n\r\n")).reply()
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.admin_get("/v1/status").body).unwrap()
+    }
+
+    /// The sum of the series that begin with this name and hold all of these labels.
+    #[track_caller]
+    pub fn metric(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
+        let metrics = self.admin_get("/metrics").body;
+        let series = metrics.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
+        let series = series
+            .filter(|line| labels.iter().all(|(k, v)| line.contains(&format!("{k}=\"{v}\""))));
+        let values = series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
+        values.reduce(|a, b| a + b).unwrap_or_else(|| panic!("no {name} {labels:?} in:\n{metrics}"))
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path("audit.log")).unwrap_or_default()
+    }
+
+    pub fn stderr(&self) -> String {
+        fs::read_to_string(self.path("stderr")).unwrap()
+    }
+
+    /// The lines of one kind that have been written so far.
+    pub fn written(&self, event: &str) -> Vec<Value> {
+        let log = self.log();
+        let whole = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        let lines = whole.map(|line| serde_json::from_str::<Value>(line).unwrap());
+        lines.filter(|line| line["event"] == event).collect()
+    }
+
+    /// Waits for `count` lines of one kind, and asserts that there are no more.
+    #[track_caller]
+    pub fn events(&self, event: &str, count: usize) -> Vec<Value> {
+        let what = format!("{count} `{event}` lines");
+        let lines =
+            eventually(&what, || Some(self.written(event)).filter(|lines| lines.len() >= count));
+        assert_eq!(lines.len(), count, "{}", self.log());
+        lines
+    }
+
+    #[track_caller]
+    pub fn event(&self, event: &str) -> Value {
+        self.events(event, 1).remove(0)
+    }
+
+    /// Does something to the policy, and returns the `policy` line that follows.
+    #[track_caller]
+    pub fn after(&self, change: impl FnOnce()) -> Value {
+        let seen = eventually("the first policy line", || {
+            Some(self.written("policy").len()).filter(|&n| n > 0)
+        });
+        change();
+        self.events("policy", seen + 1).remove(seen)
+    }
+
+    /// Replaces the policy as an editor does, by a rename.
+    pub fn replace_policy(&self, policy: &str) {
+        fs::write(self.path("policy.new"), policy).unwrap();
+        fs::rename(self.path("policy.new"), self.path("policy.yaml")).unwrap();
+    }
+
+    #[track_caller]
+    pub fn apply(&self, policy: &str) {
+        let line = self.after(|| self.replace_policy(policy));
+        assert_eq!(line["result"], "applied", "{line}");
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn exit_status(&mut self) -> ExitStatus {
+        eventually("the proxy to exit", || self.child.try_wait().unwrap())
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            let log = self.log();
+            let tail: Vec<_> = log.lines().rev().take(12).collect();
+            eprintln!("the proxy said:\n{}\nand last logged:\n{}", self.stderr(), tail.join("\n"));
+        }
+    }
+}
