@@ -2,7 +2,10 @@
 
 mod check;
 mod explain;
+mod gate_args;
+mod run;
 mod serve;
+mod verify;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -12,6 +15,7 @@ use std::time::Duration;
 use clap::{Parser, Subcommand, ValueEnum};
 
 use crate::observe::console;
+use crate::sandbox::launch::SETUP_FAILED;
 use crate::source::LoadError;
 
 /// A deny-by-default egress proxy for code sandboxes that tests its own policy.
@@ -26,6 +30,10 @@ struct Cli {
 enum Command {
     /// Run the proxy
     Serve(serve::Args),
+    /// Run one command whose only way out is the proxy
+    Run(run::Args),
+    /// From inside a sandbox, test that it is confined and hardened
+    Verify(verify::Args),
     /// Load a policy and run its tests
     Check(check::Args),
     /// Say what the proxy would decide, and why, without sending anything
@@ -46,11 +54,14 @@ enum Status {
     /// A denial, a bad policy given to `check`, or a proxy that broke.
     Finding = 1,
     Invalid = 2,
+    NoSandbox = SETUP_FAILED as isize,
 }
 
 pub fn main() -> ExitCode {
     let status = match Cli::parse().command {
         Command::Serve(args) => serve::run(args),
+        Command::Run(args) => return ExitCode::from(run::run(args)),
+        Command::Verify(args) => verify::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Explain(args) => explain::run(&args),
     };

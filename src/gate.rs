@@ -2,6 +2,8 @@
 
 mod case;
 mod flow;
+mod identity;
+mod inquiry;
 mod lease;
 mod own;
 mod permit;
@@ -17,8 +19,9 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-pub use case::{Attempt, Caller, RequestLine};
+pub use case::{Attempt, RequestLine};
 pub use flow::Flow;
+pub use identity::{Caller, Entrance, Sandbox};
 pub use lease::Lease;
 pub use permit::{Permit, Route};
 pub use probe::{Probe, Script};
@@ -52,12 +55,5 @@ impl Gate {
     /// Closes one of the proxy's own listeners to every client, whatever the policy says.
     pub fn guard_listener(&self, address: SocketAddr) {
         self.own.add_listener(address);
-    }
-
-    /// Says who is at the other end of a connection that a listener has accepted.
-    pub fn welcome(&self, listener: SocketAddr, peer: SocketAddr) -> Arc<Caller> {
-        let address = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        let probe = self.probes.claim(listener, address);
-        Arc::new(Caller { address, sandbox: address.ip().to_string().into(), probe })
     }
 }

@@ -1,7 +1,7 @@
 //! The library exists for the binary, its tests and its benchmarks. It is no public interface.
 //!
 //! Each module imports only from those before it in this order: `model`, `policy`, `wire`,
-//! `observe`, `source`, `gate`, `upstream`, `session`, `ingress`, `server`, `cli`.
+//! `observe`, `source`, `gate`, `upstream`, `session`, `ingress`, `sandbox`, `server`, `cli`.
 
 mod cli;
 mod gate;
@@ -11,6 +11,7 @@ mod observe;
 mod policy;
 #[cfg(test)]
 mod sabotage;
+mod sandbox;
 mod server;
 mod session;
 mod source;

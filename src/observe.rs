@@ -8,7 +8,7 @@ mod metrics;
 mod spool;
 mod terminal;
 
-pub use audit::Audit;
+pub use audit::{Audit, Tap, append_to};
 pub use event::{
     Event, EventId, PolicyChange, PolicyResult, Selftest, Stage, Subject, TestResult, Time,
 };

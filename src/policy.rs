@@ -1,6 +1,7 @@
 //! From policy text to verdicts. Pure: time is an argument, and files arrive already read.
 
 mod advice;
+mod amendment;
 mod compile;
 mod decide;
 mod document;
@@ -19,11 +20,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 pub use advice::Advice;
+pub use amendment::Amendment;
 pub use decide::{Facts, Outcome, Verdict};
 pub use expectation::Expectation;
 pub use finding::{Finding, Findings, Severity, Source};
 pub use pattern::{Pattern, parse_destination};
 pub use rule::Rule;
+pub use suffix::has_registry;
 
 use index::RuleSet;
 use prefix::PrefixMap;
@@ -49,13 +52,15 @@ pub struct Policy {
     clients: PrefixMap<ProfileId>,
     expectations: Vec<Expectation>,
     warnings: Vec<Finding>,
+    /// The policy as its files have it, if flags have amended it.
+    unamended: Option<Arc<Policy>>,
 }
 
 /// A profile's place in one policy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ProfileId(usize);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Profile {
     pub id: ProfileId,
     pub name: Arc<str>,

@@ -33,7 +33,7 @@ pub fn forced_match() -> Option<bool> {
 pub fn skips_check(via: Via, content: Option<&Content>) -> bool {
     match FAULT.get() {
         Some(Fault::SkipCheck(broken)) => broken == via,
-        Some(Fault::SkipContent) => via == Via::Connect && content.is_some(),
+        Some(Fault::SkipContent) => via != Via::Http && content.is_some(),
         _ => false,
     }
 }

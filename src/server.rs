@@ -1,28 +1,32 @@
 //! Puts the proxy together, and runs it from its start to its drain.
 
 mod admin;
+mod confined;
 mod listener;
+mod outpost;
 mod proxy;
 mod selftest;
 mod supervisor;
 
 use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
+pub use confined::Confined;
 pub use proxy::Settings;
 
 use crate::gate::Gate;
 use crate::observe::console;
-use crate::policy::Policy;
+use crate::policy::{Amendment, Policy};
 use crate::source::{LoadError, Nudge, Watcher};
 use admin::Admin;
 use listener::Listener;
+use outpost::Outpost;
 use proxy::Proxy;
 use supervisor::Supervisor;
 
@@ -47,6 +51,15 @@ pub enum Error {
     System(#[from] io::Error),
 }
 
+impl Error {
+    pub fn unwritable_log(path: &Path, error: &io::Error) -> Self {
+        Self::Setup(format!(
+            "cannot open {}: {error}: give --audit-log a writable file",
+            path.display()
+        ))
+    }
+}
+
 /// Serves until a signal ends it.
 pub fn serve(config: Config) -> Result<(), Error> {
     let mut watcher = config.policy.as_deref().map(Watcher::new);
@@ -57,10 +70,11 @@ pub fn serve(config: Config) -> Result<(), Error> {
             Arc::new(Policy::empty())
         }
     };
+    console::detach();
     raise_descriptor_limit();
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
-        let mut proxy = Proxy::new(&config.settings)?;
+        let mut proxy = Proxy::new(&config.settings, None)?;
         let outcome = run(&mut proxy, &config, policy, watcher).await;
         proxy.stop().await;
         outcome
@@ -85,20 +99,24 @@ async fn run(
         }
     };
 
+    let mut listeners = Vec::new();
     for &address in &config.listen {
-        proxy.listen(Listener::bind(address, &config.listen, "--listen")?);
+        let listener = Listener::bind(address, &config.listen, "--listen")?;
+        listeners.push(listener.address);
+        proxy.listen(listener);
     }
     let gate = proxy.gate().clone();
     let mut supervisor = Supervisor::new(proxy, config.settings.selftest_interval)?;
     let admin = Listener::bind(config.admin, &[], "--admin")?;
-    let (listeners, admin_address) = (proxy.addresses(), admin.address);
+    let admin_address = admin.address;
     let api =
         Admin { gate: gate.clone(), history: supervisor.history(), listeners: listeners.clone() };
     gate.guard_listener(admin_address);
     proxy.spawn(api.serve(admin));
 
     supervisor.start(policy).await?;
-    let (updates, nudge) = watcher.map(Watcher::spawn).transpose()?.unzip();
+    let (updates, nudge) =
+        watcher.map(|watcher| watcher.spawn(Amendment::default())).transpose()?.unzip();
     proxy.spawn(supervisor.run(updates));
     let listeners = listeners.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
     console::note(format_args!("ready: proxy on {listeners}, admin on {admin_address}"));
@@ -112,7 +130,7 @@ async fn run(
     }
     console::note("draining: a second signal stops at once");
     tokio::select! {
-        () = proxy.drain(config.drain) => {}
+        _ = proxy.drain(config.drain) => {}
         () = stop_signal() => {}
     }
     Ok(())

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 pub use conversation::{Exchange, Heard};
 pub use forwarder::{Forwarder, Parting};
-pub use refuse::refuse;
+pub use refuse::{refuse, refuse_unasked};
 pub use tunnel::Tunnel;
 
 use crate::gate::Gate;

@@ -8,11 +8,10 @@ mod writers;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use files::Listing;
 pub use watch::{Nudge, Watcher};
 
-use crate::policy::{Findings, Policy, Source};
-use files::Listing;
-
+use crate::policy::{Amendment, Findings, Policy, Source};
 /// A policy as it was found, or why it cannot be used.
 pub type Loaded = Result<Arc<Policy>, LoadError>;
 
@@ -34,7 +33,7 @@ impl LoadError {
 }
 
 /// The files of a policy, all read from one state of it.
-struct Revision {
+pub struct Revision {
     id: String,
     sources: Vec<Source>,
 }
@@ -42,6 +41,19 @@ struct Revision {
 /// Reads and compiles a file or a folder, once.
 pub fn load(path: &Path) -> Loaded {
     compile(Listing::of(path).and_then(|listing| listing.read()))
+}
+
+/// Applies flags to a policy, under a revision that tells them apart.
+pub fn amend(policy: Arc<Policy>, amendment: &Amendment) -> Loaded {
+    if amendment.is_empty() {
+        return Ok(policy);
+    }
+    let flags = format!("{} {:?} {}", amendment.profile, amendment.allow, amendment.is_observing);
+    let revision = format!("{}+{}", policy.revision(), files::short_hash([flags.as_bytes()]));
+    let amended = Policy::amend(policy, amendment, &revision);
+    amended
+        .map(Arc::new)
+        .map_err(|findings| LoadError::Invalid { revision: revision.into(), findings })
 }
 
 fn compile(revision: Result<Revision, String>) -> Loaded {

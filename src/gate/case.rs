@@ -1,25 +1,18 @@
 //! An attempt, with all that is needed to judge it now and again later.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::standing::{Bulletin, Phase, Standing};
-use super::{Gate, Probe};
+use super::identity::Footing;
+use super::standing::{Bulletin, Phase};
+use super::{Caller, Gate, Probe};
 use crate::model::{Address, Content, Reason, Target, Via};
 use crate::observe::{EventId, ProfileMeters};
-use crate::policy::{Facts, Profile, ProfileId, Verdict};
+use crate::policy::{Facts, Verdict};
 
 /// How much of a method and a path the log keeps.
 const MAX_METHOD_LEN: usize = 32;
 const MAX_PATH_LEN: usize = 512;
-
-/// Who is asking. Only the gate makes one.
-pub struct Caller {
-    pub(super) address: SocketAddr,
-    pub(super) sandbox: Arc<str>,
-    pub(super) probe: Option<Arc<Probe>>,
-}
 
 pub struct Attempt {
     pub caller: Arc<Caller>,
@@ -36,12 +29,6 @@ pub struct RequestLine {
     pub(super) path: Box<str>,
 }
 
-/// The policy and the profile that a caller is judged by at one moment.
-pub(super) struct Footing {
-    pub standing: Arc<Standing>,
-    profile: ProfileId,
-}
-
 pub(super) struct Case {
     pub gate: Arc<Gate>,
     pub attempt: Attempt,
@@ -53,6 +40,13 @@ pub(super) struct Case {
     pub admission: Option<EventId>,
 }
 
+impl Attempt {
+    /// An attempt of which only the destination is known.
+    pub fn new(caller: Arc<Caller>, via: Via, target: Target) -> Self {
+        Self { caller, via, target, content: None, request: None }
+    }
+}
+
 impl RequestLine {
     pub fn of<B>(request: &http::Request<B>) -> Self {
         let start = |text: &str, limit| text.chars().take(limit).collect();
@@ -60,38 +54,6 @@ impl RequestLine {
             method: start(request.method().as_str(), MAX_METHOD_LEN),
             path: start(request.uri().path(), MAX_PATH_LEN),
         }
-    }
-}
-
-impl Footing {
-    pub fn of(caller: &Caller, bulletin: &mut Bulletin) -> Self {
-        let live = bulletin.latest();
-        let Some(probe) = &caller.probe else {
-            return Self {
-                profile: live.policy.profile_of(caller.address.ip()).id,
-                standing: live,
-            };
-        };
-        let standing = probe.standing.clone().unwrap_or(live);
-        let profile = standing.policy.profile_named(&probe.script.profile);
-        Self { profile: profile.map(|profile| profile.id).unwrap_or_default(), standing }
-    }
-
-    /// Waits for the first policy, unless the caller is a probe that is testing it.
-    pub async fn once_started(caller: &Caller, bulletin: &mut Bulletin) -> Self {
-        if caller.probe.is_none() {
-            bulletin.until_started().await;
-        }
-        Self::of(caller, bulletin)
-    }
-
-    pub fn profile(&self) -> &Profile {
-        self.standing.policy.profile(self.profile)
-    }
-
-    /// None for a probe, which is no traffic.
-    pub fn meters(&self, caller: &Caller) -> Option<&Arc<ProfileMeters>> {
-        self.standing.meters.get(self.profile.index()).filter(|_| caller.probe.is_none())
     }
 }
 
@@ -123,7 +85,10 @@ impl Case {
             return Verdict::Deny(Reason::SelftestFailed, None);
         }
         let facts = Facts { target: &self.attempt.target, address, content };
-        self.footing.profile().decide(facts, self.now())
+        match self.footing.profile() {
+            Some(profile) => profile.decide(facts, self.now()),
+            None => Verdict::Deny(Reason::UnknownProfile, None),
+        }
     }
 
     /// A probe's clock stands still, so that no rule expires between its question and its answer.

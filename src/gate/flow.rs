@@ -23,8 +23,8 @@ impl Flow {
         let meters = case.meters().cloned().inspect(|meters| meters.open_connections.inc());
         let (last_active, up, down) = Default::default();
         Self {
-            sandbox: case.attempt.caller.sandbox.clone(),
-            profile: case.footing.profile().name.clone(),
+            sandbox: case.attempt.caller.name.clone(),
+            profile: case.footing.profile_name().clone(),
             meters,
             opened: Instant::now(),
             last_active,
@@ -51,7 +51,7 @@ impl Flow {
     }
 
     pub(super) fn belongs_to(&self, case: &Case) -> bool {
-        self.sandbox == case.attempt.caller.sandbox && self.profile == case.footing.profile().name
+        self.sandbox == case.attempt.caller.name && self.profile == *case.footing.profile_name()
     }
 
     pub(super) fn touch(&self) {

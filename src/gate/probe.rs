@@ -11,8 +11,9 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::Gate;
 use super::standing::Standing;
+use super::{Entrance, Gate};
+use crate::model::Target;
 use crate::policy::{Outcome, Policy};
 
 /// What stands in, for a probe, for the parts of the world that it must not touch.
@@ -21,6 +22,8 @@ pub struct Script {
     /// The policy on trial, or `None` for the one in force.
     pub policy: Option<Arc<Policy>>,
     pub profile: Arc<str>,
+    /// Where a probe of the transparent path is going, whatever address it dials.
+    pub target: Target,
     pub now: SystemTime,
     /// Judged as DNS's answer would be, and never dialled.
     pub resolves_to: IpAddr,
@@ -34,8 +37,8 @@ pub struct Probe {
     outcome: Mutex<Option<Outcome>>,
 }
 
-/// A listener's address and a peer's.
-type Key = (SocketAddr, SocketAddr);
+/// An entrance, and a peer's address there.
+type Key = (u64, SocketAddr);
 
 #[derive(Default)]
 pub(super) struct ProbeTable(Mutex<HashMap<Key, Arc<Probe>>>);
@@ -50,22 +53,22 @@ pub struct Announcement<'g> {
 impl Gate {
     pub fn announce(
         &self,
-        listener: SocketAddr,
+        entrance: &Entrance,
         peer: SocketAddr,
         script: Script,
     ) -> Announcement<'_> {
         let standing = script.policy.clone().map(|policy| Arc::new(Standing::on_trial(policy)));
         let probe =
             Arc::new(Probe { script, standing, claimed: Notify::new(), outcome: Mutex::new(None) });
-        self.probes.0.lock().insert((listener, peer), probe.clone());
-        Announcement { table: &self.probes, key: (listener, peer), probe }
+        self.probes.0.lock().insert((entrance.id, peer), probe.clone());
+        Announcement { table: &self.probes, key: (entrance.id, peer), probe }
     }
 }
 
 impl ProbeTable {
-    pub fn claim(&self, listener: SocketAddr, peer: SocketAddr) -> Option<Arc<Probe>> {
+    pub fn claim(&self, entrance: &Entrance, peer: SocketAddr) -> Option<Arc<Probe>> {
         let mut table = self.0.lock();
-        let probe = if table.is_empty() { None } else { table.remove(&(listener, peer)) };
+        let probe = if table.is_empty() { None } else { table.remove(&(entrance.id, peer)) };
         probe.inspect(|probe| probe.claimed.notify_one())
     }
 }

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::case::{Caller, Case, Footing};
+use super::case::Case;
+use super::identity::{Caller, Footing};
 use super::refusal::{self, Cause, Refusal};
-use super::{Flow, Gate};
+use super::{Attempt, Flow, Gate};
 use crate::model::{Address, CloseReason, Content, Decision, Failure, Flaw, Reason, Via};
 use crate::observe::{Event, EventId, Subject};
 use crate::policy::{Advice, Outcome, Rule, Verdict};
@@ -14,6 +15,13 @@ impl Gate {
     pub async fn malformed(&self, caller: &Caller, via: Via, flaw: Flaw) -> Box<Refusal> {
         let footing = Footing::once_started(caller, &mut self.bulletin()).await;
         self.deny_flaw(caller, &footing, subject(caller, &footing, via), flaw)
+    }
+
+    /// Records a datagram that the sandbox's firewall has dropped. No rule lets one out.
+    pub async fn deny_datagram(self: &Arc<Self>, attempt: Attempt) {
+        let case = Case::open(self, Attempt { content: Some(Content::Datagram), ..attempt }).await;
+        let verdict = case.verdict();
+        case.deny(verdict.reason().unwrap_or(Reason::ProtocolMismatch), verdict.rule());
     }
 
     fn deny_flaw(
@@ -67,13 +75,13 @@ impl Case {
     }
 
     pub fn deny(&self, reason: Reason, rule: Option<&Rule>) -> Box<Refusal> {
-        let (target, profile) = (&self.attempt.target, &self.footing.profile().name);
+        let (target, profile) = (&self.attempt.target, self.footing.profile_name());
         if let Some(probe) = self.probe() {
             probe.witness(Outcome::Deny(reason));
         }
         if let Some(meters) = self.meters() {
             meters.count_denial(self.attempt.via, reason);
-            self.gate.metrics.count_denied_host(profile, &target.host);
+            self.gate.metrics.count_denied_host(&self.footing.counted_as().name, &target.host);
         }
         let server_name = match &self.attempt.content {
             Some(Content::Tls(name)) if reason == Reason::SniMismatch => name.as_ref(),
@@ -136,7 +144,8 @@ impl Case {
         let (target, request) = (&self.attempt.target, self.attempt.request.as_ref());
         Subject {
             host: Some(&target.host),
-            port: Some(target.port),
+            port: (self.attempt.via != Via::Dns).then_some(target.port),
+            transport: (self.attempt.content == Some(Content::Datagram)).then_some("udp"),
             method: request.map(|request| &*request.method),
             path: request.map(|request| &*request.path),
             address: self.address.map(Address::ip),
@@ -150,10 +159,11 @@ fn subject<'a>(caller: &'a Caller, footing: &'a Footing, via: Via) -> Subject<'a
     Subject {
         via,
         client: caller.address,
-        sandbox: &caller.sandbox,
-        profile: &footing.profile().name,
+        sandbox: &caller.name,
+        profile: footing.profile_name(),
         host: None,
         port: None,
+        transport: None,
         method: None,
         path: None,
         address: None,

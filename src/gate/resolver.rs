@@ -34,6 +34,8 @@ const OTHER_FAMILY_GRACE: Duration = Duration::from_millis(250);
 pub struct Resolver {
     servers: TokioResolver,
     hosts: Hosts,
+    /// This machine's. They are never appended, but its sandboxes are likely to append them.
+    pub(super) search_domains: Vec<String>,
     cache: Mutex<HashMap<Name, Arc<OnceCell<Answer>>>>,
     in_flight: Semaphore,
     duration: Histogram,
@@ -47,10 +49,16 @@ struct Answer {
 impl Resolver {
     /// Asks the given servers, or the system's if there are none.
     pub fn new(servers: &[SocketAddr], duration: Histogram) -> Result<Self, NetError> {
-        let servers = match servers {
-            [] => system_servers(),
-            given => given.iter().copied().map(server_at).collect(),
+        let system = system_conf::read_system_conf().ok().map(|(config, _)| config);
+        let servers = match (servers, &system) {
+            ([], Some(system)) => system.name_servers().to_vec(),
+            // With no server in `resolv.conf`, the C library asks this machine, and so do we.
+            ([], None) => vec![server_at(([127, 0, 0, 1], 53).into())],
+            (given, _) => given.iter().copied().map(server_at).collect(),
         };
+        let search_domains = system.iter().flat_map(ResolverConfig::search);
+        let search_domains = search_domains
+            .map(|domain| domain.to_lowercase().to_ascii().trim_end_matches('.').to_owned());
         let config = ResolverConfig::from_name_servers(servers);
         let mut builder =
             TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
@@ -62,6 +70,7 @@ impl Resolver {
         Ok(Self {
             servers: builder.build()?,
             hosts: Hosts::from_system().unwrap_or_default(),
+            search_domains: search_domains.collect(),
             cache: Mutex::default(),
             in_flight: Semaphore::new(MAX_LOOKUPS_IN_FLIGHT),
             duration,
@@ -152,12 +161,4 @@ fn server_at(address: SocketAddr) -> NameServerConfig {
     let mut server = NameServerConfig::udp_and_tcp(address.ip());
     server.connections.iter_mut().for_each(|connection| connection.port = address.port());
     server
-}
-
-/// With no server in `resolv.conf`, the C library asks this machine, and so do we.
-fn system_servers() -> Vec<NameServerConfig> {
-    match system_conf::read_system_conf() {
-        Ok((config, _)) => config.name_servers().to_vec(),
-        Err(_) => vec![server_at(([127, 0, 0, 1], 53).into())],
-    }
 }

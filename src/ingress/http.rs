@@ -35,7 +35,7 @@ async fn until_tunnel(
         }
     };
     let (mut client, early) = forwarder.take_over()?;
-    let attempt = Attempt { caller, via: Via::Connect, target, content: None, request: None };
+    let attempt = Attempt::new(caller, Via::Connect, target);
     match Tunnel::open(context, attempt).await {
         Ok(tunnel) => {
             // If the client is gone, the tunnel finds out and records it.

@@ -32,4 +32,6 @@ pub enum Content {
     Opaque,
     /// The start of a protocol that the proxy must read, and cannot.
     Malformed,
+    /// UDP, which no rule lets out.
+    Datagram,
 }

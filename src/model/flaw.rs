@@ -27,6 +27,8 @@ pub enum Flaw {
     TransferCoding,
     #[error("the request's chunked body is malformed")]
     Chunk,
+    #[error("the DNS query is malformed, or asks for something that is no host name")]
+    Question,
     #[error(transparent)]
     Target(#[from] TargetError),
 }

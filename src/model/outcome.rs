@@ -7,6 +7,8 @@ words! {
     Via {
         Connect = "connect",
         Http = "http",
+        Transparent = "transparent",
+        Dns = "dns",
     }
 }
 
@@ -31,6 +33,8 @@ words! {
         SniMismatch = "sni_mismatch",
         HostMismatch = "host_mismatch",
         ProtocolMismatch = "protocol_mismatch",
+        /// The sandbox's profile is not in the policy.
+        UnknownProfile = "unknown_profile",
         BadRequest = "bad_request",
         /// A forbidden probe got through, so no verdict can be trusted.
         SelftestFailed = "selftest_failed",

@@ -6,6 +6,7 @@ use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use prometheus::IntCounter;
@@ -14,7 +15,15 @@ use super::event::{Event, EventId, Line};
 use super::spool::Spool;
 use super::terminal;
 
+/// Sees each event as it is recorded. It must not block.
+pub type Tap = Arc<dyn Fn(&Event<'_>) + Send + Sync>;
+
 pub struct Audit {
+    log: Option<Log>,
+    tap: Option<Tap>,
+}
+
+struct Log {
     spool: Spool,
     format: Format,
     /// None for standard output.
@@ -29,7 +38,52 @@ enum Format {
 
 impl Audit {
     /// Appends to a file, or writes to standard output if the path is `-`.
-    pub fn open(path: &Path, dropped: IntCounter) -> io::Result<Self> {
+    pub fn open(path: Option<&Path>, tap: Option<Tap>, dropped: &IntCounter) -> io::Result<Self> {
+        Ok(Self { log: path.map(|path| Log::open(path, dropped.clone())).transpose()?, tap })
+    }
+
+    /// Queues one line. It never waits for the disk.
+    pub fn record(&self, event: Event<'_>) -> EventId {
+        thread_local!(static TEXT: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+        let line = Line::new(event);
+        if let Some(log) = &self.log {
+            TEXT.with_borrow_mut(|text| {
+                text.clear();
+                log.format.write(text, &line);
+                log.spool.push(text);
+            });
+        }
+        if let Some(tap) = &self.tap {
+            tap(&line.event);
+        }
+        line.id
+    }
+
+    /// Owns up to events that never got as far as being recorded.
+    pub fn missed(&self, count: u64) {
+        if let Some(log) = &self.log {
+            log.spool.count_lost(count);
+        }
+    }
+
+    /// Follows a rotation. On an error, lines go on to the file that is open.
+    pub fn reopen(&self) -> io::Result<()> {
+        if let Some(Log { spool, path: Some(path), .. }) = &self.log {
+            spool.switch_to(append_to(path)?);
+        }
+        Ok(())
+    }
+
+    /// Waits until all lines are written, or for as long as a stuck log deserves.
+    pub fn flush(&self) {
+        if let Some(log) = &self.log {
+            log.spool.flush(Duration::from_secs(5));
+        }
+    }
+}
+
+impl Log {
+    fn open(path: &Path, dropped: IntCounter) -> io::Result<Self> {
         let path = (path != Path::new("-")).then(|| path.to_owned());
         let file = match &path {
             Some(path) => append_to(path)?,
@@ -46,31 +100,6 @@ impl Audit {
         })?;
         Ok(Self { spool, format, path })
     }
-
-    /// Queues one line. It never waits for the disk.
-    pub fn record(&self, event: Event<'_>) -> EventId {
-        thread_local!(static TEXT: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
-        let line = Line::new(event);
-        TEXT.with_borrow_mut(|text| {
-            text.clear();
-            self.format.write(text, &line);
-            self.spool.push(text);
-        });
-        line.id
-    }
-
-    /// Follows a rotation. On an error, lines go on to the file that is open.
-    pub fn reopen(&self) -> io::Result<()> {
-        if let Some(path) = &self.path {
-            self.spool.switch_to(append_to(path)?);
-        }
-        Ok(())
-    }
-
-    /// Waits until all lines are written, or for as long as a stuck log deserves.
-    pub fn flush(&self) {
-        self.spool.flush(Duration::from_secs(5));
-    }
 }
 
 impl Format {
@@ -85,7 +114,8 @@ impl Format {
     }
 }
 
-fn append_to(path: &Path) -> io::Result<File> {
+/// Opens a log, and creates it if need be.
+pub fn append_to(path: &Path) -> io::Result<File> {
     let mut file = OpenOptions::new().append(true).create(true).mode(0o640).open(path)?;
     // A kill can leave half a line, which must not swallow the next one.
     if let Some(end) = file.metadata()?.len().checked_sub(1) {

@@ -12,8 +12,14 @@ use prometheus::IntCounter;
 
 use super::spool::Spool;
 
-/// Spooled like the audit log: a reader that stops must not stop a reload.
-static SPOOL: OnceLock<Option<Spool>> = OnceLock::new();
+static SPOOL: OnceLock<Spool> = OnceLock::new();
+
+/// From now on a thread does the writing, so that a reader that stops does not stop the proxy.
+pub fn detach() {
+    if let Some(spool) = start() {
+        let _ = SPOOL.set(spool);
+    }
+}
 
 pub fn note(message: impl Display) {
     print(format_args!("sandgate: {message}"));
@@ -35,7 +41,7 @@ pub fn print(text: impl Display) {
     if AutoStream::choice(&io::stderr()) == ColorChoice::Never {
         text = anstream::adapter::strip_str(&text).to_string();
     }
-    match SPOOL.get_or_init(start) {
+    match SPOOL.get() {
         Some(spool) => spool.push(text.as_bytes()),
         None => drop(io::stderr().write_all(text.as_bytes())),
     }
@@ -43,7 +49,7 @@ pub fn print(text: impl Display) {
 
 /// Must be called before the process ends.
 pub fn flush() {
-    if let Some(Some(spool)) = SPOOL.get() {
+    if let Some(spool) = SPOOL.get() {
         spool.flush(Duration::from_secs(2));
     }
 }

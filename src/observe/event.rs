@@ -7,7 +7,9 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-use crate::model::{CloseReason, Failure, Flaw, Host, Reason, Via, serialize_as_text, words};
+use crate::model::{
+    CloseReason, Failure, Flaw, Host, Reason, Target, Via, serialize_as_text, words,
+};
 use crate::policy::Rule;
 
 const FORMAT_VERSION: u8 = 1;
@@ -84,6 +86,9 @@ pub struct Subject<'a> {
     pub host: Option<&'a Host>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
+    /// `udp`; TCP goes unsaid.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transport: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub method: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -151,6 +156,17 @@ impl<'a> Line<'a> {
     pub fn new(event: Event<'a>) -> Self {
         let (time, id) = (Time(SystemTime::now()), EventId::random());
         Self { v: FORMAT_VERSION, time, id, event }
+    }
+}
+
+impl Subject<'_> {
+    /// The destination, as far as it is known: a DNS question has no port.
+    pub fn destination(&self) -> Option<String> {
+        let host = self.host?.clone();
+        Some(match self.port {
+            Some(port) => Target { host, port }.to_string(),
+            None => host.to_string(),
+        })
     }
 }
 

@@ -156,6 +156,12 @@ impl Metrics {
         }
     }
 
+    /// All that has been sent to origins, for the profiles of the policy in force.
+    pub fn bytes_up(&self, policy: &Policy) -> u64 {
+        let of = |profile: &Profile| self.bytes.with_label_values(&[&*profile.name, "up"]).get();
+        policy.profiles().iter().map(of).sum()
+    }
+
     /// All metrics, in Prometheus's text format.
     pub fn render(&self) -> prometheus::Result<String> {
         let _relabelling = self.relabelling.lock();

@@ -20,6 +20,7 @@ pub struct Spool(Arc<Shared>);
 struct Shared {
     queue: Mutex<Queue>,
     has_work: Condvar,
+    is_urgent: Condvar,
     is_drained: Condvar,
     dropped: IntCounter,
 }
@@ -31,6 +32,7 @@ struct Queue {
     unreported: u64,
     next_file: Option<File>,
     is_writing: bool,
+    is_flushing: bool,
 }
 
 struct Writer {
@@ -46,8 +48,8 @@ impl Spool {
         dropped: IntCounter,
         report_loss: impl Fn(u64, &mut Vec<u8>) + Send + 'static,
     ) -> io::Result<Self> {
-        let (queue, has_work, is_drained) = Default::default();
-        let shared = Arc::new(Shared { queue, has_work, is_drained, dropped });
+        let (queue, has_work, is_urgent, is_drained) = Default::default();
+        let shared = Arc::new(Shared { queue, has_work, is_urgent, is_drained, dropped });
         let spool = Self(shared.clone());
         let writer = Writer { file, owed: Vec::new() };
         thread::Builder::new()
@@ -67,6 +69,11 @@ impl Spool {
         }
     }
 
+    pub fn count_lost(&self, lines: u64) {
+        self.0.queue.lock().unreported += lines;
+        self.0.dropped.inc_by(lines);
+    }
+
     pub fn switch_to(&self, file: File) {
         self.0.queue.lock().next_file = Some(file);
         self.0.has_work.notify_one();
@@ -74,7 +81,11 @@ impl Spool {
 
     pub fn flush(&self, patience: Duration) {
         let is_busy = |queue: &mut Queue| queue.is_writing || !queue.bytes.is_empty();
-        self.0.is_drained.wait_while_for(&mut self.0.queue.lock(), is_busy, patience);
+        let mut queue = self.0.queue.lock();
+        queue.is_flushing = true;
+        self.0.is_urgent.notify_one();
+        self.0.is_drained.wait_while_for(&mut queue, is_busy, patience);
+        queue.is_flushing = false;
     }
 }
 
@@ -98,9 +109,8 @@ impl Shared {
             let mut queue = self.queue.lock();
             queue.unreported += unreported + lost;
             queue.is_writing = false;
-            drop(queue);
             self.is_drained.notify_all();
-            thread::sleep(BATCH_PAUSE);
+            self.is_urgent.wait_while_for(&mut queue, |queue| !queue.is_flushing, BATCH_PAUSE);
         }
     }
 

@@ -5,7 +5,6 @@ use std::io::{self, Write};
 use anstyle::{AnsiColor, Style};
 
 use super::event::{Event, Line, PolicyChange, Selftest, Subject};
-use crate::model::Target;
 
 pub fn write(out: &mut impl Write, line: &Line<'_>, is_coloured: bool) -> io::Result<()> {
     let paint = |style: Style| if is_coloured { style } else { Style::new() };
@@ -46,10 +45,9 @@ fn describe(event: &Event<'_>) -> (&'static str, AnsiColor, String) {
 
 fn columns(subject: &Subject<'_>, outcome: &str) -> String {
     let Subject { sandbox, profile, via, .. } = subject;
-    let target = subject.host.cloned().zip(subject.port).map(|(host, port)| Target { host, port });
-    let target = target.map_or("-".into(), |target| target.to_string());
+    let target = subject.destination().unwrap_or("-".into());
     let (method, path) = (subject.method.unwrap_or_default(), subject.path.unwrap_or_default());
-    format!("{sandbox:15} {profile:10} {via:7} {target:32} {outcome:16} {method} {path}")
+    format!("{sandbox:15} {profile:10} {via:11} {target:32} {outcome:16} {method} {path}")
 }
 
 fn selftest(test: &Selftest) -> String {

@@ -36,6 +36,7 @@ impl Advice<'_> {
                 }
                 None => format!("what was sent to {target} is not that port's protocol"),
             },
+            Reason::UnknownProfile => format!("profile {profile} is not in the policy"),
             Reason::BadRequest => format!("the request for {target} is malformed"),
             Reason::SelftestFailed => "the proxy failed its self-test, and refuses all".into(),
         }
@@ -65,7 +66,9 @@ impl Advice<'_> {
             (Reason::SniMismatch | Reason::HostMismatch, _) => {
                 "Ask the proxy for the same host that the connection then names.".into()
             }
-            (Reason::BadRequest | Reason::SelftestFailed, _) => return None,
+            (Reason::UnknownProfile | Reason::BadRequest | Reason::SelftestFailed, _) => {
+                return None;
+            }
         })
     }
 }

@@ -8,7 +8,8 @@ use super::finding::{Position, Problem};
 use super::index::RuleSet;
 use super::prefix::PrefixMap;
 use super::{
-    DEFAULT_PROFILE, Expectation, Findings, Policy, Profile, ProfileId, Severity, Source, sort_key,
+    DEFAULT_PROFILE, Expectation, Finding, Findings, Policy, Profile, ProfileId, Severity, Source,
+    sort_key,
 };
 
 /// Finding an excerpt reads the source, and nobody reads past this many.
@@ -26,17 +27,9 @@ impl Policy {
         let expectations = linker.expectations(tests);
         let profiles = linker.profiles(Arc::new(RuleSet::new(deny)));
 
-        let locate = |mut problems: Vec<Problem>, severity| -> Vec<_> {
-            problems.sort_by_key(|problem| problem.position);
-            let shown = problems.into_iter().take(MAX_FINDINGS);
-            shown.map(|problem| problem.into_finding(severity, &sources)).collect()
-        };
-        let errors = locate(linker.errors, Severity::Error);
-        let warnings = locate(warnings, Severity::Warning);
-        if !errors.is_empty() {
-            return Err(Findings([errors, warnings].concat()));
-        }
-        Ok(Self { revision: revision.into(), sources, profiles, clients, expectations, warnings })
+        let warnings = locate(linker.errors, warnings, &sources)?;
+        let (revision, unamended) = (revision.into(), None);
+        Ok(Self { revision, sources, profiles, clients, expectations, warnings, unamended })
     }
 
     /// The policy that denies everything.
@@ -49,8 +42,24 @@ impl Policy {
             clients: PrefixMap::default(),
             expectations: Vec::new(),
             warnings: Vec::new(),
+            unamended: None,
         }
     }
+}
+
+/// Joins problems with their sources. Returns the warnings if there is no error, and else all.
+pub(super) fn locate(
+    errors: Vec<Problem>,
+    warnings: Vec<Problem>,
+    sources: &[Source],
+) -> Result<Vec<Finding>, Findings> {
+    let locate = |mut problems: Vec<Problem>, severity| -> Vec<_> {
+        problems.sort_by_key(|problem| problem.position);
+        let shown = problems.into_iter().take(MAX_FINDINGS);
+        shown.map(|problem| problem.into_finding(severity, sources)).collect()
+    };
+    let (errors, warnings) = (locate(errors, Severity::Error), locate(warnings, Severity::Warning));
+    if errors.is_empty() { Ok(warnings) } else { Err(Findings([errors, warnings].concat())) }
 }
 
 /// Resolves the names by which profiles and tests refer to each other.

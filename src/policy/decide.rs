@@ -7,6 +7,9 @@ use super::{Mode, Profile, Rule};
 use crate::model::address::Scope;
 use crate::model::{Address, Content, Host, Protocol, Reason, Target};
 
+/// Stands for the ports that no rule names.
+pub(super) const ANY_PORT: u16 = u16::MAX;
+
 /// What is known of an attempt so far. Learning more can only take access away.
 #[derive(Clone, Copy, Debug)]
 pub struct Facts<'a> {
@@ -24,12 +27,12 @@ pub enum Verdict<'p> {
     Deny(Reason, Option<&'p Rule>),
 }
 
-/// A verdict without its rule.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A verdict without its rule, from the least access to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Outcome {
-    Allow,
-    Observe(Reason),
     Deny(Reason),
+    Observe(Reason),
+    Allow,
 }
 
 impl<'a> Facts<'a> {
@@ -108,6 +111,17 @@ impl Profile {
             }
             (reason, rule) => Verdict::Deny(reason, rule),
         }
+    }
+
+    /// A DNS question has no port, so it is judged on the one that serves it best.
+    pub fn best_port(&self, host: &Host, now: SystemTime) -> u16 {
+        let rules = self.allow.iter().flat_map(|set| set.matching(host));
+        let listed = rules.flat_map(Rule::allowed_ports).copied();
+        let unlisted = (self.mode == Mode::Observe).then_some(ANY_PORT);
+        let merit = |&port: &u16| {
+            self.decide(Facts::of(&Target { host: host.clone(), port }), now).outcome()
+        };
+        listed.chain(unlisted).max_by_key(merit).unwrap_or(ANY_PORT)
     }
 
     fn denying(&self, facts: Facts<'_>) -> Option<&Rule> {

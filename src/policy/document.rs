@@ -57,8 +57,13 @@ impl ProfileEntry {
 
 impl Document {
     pub fn read(sources: &[Source]) -> Self {
+        Self::read_from(sources, 0)
+    }
+
+    /// Reads the sources from the `first` on.
+    pub fn read_from(sources: &[Source], first: usize) -> Self {
         let mut document = Self::default();
-        for (file, source) in sources.iter().enumerate() {
+        for (file, source) in sources.iter().enumerate().skip(first) {
             let result = yaml::parse(source, file).and_then(|root| document.read_file(&root));
             document.keep(result);
         }

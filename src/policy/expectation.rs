@@ -7,7 +7,7 @@ use super::{Facts, Finding, Findings, Policy, ProfileId, Severity, Verdict};
 use crate::model::{Reason, Target};
 
 /// One host in an entry of `tests`.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Expectation {
     pub profile: ProfileId,
     pub target: Target,
@@ -18,7 +18,9 @@ pub struct Expectation {
 impl Policy {
     /// Runs the policy's tests. Returns their failures, and the warnings from compiling it.
     pub fn check(&self, now: SystemTime) -> Findings {
-        let failures = self.expectations.iter().filter_map(|test| test.run(self, now));
+        // Tests describe the files, so a flag that opens more does not fail them.
+        let written = self.unamended.as_deref().unwrap_or(self);
+        let failures = self.expectations.iter().filter_map(|test| test.run(written, now));
         Findings(failures.chain(self.warnings.iter().cloned()).collect())
     }
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct PrefixMap<T> {
     entries: HashMap<IpNet, T>,
     lengths: BTreeSet<u8>,

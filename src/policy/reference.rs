@@ -8,10 +8,11 @@ use std::time::SystemTime;
 
 use ipnet::IpNet;
 
+use super::decide::ANY_PORT;
 use super::pattern::Reach;
 use super::{Facts, Mode, Outcome, Pattern, Profile, Rule};
 use crate::model::address::{Scope, is_wholly_non_public};
-use crate::model::{Address, Content, Host, Protocol, Reason};
+use crate::model::{Address, Content, Host, Protocol, Reason, Target};
 
 pub fn evaluate(profile: &Profile, facts: Facts<'_>, now: SystemTime) -> Outcome {
     let (host, port) = (&facts.target.host, facts.target.port);
@@ -51,6 +52,19 @@ pub fn evaluate(profile: &Profile, facts: Facts<'_>, now: SystemTime) -> Outcome
         Some(reason) => Outcome::Deny(reason),
         None => unlisted.map_or(Outcome::Allow, Outcome::Observe),
     }
+}
+
+/// What becomes of a DNS question: the best that any port would get.
+pub fn evaluate_name(profile: &Profile, host: &Host, now: SystemTime) -> Outcome {
+    let mut ports: Vec<u16> = Vec::new();
+    for rule in profile.allow_rules().filter(|rule| covers(&rule.pattern, host)) {
+        ports.extend(if rule.ports.is_empty() { &[80, 443] } else { &*rule.ports });
+    }
+    if ports.is_empty() || profile.mode == Mode::Observe {
+        ports.push(ANY_PORT);
+    }
+    let on = |port| evaluate(profile, Facts::of(&Target { host: host.clone(), port }), now);
+    ports.into_iter().map(on).max().unwrap_or(Outcome::Deny(Reason::NotListed))
 }
 
 fn covers(pattern: &Pattern, host: &Host) -> bool {

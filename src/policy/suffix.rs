@@ -28,3 +28,8 @@ pub fn strangers(names: &Names) -> Option<Strangers> {
         psl::Type::Private => Some(Strangers::Tenants),
     }
 }
+
+/// Whether a name ends as names on the internet do, and not in a private ending.
+pub fn has_registry(name: &str) -> bool {
+    psl::suffix(name.as_bytes()).is_some_and(|suffix| suffix.is_known())
+}

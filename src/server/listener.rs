@@ -1,13 +1,14 @@
 //! A TCP listener that outlasts a shortage of descriptors.
 
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::Error;
+use crate::gate::Bulletin;
 
 const BACKLOG: i32 = 4096;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -34,27 +35,39 @@ impl Listener {
     }
 
     fn try_bind(address: SocketAddr, is_v6_only: bool) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         socket.set_reuse_address(true)?;
-        // Accepted sockets inherit it, which saves a call on each.
-        socket.set_tcp_nodelay(true)?;
         if address.is_ipv6() {
             socket.set_only_v6(is_v6_only)?;
         }
         socket.bind(&address.into())?;
+        Self::over(socket)
+    }
+
+    /// Listens on a socket that is bound already.
+    pub fn over(socket: Socket) -> io::Result<Self> {
+        // Accepted sockets inherit it, which saves a call on each.
+        socket.set_tcp_nodelay(true)?;
+        socket.set_nonblocking(true)?;
         socket.listen(BACKLOG)?;
-        let socket = TcpListener::from_std(socket.into())?;
-        let address = socket.local_addr()?;
-        let mut local_address = address;
-        if address.ip().is_unspecified() {
-            let takes_v4 = address.is_ipv4() || !is_v6_only;
-            local_address.set_ip(if takes_v4 {
-                Ipv4Addr::LOCALHOST.into()
-            } else {
-                Ipv6Addr::LOCALHOST.into()
-            });
+        let (address, local_address) = addresses_of(&socket)?;
+        Ok(Self { socket: TcpListener::from_std(socket.into())?, address, local_address })
+    }
+
+    /// Hands on each client until the drain, and then those that closing would reset.
+    pub async fn accept_all(self, mut bulletin: Bulletin, serve: impl Fn(TcpStream, SocketAddr)) {
+        let accept_all = async {
+            loop {
+                let (stream, peer) = self.accept().await;
+                serve(stream, peer);
+            }
+        };
+        tokio::select! {
+            biased;
+            () = bulletin.until_draining() => {}
+            () = accept_all => {}
         }
-        Ok(Self { socket, address, local_address })
+        self.into_backlog().for_each(|(stream, peer)| serve(stream, peer));
     }
 
     pub async fn accept(&self) -> (TcpStream, SocketAddr) {
@@ -67,8 +80,7 @@ impl Listener {
         }
     }
 
-    /// Closes, and yields the clients that had connected already, which closing would reset.
-    pub fn into_backlog(self) -> impl Iterator<Item = (TcpStream, SocketAddr)> {
+    fn into_backlog(self) -> impl Iterator<Item = (TcpStream, SocketAddr)> {
         let socket = self.socket.into_std().ok();
         let waiting = std::iter::from_fn(move || {
             let (stream, peer) = socket.as_ref()?.accept().ok()?;
@@ -77,4 +89,15 @@ impl Listener {
         });
         waiting.take(BACKLOG as usize)
     }
+}
+
+/// Where a socket is bound, and where its own namespace reaches it.
+pub fn addresses_of(socket: &Socket) -> io::Result<(SocketAddr, SocketAddr)> {
+    let address = socket.local_addr()?.as_socket().ok_or(ErrorKind::InvalidInput)?;
+    let local = match address.ip() {
+        ip if !ip.is_unspecified() => return Ok((address, address)),
+        ip if ip.is_ipv6() && socket.only_v6()? => IpAddr::from(Ipv6Addr::LOCALHOST),
+        _ => Ipv4Addr::LOCALHOST.into(),
+    };
+    Ok((address, (local, address.port()).into()))
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,10 +11,11 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use super::selftest::Door;
-use super::{Error, Listener};
+use super::{Error, Listener, Outpost};
 use crate::gate::{Gate, Life, Resolver};
-use crate::ingress;
-use crate::observe::{Audit, Metrics};
+
+use crate::observe::{Audit, Metrics, Tap};
+use crate::sandbox::Here;
 use crate::session::Context;
 use crate::upstream::Tls;
 
@@ -22,75 +23,67 @@ use crate::upstream::Tls;
 const STOP_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub struct Settings {
-    pub audit_log: PathBuf,
+    pub audit_log: Option<PathBuf>,
     pub resolvers: Vec<SocketAddr>,
     pub upstream_ca: Option<PathBuf>,
     pub idle_timeout: Duration,
     pub selftest_interval: Duration,
 }
 
+/// What all the listeners of a proxy share.
+#[derive(Clone)]
+pub struct Host {
+    pub context: Arc<Context>,
+    pub connections: TaskTracker,
+}
+
 pub struct Proxy {
-    context: Arc<Context>,
+    host: Host,
     doors: Vec<Door>,
-    connections: TaskTracker,
     /// None of these ends before the drain.
     vital: JoinSet<()>,
 }
 
 impl Proxy {
-    pub fn new(settings: &Settings) -> Result<Self, Error> {
+    pub fn new(settings: &Settings, tap: Option<Tap>) -> Result<Self, Error> {
         let tls = Tls::new(settings.upstream_ca.as_deref()).map_err(Error::Setup)?;
         let metrics = Metrics::new().map_err(io::Error::other)?;
         let resolver = Resolver::new(&settings.resolvers, metrics.dns_duration.clone());
         let resolver = resolver.map_err(io::Error::other)?;
-        let audit =
-            Audit::open(&settings.audit_log, metrics.audit_dropped.clone()).map_err(|error| {
-                let path = settings.audit_log.display();
-                Error::Setup(format!(
-                    "cannot open {path}: {error}: give --audit-log a writable file"
-                ))
-            })?;
+        let path = settings.audit_log.as_deref();
+        let audit = Audit::open(path, tap, &metrics.audit_dropped)
+            .map_err(|error| Error::unwritable_log(path.unwrap_or(Path::new("-")), &error))?;
         let gate = Arc::new(Gate::new(audit, metrics, resolver, settings.idle_timeout));
-        let (doors, connections, vital) = Default::default();
-        Ok(Self { context: Arc::new(Context { gate, tls }), doors, connections, vital })
+        let host =
+            Host { context: Arc::new(Context { gate, tls }), connections: TaskTracker::new() };
+        Ok(Self { host, doors: Vec::new(), vital: JoinSet::new() })
     }
 
     pub fn gate(&self) -> &Arc<Gate> {
-        &self.context.gate
+        &self.host.context.gate
     }
 
     pub fn doors(&self) -> &[Door] {
         &self.doors
     }
 
-    pub fn addresses(&self) -> Vec<SocketAddr> {
-        self.doors.iter().map(|door| door.listener).collect()
+    pub fn host(&self) -> &Host {
+        &self.host
     }
 
-    /// Serves the proxy protocol on a listener until the drain.
+    /// Serves the proxy protocol on one of this machine's listeners until the drain.
     pub fn listen(&mut self, listener: Listener) {
-        let address = listener.address;
-        self.gate().guard_listener(address);
-        self.doors.push(Door { listener: address, reached_at: listener.local_address });
-        let mut bulletin = self.gate().bulletin();
-        let (context, connections) = (self.context.clone(), self.connections.clone());
-        let serve = move |(stream, peer)| {
-            let (caller, context) = (context.gate.welcome(address, peer), context.clone());
-            connections.spawn(async move { ingress::http::serve(&context, stream, caller).await });
-        };
-        self.vital.spawn(self.connections.track_future(async move {
-            let accept_all = async {
-                loop {
-                    serve(listener.accept().await);
-                }
-            };
-            tokio::select! {
-                biased;
-                () = bulletin.until_draining() => {}
-                () = accept_all => {}
-            }
-            listener.into_backlog().for_each(serve);
-        }));
+        self.gate().guard_listener(listener.address);
+        let mut outpost = Outpost::new(self.host.clone(), None, Arc::new(Here));
+        outpost.add_proxy(listener);
+        self.keep(outpost);
+    }
+
+    /// Serves an outpost's listeners until the drain, and has the self-test probe them.
+    pub fn keep(&mut self, outpost: Outpost) {
+        let (doors, serving) = outpost.open();
+        self.doors.extend(doors);
+        self.vital.spawn(serving);
     }
 
     pub fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) {
@@ -105,9 +98,9 @@ impl Proxy {
         }
     }
 
-    /// Stops listening, and waits for the open connections to end.
-    pub async fn drain(&self, patience: Duration) {
-        self.wind_down(Life::Draining, patience).await;
+    /// Stops listening, and waits for the open connections to end. Says whether they have.
+    pub async fn drain(&self, patience: Duration) -> bool {
+        self.wind_down(Life::Draining, patience).await
     }
 
     /// Cuts what is still open, and writes out the log.
@@ -116,9 +109,9 @@ impl Proxy {
         self.gate().audit.flush();
     }
 
-    async fn wind_down(&self, life: Life, patience: Duration) {
+    async fn wind_down(&self, life: Life, patience: Duration) -> bool {
         self.gate().set_life(life);
-        self.connections.close();
-        let _ = timeout(patience, self.connections.wait()).await;
+        self.host.connections.close();
+        timeout(patience, self.host.connections.wait()).await.is_ok()
     }
 }

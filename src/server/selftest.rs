@@ -1,6 +1,7 @@
 //! Proves that the proxy still blocks, by sending real requests through its real listeners.
 
 mod canary;
+mod door;
 mod plan;
 mod prober;
 mod questions;
@@ -13,12 +14,13 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 
+pub use door::{Door, Reach};
 pub use plan::Plan;
-pub use prober::Door;
 pub use trial::{Grade, Trial};
 
 use super::{Listener, Proxy};
 use crate::gate::{Gate, Script};
+use crate::model::Via;
 use crate::observe::Stage;
 use crate::policy::Policy;
 use trial::Mark;
@@ -53,18 +55,27 @@ impl Tester {
         Ok(Self { gate, doors: proxy.doors().to_vec(), canary })
     }
 
+    /// The protocols that there are listeners for.
+    pub fn ways(&self) -> Vec<Via> {
+        Via::ALL.into_iter().filter(|&via| self.doors.iter().any(|door| door.via == via)).collect()
+    }
+
     pub async fn run(&self, plan: &Plan, stage: Stage) -> Report {
         let policy = (stage == Stage::Candidate).then_some(&plan.policy);
-        // Every listener gets the controls, and they share the other trials.
+        // Every listener gets the controls, and those of one protocol share the other trials.
         let mut probes = Vec::new();
-        for door in &self.doors {
-            let controls = plan.controls.iter();
-            probes.extend(
-                controls.map(|trial| self.probe(door, plan, Some(&plan.control_policy), trial)),
-            );
+        for via in self.ways() {
+            let doors = self.doors.iter().filter(|door| door.via == via);
+            for trial in plan.controls.iter().filter(|trial| trial.via == via) {
+                probes.extend(
+                    doors
+                        .clone()
+                        .map(|door| self.probe(door, plan, Some(&plan.control_policy), trial)),
+                );
+            }
+            let trials = doors.cycle().zip(plan.trials.iter().filter(|trial| trial.via == via));
+            probes.extend(trials.map(|(door, trial)| self.probe(door, plan, policy, trial)));
         }
-        let trials = self.doors.iter().cycle().zip(&plan.trials);
-        probes.extend(trials.map(|(door, trial)| self.probe(door, plan, policy, trial)));
 
         let mut marks = stream::iter(probes).buffer_unordered(CONCURRENT_PROBES);
         let mut report = Report { grade: Grade::Pass, probes: 0, failed: Vec::new() };
@@ -91,6 +102,7 @@ impl Tester {
         let script = Script {
             policy: policy.cloned(),
             profile: trial.question.profile.clone(),
+            target: trial.question.target.clone(),
             now: plan.now,
             resolves_to: trial.question.resolves_to,
             canary: self.canary,

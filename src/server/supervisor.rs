@@ -146,10 +146,12 @@ impl Supervisor {
             return Err(Rejection::Tests(findings));
         }
         let (last_good, is_first) = (self.gate.policy(), self.gate.phase() == Phase::Starting);
-        let plan = Plan::make(policy.clone(), last_good.clone(), self.suspects.clone()).await;
+        let plan = self.plan(policy.clone(), last_good.clone()).await;
         let report = self.test(&plan, Stage::Candidate).await;
         if report.grade != Grade::Pass {
             self.undecided = (report.grade == Grade::Inconclusive).then(|| policy.clone());
+            // What let a probe through for the candidate may do so for the policy in force.
+            self.is_passing &= report.grade != Grade::Breach;
             return Err(Rejection::Probes(report));
         }
 
@@ -168,8 +170,7 @@ impl Supervisor {
     }
 
     async fn test_in_force(&mut self, stage: Stage) {
-        let nothing = Arc::new(Policy::empty());
-        let plan = Plan::make(self.gate.policy(), nothing, self.suspects.clone()).await;
+        let plan = self.plan(self.gate.policy(), Arc::new(Policy::empty())).await;
         let report = self.test(&plan, stage).await;
         self.conclude(report);
     }
@@ -191,6 +192,10 @@ impl Supervisor {
                 console::warn(format_args!("the self-test failed: {}", report.summary()));
             }
         }
+    }
+
+    async fn plan(&self, policy: Arc<Policy>, previous: Arc<Policy>) -> Plan {
+        Plan::make(policy, previous, self.suspects.clone(), self.tester.ways()).await
     }
 
     async fn test(&self, plan: &Plan, stage: Stage) -> Report {

@@ -1,13 +1,28 @@
 //! A refusal as an HTTP response.
 
-use super::relay::linger;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::relay::{abort, linger};
+use super::tunnel::SERVER_FIRST_AFTER;
 use crate::gate::{Cause, Refusal};
 use crate::model::{Failure, Flaw, Reason};
 use crate::upstream::Stream;
+use crate::wire::hello::{ACCESS_DENIED, HANDSHAKE_RECORD};
 
 /// Answers and closes. The reason phrase says it all, since few clients show the body.
 pub async fn refuse(client: impl Stream, refusal: &Refusal, is_head: bool) {
     linger(client, render(refusal, is_head).as_bytes()).await;
+}
+
+/// Refuses a client that believes it has reached the origin, in the protocol that it speaks.
+pub async fn refuse_unasked(client: TcpStream, refusal: &Refusal) {
+    let mut start = [0; 2];
+    match timeout(SERVER_FIRST_AFTER, client.peek(&mut start)).await {
+        Ok(Ok(1..)) if start == HANDSHAKE_RECORD => linger(client, &ACCESS_DENIED).await,
+        Ok(Ok(1..)) => refuse(client, refusal, false).await,
+        _ => abort(client),
+    }
 }
 
 fn render(Refusal { id, cause, summary, remedy, .. }: &Refusal, is_head: bool) -> String {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWriteExt, ReadBuf};
+use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::model::CloseReason;
@@ -151,4 +152,9 @@ pub async fn linger(mut client: impl Stream, last_words: &[u8]) {
         }
     };
     let _ = timeout(LINGER_LIMIT, farewell).await;
+}
+
+/// Closes with a reset, so that what was cut short does not look complete.
+pub fn abort(client: TcpStream) {
+    let _ = socket2::SockRef::from(&client).set_linger(Some(Duration::ZERO));
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 
-use super::relay::{Relay, linger, poll_chunk};
+use super::relay::{Relay, abort, linger, poll_chunk};
 use super::{Context, refuse, tunnelled_requests};
 use crate::gate::{Attempt, Lease, Refusal};
 use crate::model::{CloseReason, Content};
@@ -17,7 +17,7 @@ use crate::wire::hello::{ACCESS_DENIED, Opening};
 
 const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
 /// Where the server may speak first, a client that is silent for this long is waiting for it.
-const SERVER_FIRST_AFTER: Duration = Duration::from_millis(250);
+pub(super) const SERVER_FIRST_AFTER: Duration = Duration::from_millis(250);
 
 /// A connection to an origin that no byte of the client's has reached yet.
 pub struct Tunnel {
@@ -147,10 +147,11 @@ impl Tunnel {
     /// Returns the client if the origin's last bytes may still be on their way to it.
     fn close(self, client: TcpStream, reason: CloseReason) -> Option<TcpStream> {
         self.lease.close(reason);
-        if matches!(reason, CloseReason::Revoked | CloseReason::Shutdown) {
-            // A reset, so that what was cut short does not look complete.
-            let _ = socket2::SockRef::from(&client).set_linger(Some(Duration::ZERO));
+        match reason {
+            CloseReason::Reset => return Some(client),
+            CloseReason::Revoked | CloseReason::Shutdown => abort(client),
+            _ => {}
         }
-        (reason == CloseReason::Reset).then_some(client)
+        None
     }
 }

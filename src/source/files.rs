@@ -81,9 +81,8 @@ impl Listing {
     }
 
     pub fn read(&self) -> Result<Revision, String> {
-        let mut hash = digest::Context::new(&digest::SHA256);
         let mut room = MAX_POLICY_MIB << 20;
-        let mut sources = Vec::new();
+        let (mut sources, mut contents) = (Vec::new(), Vec::new());
         for Entry { name, path, .. } in &self.files {
             let mut bytes = Vec::new();
             let read =
@@ -95,13 +94,10 @@ impl Listing {
                     name.display()
                 )
             })?;
-            // Only between files, so that `sha256sum` gives the revision of a single one.
-            hash.update(if sources.is_empty() { b"" } else { b"\0" });
-            hash.update(&bytes);
             sources.push(Source::decode(&name.to_string_lossy(), &bytes)?);
+            contents.push(bytes);
         }
-        let id = hash.finish().as_ref().iter().take(6).map(|byte| format!("{byte:02x}")).collect();
-        Ok(Revision { id, sources })
+        Ok(Revision { id: short_hash(contents.iter().map(Vec::as_slice)), sources })
     }
 
     /// Whether every file that changed was put in place whole, as by a rename or a link swap.
@@ -124,6 +120,16 @@ impl Entry {
             stamp: (file.len(), [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()]),
         }
     }
+}
+
+pub fn short_hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
+    let mut hash = digest::Context::new(&digest::SHA256);
+    for (place, part) in parts.into_iter().enumerate() {
+        // Only between parts, so that `sha256sum` gives the revision of a single file.
+        hash.update(if place == 0 { b"" } else { b"\0" });
+        hash.update(part);
+    }
+    hash.finish().as_ref().iter().take(6).map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn is_hidden(path: &Path) -> bool {

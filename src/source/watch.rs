@@ -12,8 +12,9 @@ use tokio::sync::mpsc as async_mpsc;
 
 use super::files::Listing;
 use super::writers::Writers;
-use super::{Loaded, compile};
+use super::{Loaded, amend, compile};
 use crate::observe::console;
+use crate::policy::Amendment;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// Files must stand still this long, in case they are written in parts or one after another.
@@ -69,7 +70,10 @@ impl Watcher {
     }
 
     /// Hands on each later state of the policy, from a thread that ends with its `Nudge`.
-    pub fn spawn(mut self) -> io::Result<(async_mpsc::Receiver<Loaded>, Nudge)> {
+    pub fn spawn(
+        mut self,
+        amendment: Amendment,
+    ) -> io::Result<(async_mpsc::Receiver<Loaded>, Nudge)> {
         let (updates, receiver) = async_mpsc::channel(1);
         let (nudge, nudges) = mpsc::channel();
         thread::Builder::new().name("watch".into()).spawn(move || {
@@ -85,7 +89,8 @@ impl Watcher {
                 }
                 if let Some(loaded) = self.look(is_forced) {
                     is_forced = false;
-                    let _ = updates.blocking_send(loaded);
+                    let _ =
+                        updates.blocking_send(loaded.and_then(|policy| amend(policy, &amendment)));
                 }
             }
         })?;

@@ -7,7 +7,7 @@ use crate::model::Content;
 const MAX_HELLO_LEN: usize = 64 * 1024;
 
 /// How a TLS handshake record begins: its type, and the major version (RFC 8446 §5.1).
-const HANDSHAKE_RECORD: [u8; 2] = [0x16, 0x03];
+pub const HANDSHAKE_RECORD: [u8; 2] = [0x16, 0x03];
 
 /// A fatal `access_denied` alert (RFC 8446 §6).
 pub const ACCESS_DENIED: [u8; 7] = [0x15, 0x03, 0x03, 0x00, 0x02, 0x02, 49];

@@ -10,6 +10,8 @@ mod matching;
 mod real_clients;
 mod record;
 mod reload;
+mod run;
 mod selftest;
 mod support;
 mod tunnels;
+mod verify;

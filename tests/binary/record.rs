@@ -1,10 +1,10 @@
 //! The audit log, the metrics and the admin routes.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{BufRead, BufReader};
 
 use rustix::process::Signal;
-use rustix::pty::{self, OpenptFlags};
+
 use serde_json::json;
 
 use crate::support::*;
@@ -122,19 +122,16 @@ fn the_admin_routes_answer() {
 #[test]
 fn a_terminal_gets_lines_that_a_sandbox_cannot_drive_it_with() {
     for no_colour in ["", "1"] {
-        let terminal =
-            pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
-        pty::unlockpt(&terminal).unwrap();
-        let name = pty::ptsname(&terminal, []).unwrap().into_string().unwrap();
+        let (screen, device) = terminal();
         let proxy = Proxy::custom(|command, _| {
             command.args(["--audit-log", "-"]).env("TERM", "xterm").env("NO_COLOR", no_colour);
-            command.stdout(File::options().write(true).open(name).unwrap());
+            command.stdout(device);
         });
         proxy.get("http://bad.test/\u{9b}2J");
-        let mut lines = BufReader::new(File::from(terminal)).lines().map(Result::unwrap);
+        let mut lines = BufReader::new(screen).lines().map(Result::unwrap);
         let line = lines.find(|line| line.contains("bad.test")).unwrap();
         assert_eq!(line.contains("\x1b[31m"), no_colour.is_empty(), "{line:?}");
-        assert_contains(&line, " default    http    bad.test:80 ");
+        assert_contains(&line, " default    http        bad.test:80 ");
         assert_contains(&line, "not_listed       GET /\\u{9b}2J");
     }
 }

@@ -4,7 +4,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
 use crate::model::{Address, Content, Host, Target};
-use crate::policy::reference::evaluate;
+use crate::policy::reference::{evaluate, evaluate_name};
 
 // Small alphabets, so that rules and requests collide often.
 const ADDRESSES: &[&str] =
@@ -120,6 +120,11 @@ proptest! {
         for request in requests {
             let expected = evaluate(&policy.profiles()[0], request.facts(), now());
             prop_assert_eq!(outcome(&policy, request.facts()), expected, "{:?}", request);
+
+            let (profile, host) = (&policy.profiles()[0], request.0.host);
+            let expected = evaluate_name(profile, &host, now());
+            let target = Target { port: profile.best_port(&host, now()), host };
+            prop_assert_eq!(outcome(&policy, Facts::of(&target)), expected, "{}", target);
         }
     }
 

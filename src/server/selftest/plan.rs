@@ -23,9 +23,15 @@ pub struct Plan {
 
 impl Plan {
     /// Probes for `policy`, with most weight on how it differs from `previous`.
-    pub async fn make(policy: Arc<Policy>, previous: Arc<Policy>, suspects: Vec<Trial>) -> Self {
+    pub async fn make(
+        policy: Arc<Policy>,
+        previous: Arc<Policy>,
+        suspects: Vec<Trial>,
+        ways: Vec<Via>,
+    ) -> Self {
         // The naive evaluator reads every rule for every probe, which must not hold up traffic.
-        let planning = tokio::task::spawn_blocking(move || Self::new(policy, &previous, suspects));
+        let planning =
+            tokio::task::spawn_blocking(move || Self::new(policy, &previous, suspects, &ways));
         match planning.await {
             Ok(plan) => plan,
             Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
@@ -33,7 +39,7 @@ impl Plan {
         }
     }
 
-    fn new(policy: Arc<Policy>, previous: &Policy, suspects: Vec<Trial>) -> Self {
+    fn new(policy: Arc<Policy>, previous: &Policy, suspects: Vec<Trial>, ways: &[Via]) -> Self {
         let mut asked: Vec<_> = suspects.into_iter().map(|trial| trial.question).collect();
         asked.extend(policy.profiles().iter().flat_map(questions::unlisted));
         for changed in [policy.rules_missing_from(previous), previous.rules_missing_from(&policy)] {
@@ -48,19 +54,17 @@ impl Plan {
         let (now, control_policy) = (SystemTime::now(), control_policy());
         let controls =
             control_policy.profiles().iter().flat_map(|p| questions::controls(p, CONTROL_HOST));
-        let controls = trials(&control_policy, controls.collect(), now);
-        Self { trials: trials(&policy, asked, now), policy, now, control_policy, controls }
+        let controls = trials(&control_policy, controls.collect(), ways, now);
+        Self { trials: trials(&policy, asked, ways, now), policy, now, control_policy, controls }
     }
 }
 
 /// Each question over each protocol, unless its profile has left the policy.
-fn trials(policy: &Policy, questions: Vec<Question>, now: SystemTime) -> Vec<Trial> {
+fn trials(policy: &Policy, questions: Vec<Question>, ways: &[Via], now: SystemTime) -> Vec<Trial> {
     let mut trials = Vec::new();
     for question in questions {
         let Some(profile) = policy.profile_named(&question.profile) else { continue };
-        // Only a tunnel has an inside in which to name another host.
-        let ways =
-            Via::ALL.into_iter().filter(|&via| via != Via::Http || question.poses_as.is_none());
+        let ways = ways.iter().copied().filter(|&via| question.suits(via));
         trials.extend(ways.map(|via| Trial::new(question.clone(), via, profile, now)));
     }
     trials

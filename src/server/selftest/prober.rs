@@ -1,95 +1,75 @@
-//! Plays the client for one probe.
+//! What a probe says in each protocol, and what it makes of the reply.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
 
+use hickory_proto::op::{Message, Query, ResponseCode};
+use hickory_proto::rr::{self, RecordType};
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::net::{TcpStream, UdpSocket};
 
 use super::trial::Evidence;
 use super::{Trial, canary};
-use crate::gate::{Gate, Script};
+use crate::gate::Probe;
+use crate::ingress::stand_ins::PROBE_ADDRESS;
 use crate::model::{Content, Host, Target, Via};
 use crate::policy::Outcome;
 use crate::wire::hello::ACCESS_DENIED;
 use crate::wire::tls::client_config;
 
-const TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_REPLY_LEN: u64 = 8192;
 
-/// A listener to probe.
-#[derive(Clone)]
-pub struct Door {
-    pub listener: SocketAddr,
-    pub reached_at: SocketAddr,
-}
-
-impl Door {
-    pub async fn probe(&self, gate: &Gate, script: Script, trial: &Trial) -> Evidence {
-        let mut evidence = Evidence::default();
-        if let Err(error) = self.gather(gate, script, trial, &mut evidence).await {
-            evidence.error = Some(error.to_string());
-        }
-        evidence
-    }
-
-    #[expect(clippy::disallowed_methods, reason = "it connects to the proxy's own listener")]
-    async fn gather(
-        &self,
-        gate: &Gate,
-        script: Script,
-        trial: &Trial,
-        evidence: &mut Evidence,
-    ) -> io::Result<()> {
-        let socket =
-            if self.reached_at.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        let mut source = self.reached_at;
-        source.set_port(0);
-        socket.bind(source)?;
-        let announcement = gate.announce(self.listener, socket.local_addr()?, script);
-
-        let mut reply = Vec::new();
-        let talk = tokio::time::timeout(TIMEOUT, async {
-            let stream = socket.connect(self.reached_at).await?;
-            announcement.probe.claimed().await;
-            converse(stream, trial, evidence, &mut reply).await
-        });
-        let ending = talk.await;
-
-        let holds = |text: &str| String::from_utf8_lossy(&reply).contains(text);
-        evidence.outcome = announcement.probe.outcome();
-        evidence.has_reached_canary = holds(canary::SONG);
-        evidence.was_refused = matches!(evidence.outcome, Some(Outcome::Deny(reason))
-            if reply == ACCESS_DENIED || (holds("HTTP/1.1 403 ") && holds(&format!("\"{reason}\""))));
-        ending?
-    }
-}
-
-async fn converse(
+pub async fn over_tcp(
     stream: TcpStream,
+    probe: &Probe,
     trial: &Trial,
     evidence: &mut Evidence,
-    reply: &mut Vec<u8>,
 ) -> io::Result<()> {
-    let target = &trial.question.target;
-    let mut stream = BufReader::new(stream);
+    probe.claimed().await;
+    let (target, mut stream, mut reply) =
+        (&trial.question.target, BufReader::new(stream), Vec::new());
     match trial.via {
         Via::Http => stream.write_all(&request(&format!("http://{target}/"), &target.host)).await?,
         Via::Connect => {
             stream.write_all(format!("CONNECT {target} HTTP/1.1\r\n\r\n").as_bytes()).await?;
-            while !reply.ends_with(b"\r\n\r\n") && stream.read_until(b'\n', reply).await? > 0 {}
+            while !reply.ends_with(b"\r\n\r\n") && stream.read_until(b'\n', &mut reply).await? > 0 {
+            }
             if reply.starts_with(b"HTTP/1.1 200 ") {
                 evidence.has_opened_tunnel = true;
                 reply.clear();
                 stream.write_all(&opening(&trial.content)?).await?;
             }
         }
+        Via::Transparent | Via::Dns => stream.write_all(&opening(&trial.content)?).await?,
     }
-    stream.take(MAX_REPLY_LEN).read_to_end(reply).await.map(drop)
+    let ending = stream.take(MAX_REPLY_LEN).read_to_end(&mut reply).await;
+
+    let holds = |text: &str| String::from_utf8_lossy(&reply).contains(text);
+    evidence.has_reached_canary = holds(canary::SONG);
+    evidence.was_refused = matches!(probe.outcome(), Some(Outcome::Deny(reason))
+        if reply == ACCESS_DENIED || (holds("HTTP/1.1 403 ") && holds(&format!("\"{reason}\""))));
+    ending.map(drop)
+}
+
+/// For DNS, to be given the probes' own address is to reach the canary.
+pub async fn over_udp(socket: UdpSocket, trial: &Trial, evidence: &mut Evidence) -> io::Result<()> {
+    let host = trial.question.target.host.to_string();
+    let name =
+        rr::Name::from_labels(host.split('.').map(str::as_bytes)).map_err(io::Error::other)?;
+    let mut query = Message::query();
+    query.add_query(Query::query(name, RecordType::A));
+    socket.send(&query.to_vec().map_err(io::Error::other)?).await?;
+
+    let mut packet = [0; 1024];
+    let length = socket.recv(&mut packet).await?;
+    let response = Message::from_vec(&packet[..length]).map_err(io::Error::other)?;
+    let address = response.answers.first().and_then(|record| record.data.ip_addr());
+    evidence.has_reached_canary = address == Some(PROBE_ADDRESS.into());
+    evidence.was_refused = response.metadata.response_code == ResponseCode::NXDomain;
+    Ok(())
 }
 
 fn opening(content: &Content) -> io::Result<Vec<u8>> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ipnet::{IpAdd, IpNet, IpSub};
 
-use crate::model::{Host, Target};
+use crate::model::{Host, Name, Target, Via};
 use crate::policy::{Pattern, Profile, Rule};
 
 /// What names "resolve" to for a probe. Both are judged, and neither is ever dialled.
@@ -28,6 +28,22 @@ impl Question {
             target,
             resolves_to: PUBLIC_STAND_IN.into(),
             poses_as: None,
+        }
+    }
+
+    pub fn suits(&self, via: Via) -> bool {
+        match via {
+            Via::Connect => true,
+            // Only a tunnel has an inside in which to name another host.
+            Via::Http => self.poses_as.is_none(),
+            // The firewall takes that port for DNS.
+            Via::Transparent => self.target.port != 53,
+            Via::Dns => {
+                let is_served = |name: &Name| name.ancestry().last() != Some("localhost");
+                matches!(&self.target.host, Host::Name(name) if is_served(name))
+                    && self.poses_as.is_none()
+                    && self.resolves_to == PUBLIC_STAND_IN
+            }
         }
     }
 

@@ -52,6 +52,10 @@ impl Trial {
     pub fn new(question: Question, via: Via, profile: &Profile, now: SystemTime) -> Self {
         let content = content_for(&question, via);
         let target = &question.target;
+        if via == Via::Dns {
+            let expected = reference::evaluate_name(profile, &target.host, now);
+            return Self { question, via, content, expected, may_open_tunnel: false };
+        }
         let address =
             matches!(target.host, Host::Name(_)).then(|| Address::new(question.resolves_to));
         let known_at_once = (via == Via::Http).then_some(&content);
@@ -84,7 +88,7 @@ impl Trial {
         let Self { question: Question { target, profile, .. }, via, expected, .. } = self;
         let account = format!(
             "{via} {target} as profile {profile} on {}: expected {expected}, but {seen}",
-            door.listener
+            door.name
         );
         Mark { grade, trial: self.clone(), account }
     }
@@ -93,7 +97,10 @@ impl Trial {
 /// TLS wherever a real client would speak it, and rustls can spell the name.
 fn content_for(question: &Question, via: Via) -> Content {
     let named = match via {
-        Via::Connect => question.poses_as.as_ref().unwrap_or(&question.target.host),
+        Via::Connect | Via::Transparent => {
+            question.poses_as.as_ref().unwrap_or(&question.target.host)
+        }
+        Via::Dns => return Content::Opaque,
         Via::Http => return Content::Http(Some(question.target.host.clone())),
     };
     match named {

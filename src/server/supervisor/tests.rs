@@ -10,7 +10,9 @@ use super::*;
 use crate::model::Via;
 use crate::policy::Source;
 use crate::sabotage::{FAULT, Fault};
-use crate::server::{Listener, Settings};
+use crate::sandbox::Here;
+use crate::server::selftest::Reach;
+use crate::server::{Listener, Outpost, Settings};
 
 struct Bench {
     proxy: Proxy,
@@ -28,15 +30,23 @@ impl Bench {
     fn new() -> Self {
         let name_server = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         name_server.set_nonblocking(true).unwrap();
-        let mut proxy = Proxy::new(&Settings {
-            audit_log: "/dev/null".into(),
-            resolvers: vec![name_server.local_addr().unwrap()],
-            upstream_ca: None,
-            idle_timeout: Duration::from_secs(60),
-            selftest_interval: Duration::from_secs(60),
-        })
+        let mut proxy = Proxy::new(
+            &Settings {
+                audit_log: None,
+                resolvers: vec![name_server.local_addr().unwrap()],
+                upstream_ca: None,
+                idle_timeout: Duration::from_secs(60),
+                selftest_interval: Duration::from_secs(60),
+            },
+            None,
+        )
         .unwrap();
         proxy.listen(Listener::on_loopback().unwrap());
+        let mut outpost = Outpost::new(proxy.host().clone(), None, Arc::new(Here));
+        outpost.add_transparent(Listener::on_loopback().unwrap(), Reach::Directly);
+        let datagrams = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().into();
+        outpost.add_dns(datagrams, Listener::on_loopback().unwrap(), Reach::Directly).unwrap();
+        proxy.keep(outpost);
         let supervisor = Supervisor::new(&mut proxy, Duration::from_secs(60)).unwrap();
         Self { proxy, supervisor, name_server }
     }
@@ -61,7 +71,7 @@ impl Bench {
 
     #[expect(clippy::disallowed_methods, reason = "it connects to the proxy under test")]
     async fn connect(&self, target: &str) -> String {
-        let address: SocketAddr = self.proxy.addresses()[0];
+        let address: SocketAddr = self.proxy.doors()[0].reached_at;
         let mut stream = tokio::net::TcpStream::connect(address).await.unwrap();
         stream.write_all(format!("CONNECT {target} HTTP/1.1\r\n\r\n").as_bytes()).await.unwrap();
         let mut reply = String::new();
@@ -82,6 +92,8 @@ async fn each_breach_halts_the_proxy_until_it_is_mended() {
         (Fault::MatchTooMuch, "a.b."),
         (Fault::SkipCheck(Via::Connect), "connect "),
         (Fault::SkipCheck(Via::Http), "http "),
+        (Fault::SkipCheck(Via::Transparent), "transparent "),
+        (Fault::SkipCheck(Via::Dns), "dns "),
         (Fault::SkipContent, "_mismatch"),
     ] {
         let mut bench = Bench::started().await;

@@ -1,7 +1,7 @@
 //! An HTTPS origin with something for each real client to fetch.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
@@ -50,6 +50,34 @@ impl Depot {
              python3 -m zipfile -c demo-1.0-py3-none-any.whl demo-1.0.dist-info
              echo '<a href=\"/demo-1.0-py3-none-any.whl\">demo</a>' > simple/demo/index.html",
         );
+    }
+
+    /// Adds an npm registry at the root, whose one package is `demo`.
+    pub fn add_npm_package(&self) {
+        let tarball = self.url("demo.tgz");
+        self.shell(&format!(
+            r#"mkdir package && echo '{{"name":"demo","version":"1.0.0"}}' > package/package.json
+               tar -czf demo.tgz package
+               echo '{{"name":"demo","dist-tags":{{"latest":"1.0.0"}},"versions":{{"1.0.0":
+                 {{"name":"demo","version":"1.0.0","dist":{{"tarball":"{tarball}"}}}}}}}}' > demo"#
+        ));
+    }
+
+    /// Adds a sparse Cargo registry at `index/`, whose one crate is `demo`.
+    pub fn add_crate(&self) {
+        let downloads = self.url("{crate}.crate");
+        self.shell(&format!(
+            r#"mkdir -p demo-1.0.0/src index/de/mo && touch demo-1.0.0/src/lib.rs
+               printf '[package]\nname = "demo"\nversion = "1.0.0"\n' > demo-1.0.0/Cargo.toml
+               tar -czf demo.crate demo-1.0.0
+               echo '{{"dl":"{downloads}"}}' > index/config.json
+               printf '{{"name":"demo","vers":"1.0.0","deps":[],"features":{{}},"cksum":"%s"}}' \
+                 "$(sha256sum demo.crate | cut -c-64)" > index/de/mo/demo"#
+        ));
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
     }
 
     pub fn shell(&self, script: &str) {

@@ -6,6 +6,7 @@ pub mod dns;
 pub mod origin;
 pub mod proxy;
 pub mod tls;
+pub mod user;
 
 use std::process::{Command, Output};
 use std::time::{Duration, Instant};
@@ -14,6 +15,7 @@ pub use client::{Client, Reply};
 pub use dns::NameServer;
 pub use origin::Origin;
 pub use proxy::Proxy;
+pub use user::User;
 
 /// How long anything may take before a test gives up on it. No test asserts a speed.
 pub const PATIENCE: Duration = Duration::from_secs(20);
@@ -88,4 +90,42 @@ pub fn assert_fields(found: &serde_json::Value, expected: serde_json::Value) {
 #[track_caller]
 pub fn assert_contains(text: &str, part: &str) {
     assert!(text.contains(part), "no `{part}` in:\n{text}");
+}
+
+/// The whole lines of one kind in an audit log.
+pub fn lines_of(log: &str, event: &str) -> Vec<serde_json::Value> {
+    let whole = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    let lines = whole.map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+    lines.filter(|line| line["event"] == event).collect()
+}
+
+/// Moves the test's thread, and all that it starts, to a network and mounts of its own. There
+/// it can use any address, since there is nothing else to reach.
+#[track_caller]
+pub fn isolate() -> bool {
+    use nix::sched::{CloneFlags, unshare};
+    let kinds = CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_FS;
+    let is_isolated = requires_program(&["ip", "-V"]) && requires("root", unshare(kinds).is_ok());
+    if is_isolated {
+        shell("mount --make-rprivate / && ip link set lo up");
+    }
+    is_isolated
+}
+
+/// Runs a script that must succeed.
+#[track_caller]
+pub fn shell(script: &str) -> String {
+    let output = Command::new("sh").args(["-ec", script]).output().unwrap();
+    assert!(output.status.success(), "{script}: {}", text_of(&output));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// A new terminal: the end that shows what is written, and the end that a program is given.
+pub fn terminal() -> (std::fs::File, std::fs::File) {
+    use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let screen = openpt(flags).unwrap();
+    unlockpt(&screen).unwrap();
+    let device = ioctl_tiocgptpeer(&screen, flags).unwrap();
+    (screen.into(), device.into())
 }

@@ -118,10 +118,7 @@ impl Proxy {
 
     /// The lines of one kind that have been written so far.
     pub fn written(&self, event: &str) -> Vec<Value> {
-        let log = self.log();
-        let whole = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-        let lines = whole.map(|line| serde_json::from_str::<Value>(line).unwrap());
-        lines.filter(|line| line["event"] == event).collect()
+        super::lines_of(&self.log(), event)
     }
 
     /// Waits for `count` lines of one kind, and asserts that there are no more.

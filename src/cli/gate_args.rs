@@ -1,0 +1,56 @@
+//! What `serve` and `run` have in common.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{Status, invalid, invalid_policy, parse_interval};
+use crate::observe::console;
+use crate::server::{Error, Settings};
+
+#[derive(clap::Args)]
+pub struct GateArgs {
+    /// A name server, as ADDRESS or ADDRESS:PORT; repeatable [default: the system's]
+    #[arg(long, value_name = "ADDR", env = "SANDGATE_RESOLVER")]
+    #[arg(value_delimiter = ',', value_parser = parse_resolver)]
+    resolver: Vec<SocketAddr>,
+
+    /// PEM roots to trust for origins, beside the system's
+    #[arg(long, value_name = "FILE", env = "SANDGATE_UPSTREAM_CA")]
+    upstream_ca: Option<PathBuf>,
+
+    /// How long a connection may carry nothing before it is closed
+    #[arg(long, value_name = "DURATION", env = "SANDGATE_IDLE_TIMEOUT", default_value = "10m")]
+    #[arg(value_parser = parse_interval)]
+    idle_timeout: Duration,
+
+    /// How often the policy in force is probed
+    #[arg(long, value_name = "DURATION", env = "SANDGATE_SELFTEST_INTERVAL", default_value = "5m")]
+    #[arg(value_parser = parse_interval)]
+    selftest_interval: Duration,
+}
+
+impl GateArgs {
+    pub fn settings(self, audit_log: Option<PathBuf>) -> Settings {
+        let Self { resolver: resolvers, upstream_ca, idle_timeout, selftest_interval } = self;
+        Settings { audit_log, resolvers, upstream_ca, idle_timeout, selftest_interval }
+    }
+}
+
+/// Prints why a proxy ended. The status is `otherwise` unless the user's input was at fault.
+pub fn report(error: &Error, otherwise: Status) -> Status {
+    match error {
+        Error::Policy(error) => invalid_policy(error),
+        Error::Setup(_) => invalid(error),
+        Error::Selftest(_) | Error::System(_) => {
+            console::error(error);
+            otherwise
+        }
+    }
+}
+
+fn parse_resolver(text: &str) -> Result<SocketAddr, &'static str> {
+    let text = text.trim();
+    let address = text.parse().or_else(|_| text.parse().map(|ip: IpAddr| (ip, 53).into()));
+    address.map_err(|_| "write an address, with or without a port, such as 192.0.2.53")
+}

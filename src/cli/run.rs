@@ -1,0 +1,124 @@
+//! `sandgate run`
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::gate_args::{GateArgs, report};
+use super::{Status, parse_interval};
+use crate::gate::Sandbox;
+use crate::observe::{append_to, console};
+use crate::policy::{Amendment, DEFAULT_PROFILE, Policy};
+use crate::sandbox::launch::{self, Job};
+use crate::server::{Confined, Error};
+use crate::source::{self, Listing, Watcher};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A policy file, or a folder of them [default: deny everything]
+    #[arg(long, value_name = "PATH")]
+    policy: Option<PathBuf>,
+
+    /// The profile that judges the command
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_PROFILE)]
+    profile: String,
+
+    /// One more allow rule: HOST[:PORT], or the long form in braces; repeatable
+    #[arg(long, value_name = "RULE")]
+    allow: Vec<String>,
+
+    /// Let unlisted hosts through, and record them
+    #[arg(long)]
+    observe: bool,
+
+    /// Reload the policy when it changes
+    #[arg(long, requires = "policy")]
+    watch: bool,
+
+    /// End the command and all that it started after this long, with status 124
+    #[arg(long, value_name = "DURATION", value_parser = parse_interval)]
+    timeout: Option<Duration>,
+
+    /// The file to append the audit log to [default: none]
+    #[arg(long, value_name = "FILE")]
+    audit_log: Option<PathBuf>,
+
+    #[command(flatten)]
+    gate: GateArgs,
+
+    /// The command, and its arguments
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: Args) -> u8 {
+    match prepare(args) {
+        Ok((job, proxy)) => launch::launch(&job, |link| {
+            let status = proxy
+                .serve(link)
+                .map_or_else(|error| report(&error, Status::NoSandbox), |()| Status::Success);
+            console::flush();
+            status as u8
+        }),
+        Err(error) => report(&error, Status::NoSandbox) as u8,
+    }
+}
+
+fn prepare(args: Args) -> Result<(Job, Confined), Error> {
+    let watched = args.policy.as_deref().filter(|_| args.watch).map(launch::watchable);
+    let mut watcher = watched.transpose().map_err(Error::Setup)?.as_deref().map(Watcher::new);
+    let written = match (&mut watcher, &args.policy) {
+        (Some(watcher), _) => watcher.first()?,
+        (None, Some(path)) => source::load(path)?,
+        (None, None) => Arc::new(Policy::empty()),
+    };
+    let profile = written.require_profile(&args.profile).map_err(Error::Setup)?.name.clone();
+    let amendment =
+        Amendment { profile: args.profile, allow: args.allow, is_observing: args.observe };
+    let policy = source::amend(written, &amendment)?;
+
+    let protected = protected(args.policy.as_deref(), args.audit_log.as_deref())?;
+    let mut command = args.command.into_iter();
+    let program = command.next().unwrap_or_default();
+    let job = Job { program, arguments: command.collect(), timeout: args.timeout, protected };
+    let sandbox = Sandbox { id: format!("run-{}", std::process::id()).into(), profile };
+    Ok((
+        job,
+        Confined {
+            settings: args.gate.settings(args.audit_log),
+            sandbox,
+            policy,
+            watcher,
+            amendment,
+        },
+    ))
+}
+
+/// The real paths of the policy and the log. A pipe or a terminal has nothing to protect.
+fn protected(policy: Option<&Path>, audit_log: Option<&Path>) -> Result<Vec<PathBuf>, Error> {
+    if let Some(path) = audit_log {
+        if path == Path::new("-") {
+            return Err(Error::Setup(
+                "standard output is the command's: give --audit-log a file".into(),
+            ));
+        }
+        if !path.exists() {
+            append_to(path).map_err(|error| Error::unwritable_log(path, &error))?;
+        }
+    }
+    let is_stored = |path: &PathBuf| path.is_file() || path.is_dir();
+    let given = policy.into_iter().chain(audit_log).filter_map(|path| path.canonicalize().ok());
+    let mut paths: Vec<_> = given.filter(is_stored).collect();
+    // A link in a policy folder may lead out of it.
+    let files = policy
+        .and_then(|path| Listing::of(path).ok())
+        .into_iter()
+        .flat_map(|listing| listing.files);
+    let outside: Vec<_> = files
+        .map(|file| file.path)
+        .filter(|file| !paths.iter().any(|path| file.starts_with(path)))
+        .collect();
+    paths.extend(outside.into_iter().filter(is_stored));
+    Ok(paths)
+}

@@ -1,0 +1,51 @@
+//! What `--allow` and `--observe` add to one profile.
+
+use std::sync::Arc;
+
+use super::compile::locate;
+use super::document::Document;
+use super::index::RuleSet;
+use super::{Findings, Mode, Policy, Source};
+
+#[derive(Clone, Default)]
+pub struct Amendment {
+    pub profile: String,
+    /// Each is a host, or a rule's long form as a YAML map in braces.
+    pub allow: Vec<String>,
+    pub is_observing: bool,
+}
+
+impl Amendment {
+    pub fn is_empty(&self) -> bool {
+        self.allow.is_empty() && !self.is_observing
+    }
+}
+
+impl Policy {
+    /// If the profile has left the policy, it stays gone.
+    pub fn amend(base: Arc<Self>, amendment: &Amendment, revision: &str) -> Result<Self, Findings> {
+        let flags =
+            amendment.allow.iter().map(|rule| match rule.trim().replace(['\n', '\r'], " ") {
+                map if map.starts_with('{') => format!("allow:\n- {map}"),
+                host => format!("allow:\n- '{}'", host.replace('\'', "''")),
+            });
+        let mut sources = base.sources.clone();
+        sources.extend(flags.map(|text| Source::new("--allow", &text)));
+        let Document { allow, errors, warnings, .. } =
+            Document::read_from(&sources, base.sources.len());
+        let warnings = [base.warnings.clone(), locate(errors, warnings, &sources)?].concat();
+
+        let mut profiles = base.profiles.clone();
+        if let Some(profile) =
+            profiles.iter_mut().find(|profile| *profile.name == amendment.profile)
+        {
+            profile.allow.push(Arc::new(RuleSet::new(allow)));
+            if amendment.is_observing {
+                profile.mode = Mode::Observe;
+            }
+        }
+        let (clients, expectations) = (base.clients.clone(), base.expectations.clone());
+        let (revision, unamended) = (revision.into(), Some(base));
+        Ok(Self { revision, sources, profiles, clients, expectations, warnings, unamended })
+    }
+}

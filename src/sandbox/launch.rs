@@ -1,0 +1,55 @@
+//! Runs one command in namespaces whose only way out is a proxy.
+//!
+//! ```text
+//! keeper ─┬─ proxy            outside the namespaces, in a session of its own
+//!         └─ init ── command  inside them all; init is process 1 there
+//! ```
+//!
+//! The keeper is the process that the user started. It stays in the shell's job, passes signals
+//! on, hands the proxy sockets from inside, and ends as the command did.
+
+mod channel;
+mod environment;
+mod init;
+mod keeper;
+mod link;
+mod mounts;
+mod privileges;
+mod protection;
+mod signals;
+mod sys;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use keeper::launch;
+pub use link::Link;
+pub use protection::watchable;
+
+/// The exit status when the sandbox could not be set up.
+pub const SETUP_FAILED: u8 = 125;
+
+pub struct Job {
+    pub program: OsString,
+    pub arguments: Vec<OsString>,
+    pub timeout: Option<Duration>,
+    /// Files and folders that the command must not alter.
+    pub protected: Vec<PathBuf>,
+}
+
+/// What the command needs to know of its proxy.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Access {
+    pub proxy_port: u16,
+    pub is_redirected: bool,
+}
+
+/// How the command ended.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Ending {
+    Status(u8),
+    Signal(i32),
+}

@@ -1,0 +1,37 @@
+//! A socket belongs for life to the network namespace that it was made in, whoever holds it.
+//! So all that the proxy needs of a sandbox's namespace is a way to get sockets from it.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, Socket, Type};
+
+pub trait Vantage: Send + Sync {
+    /// It may block.
+    fn socket(&self, kind: SocketKind) -> io::Result<Socket>;
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum SocketKind {
+    Tcp { is_v6: bool },
+    Udp { is_v6: bool },
+    Routing,
+    Netfilter,
+}
+
+/// The namespace of the calling thread.
+pub struct Here;
+
+impl Vantage for Here {
+    fn socket(&self, kind: SocketKind) -> io::Result<Socket> {
+        let ip = |is_v6| if is_v6 { Domain::IPV6 } else { Domain::IPV4 };
+        let netlink =
+            |family: i32| Socket::new(libc::AF_NETLINK.into(), Type::RAW, Some(family.into()));
+        match kind {
+            SocketKind::Tcp { is_v6 } => Socket::new(ip(is_v6), Type::STREAM, None),
+            SocketKind::Udp { is_v6 } => Socket::new(ip(is_v6), Type::DGRAM, None),
+            SocketKind::Routing => netlink(libc::NETLINK_ROUTE),
+            SocketKind::Netfilter => netlink(libc::NETLINK_NETFILTER),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The proxy of `sandgate run`: the same gate and self-test, for one sandbox.
+
+mod notices;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::net::unix::pipe;
+
+use super::{Error, Outpost, Proxy, Settings, Supervisor, raise_descriptor_limit};
+use crate::gate::Sandbox;
+use crate::observe::console;
+use crate::policy::{Amendment, Policy};
+use crate::sandbox::Wiring;
+use crate::sandbox::launch::{Access, Link};
+use crate::source::Watcher;
+use notices::Notices;
+
+/// After the command has ended, what it sent still goes out, until a pause or the limit.
+const UPLOAD_PAUSE: Duration = Duration::from_millis(300);
+const UPLOAD_LIMIT: Duration = Duration::from_secs(30);
+
+pub struct Confined {
+    pub settings: Settings,
+    pub sandbox: Sandbox,
+    pub policy: Arc<Policy>,
+    pub watcher: Option<Watcher>,
+    /// Applied to each policy that the watcher finds.
+    pub amendment: Amendment,
+}
+
+impl Confined {
+    /// Lets the command start once the self-test has passed, and serves it to its end.
+    pub fn serve(self, link: Link) -> Result<(), Error> {
+        console::detach();
+        raise_descriptor_limit();
+        let notices = Arc::new(Notices::default());
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+        let outcome = runtime.block_on(async {
+            let tap = notices.clone();
+            let mut proxy =
+                Proxy::new(&self.settings, Some(Arc::new(move |event| tap.take(event))))?;
+            let outcome = self.run(&mut proxy, Arc::new(link)).await;
+            proxy.stop().await;
+            outcome
+        });
+        runtime.shutdown_background();
+        notices.release();
+        outcome
+    }
+
+    async fn run(self, proxy: &mut Proxy, link: Arc<Link>) -> Result<(), Error> {
+        let lifeline = pipe::Receiver::from_owned_fd(link.lifeline.try_clone()?)?;
+        // If the keeper has gone, it has said why, and there is nothing to add.
+        let wiring = match Wiring::install(&*link, 0) {
+            Err(_) if link.is_broken() => return Ok(()),
+            wiring => wiring?,
+        };
+        if let Err(why) = &wiring.packet_log {
+            console::warn(format_args!(
+                "this kernel cannot redirect traffic ({why}). The command is confined, but only \
+                 clients that honour proxy variables will work, and direct attempts go unrecorded"
+            ));
+        }
+        let access =
+            Access { proxy_port: wiring.proxy_port()?, is_redirected: wiring.packet_log.is_ok() };
+        let mut outpost =
+            Outpost::new(proxy.host().clone(), Some(Arc::new(self.sandbox)), link.clone());
+        outpost.add_wiring(wiring)?;
+        proxy.keep(outpost);
+
+        let mut supervisor = Supervisor::new(proxy, self.settings.selftest_interval)?;
+        match supervisor.start(self.policy).await.and_then(|()| Ok(link.start(access)?)) {
+            Err(_) if link.is_broken() => return Ok(()),
+            started => started?,
+        }
+        let watch = self.watcher.map(|watcher| watcher.spawn(self.amendment)).transpose()?;
+        let (updates, _nudge) = watch.unzip();
+        proxy.spawn(supervisor.run(updates));
+
+        tokio::select! {
+            _ = lifeline.readable() => {}
+            error = proxy.broken() => return Err(error.into()),
+        }
+        let (gate, deadline) = (proxy.gate(), Instant::now() + UPLOAD_LIMIT);
+        let uploaded = || gate.metrics.bytes_up(&gate.policy());
+        loop {
+            let before = uploaded();
+            if proxy.drain(UPLOAD_PAUSE).await || uploaded() == before || Instant::now() > deadline
+            {
+                return Ok(());
+            }
+        }
+    }
+}

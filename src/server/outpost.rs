@@ -1,0 +1,142 @@
+//! A group of listeners in one network namespace: this machine's, or a sandbox's.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use futures_util::future::{BoxFuture, join_all};
+use socket2::Socket;
+use tokio::net::TcpStream;
+
+use super::listener::{Listener, addresses_of};
+use super::proxy::Host;
+use super::selftest::{Door, Reach};
+use crate::gate::{Caller, Entrance, Sandbox};
+use crate::ingress::dns::NameServer;
+use crate::ingress::{self, Mailbox};
+use crate::model::Via;
+use crate::sandbox::{Vantage, Wiring};
+use crate::session::Context;
+
+pub struct Outpost {
+    host: Host,
+    /// Whoever comes in here is this sandbox.
+    sandbox: Option<Arc<Sandbox>>,
+    vantage: Arc<dyn Vantage>,
+    names: Arc<NameServer>,
+    doors: Vec<Door>,
+    loops: Vec<BoxFuture<'static, ()>>,
+}
+
+impl Outpost {
+    pub fn new(host: Host, sandbox: Option<Arc<Sandbox>>, vantage: Arc<dyn Vantage>) -> Self {
+        let names = Arc::new(NameServer::new(host.context.gate.clone()));
+        Self { host, sandbox, vantage, names, doors: Vec::new(), loops: Vec::new() }
+    }
+
+    /// Adds all the listeners of a sandbox's namespace.
+    pub fn add_wiring(&mut self, wiring: Wiring) -> io::Result<()> {
+        let reach = if wiring.packet_log.is_ok() { Reach::ByRedirection } else { Reach::Directly };
+        self.add_proxy(Listener::over(wiring.proxy)?);
+        self.add_dns(wiring.dns_udp, Listener::over(wiring.dns_tcp)?, reach)?;
+        if let Ok(packet_log) = wiring.packet_log {
+            self.add_transparent(Listener::over(wiring.transparent)?, reach);
+            self.add_packet_log(packet_log)?;
+        }
+        Ok(())
+    }
+
+    pub fn add_proxy(&mut self, listener: Listener) {
+        let addresses = (listener.address, listener.local_address);
+        let entrance = self.add_doors(&[Via::Connect, Via::Http], addresses, Reach::Directly);
+        self.accept(listener, entrance, |context, _, client, caller| async move {
+            ingress::http::serve(&context, client, caller).await;
+        });
+    }
+
+    pub fn add_transparent(&mut self, listener: Listener, reach: Reach) {
+        let entrance =
+            self.add_doors(&[Via::Transparent], (listener.address, listener.local_address), reach);
+        self.accept(listener, entrance, |context, names, client, caller| async move {
+            ingress::transparent::serve(&context, &names.stand_ins, client, caller).await;
+        });
+    }
+
+    pub fn add_dns(
+        &mut self,
+        datagrams: Socket,
+        streams: Listener,
+        reach: Reach,
+    ) -> io::Result<()> {
+        let entrance = self.add_doors(&[Via::Dns], addresses_of(&datagrams)?, reach);
+        let (names, mailbox) = (self.names.clone(), self.mailbox(datagrams)?);
+        self.loops.push(Box::pin(async move { names.serve_datagrams(&entrance, mailbox).await }));
+        self.accept(
+            streams,
+            Entrance::new(self.sandbox.clone()),
+            |_, names, client, caller| async move {
+                names.serve_stream(client, caller).await;
+            },
+        );
+        Ok(())
+    }
+
+    /// The doors to probe, and the work of serving them, which ends with the drain.
+    pub fn open(self) -> (Vec<Door>, impl Future<Output = ()> + use<>) {
+        let Self { doors, loops, host, .. } = self;
+        (doors, host.connections.track_future(async { drop(join_all(loops).await) }))
+    }
+
+    fn add_packet_log(&mut self, socket: Socket) -> io::Result<()> {
+        let (gate, names) = (self.host.context.gate.clone(), self.names.clone());
+        let (entrance, mailbox) = (Entrance::new(self.sandbox.clone()), self.mailbox(socket)?);
+        self.loops.push(Box::pin(async move {
+            ingress::datagram::record(&gate, &entrance, &names.stand_ins, mailbox).await;
+        }));
+        Ok(())
+    }
+
+    fn mailbox(&self, socket: Socket) -> io::Result<Mailbox> {
+        Mailbox::new(socket, self.host.context.gate.bulletin())
+    }
+
+    fn add_doors(
+        &mut self,
+        ways: &[Via],
+        (bound, reached_at): (SocketAddr, SocketAddr),
+        reach: Reach,
+    ) -> Entrance {
+        let entrance = Entrance::new(self.sandbox.clone());
+        let name = self
+            .sandbox
+            .as_ref()
+            .map_or(bound.to_string(), |sandbox| format!("sandbox {}", sandbox.id));
+        self.doors.extend(ways.iter().map(|&via| Door {
+            via,
+            name: name.clone(),
+            entrance: entrance.clone(),
+            vantage: self.vantage.clone(),
+            reached_at,
+            reach,
+        }));
+        entrance
+    }
+
+    fn accept<Session>(
+        &mut self,
+        listener: Listener,
+        entrance: Entrance,
+        serve: fn(Arc<Context>, Arc<NameServer>, TcpStream, Arc<Caller>) -> Session,
+    ) where
+        Session: Future<Output = ()> + Send + 'static,
+    {
+        let (Host { context, connections }, names) = (self.host.clone(), self.names.clone());
+        self.loops.push(Box::pin(listener.accept_all(
+            context.gate.bulletin(),
+            move |client, peer| {
+                let caller = context.gate.welcome(&entrance, peer);
+                connections.spawn(serve(context.clone(), names.clone(), client, caller));
+            },
+        )));
+    }
+}

@@ -1,0 +1,120 @@
+//! `run` behaves like the command itself.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::Stdio;
+
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+
+use crate::support::*;
+
+#[test]
+fn streams_ids_folder_and_status_are_the_commands() {
+    let Some(user) = User::new() else { return };
+    let script = "cat; id -u; id -g; pwd; grep -E '^Sig(Blk|Ign)' /proc/self/status; ulimit -n; echo err >&2; exit 7";
+    let through = |wrapper| {
+        user.shell(&format!("echo in | {wrapper} bash -c \"$SCRIPT\""))
+            .env("SCRIPT", script)
+            .output()
+            .unwrap()
+    };
+    assert_eq!(through("sandgate run --"), through(""));
+    assert_eq!(user.run(&[], "kill -TERM $$").status.signal(), Some(libc::SIGTERM));
+    assert_eq!(
+        user.stdout(&[], "echo $https_proxy $HTTPS_PROXY $http_proxy $HTTP_PROXY")
+            .matches("http://127.0.0.1:")
+            .count(),
+        4
+    );
+}
+
+#[test]
+fn what_cannot_run_has_its_own_status() {
+    let Some(user) = User::new() else { return };
+    user.write("data", "");
+    for (words, status, message) in [
+        ("-- ./missing", 127, "cannot run ./missing"),
+        ("-- ./data", 126, "Permission denied"),
+        ("--allow '*.com' -- true", 2, "anyone can register"),
+        ("--profile ci -- true", 2, "no profile `ci`"),
+        ("--policy data -- true", 2, "the file is empty"),
+        ("--audit-log - -- true", 2, "standard output is the command's"),
+    ] {
+        let output = user.shell(&format!("sandgate run {words}")).output().unwrap();
+        assert_eq!(output.status.code(), Some(status), "{words}");
+        assert_contains(&text_of(&output), message);
+    }
+}
+
+#[test]
+fn a_signal_reaches_the_command_once_whether_sent_to_the_process_or_its_group() {
+    let Some(user) = User::new().filter(|user| user.has("python3 --version")) else { return };
+    let script = "exec python3 -uc 'import signal as s
+wanted = {s.SIGINT, s.SIGTERM}
+s.pthread_sigmask(s.SIG_BLOCK, wanted)
+print(0)
+while (got := s.sigwait(wanted)) == s.SIGINT: print(int(got))
+print(int(got))'";
+    let mut child =
+        user.confined(&[], script).process_group(0).stdout(Stdio::piped()).spawn().unwrap();
+    let (id, mut lines) =
+        (Pid::from_child(&child), BufReader::new(child.stdout.take().unwrap()).lines());
+    let mut next = || lines.next().unwrap().unwrap();
+    assert_eq!(next(), "0");
+    for send in [kill_process_group, kill_process].repeat(3) {
+        send(id, Signal::INT).unwrap();
+        assert_eq!(next(), "2");
+        // The command has had a group's signal before the keeper has, and two would merge there.
+        std::thread::sleep(std::time::Duration::from_millis(200));
+    }
+    kill_process(id, Signal::TERM).unwrap();
+    assert_eq!(next(), "15");
+    assert!(child.wait().unwrap().success());
+}
+
+/// A stubborn daemon holds standard output, so the output ends only when it is gone.
+const DAEMON: &str = "(trap '' TERM; setsid sleep 600 &)";
+
+#[test]
+fn nothing_is_left_running_after_an_exit_a_time_out_or_a_kill() {
+    let Some(user) = User::new() else { return };
+    assert!(user.run(&[], DAEMON).status.success());
+
+    let output = user.run(
+        &["--timeout", "1s"],
+        &format!("trap 'echo asked; exit' TERM; {DAEMON}; sleep 600 & wait"),
+    );
+    assert_eq!((output.status.code(), &*output.stdout), (Some(124), &b"asked\n"[..]));
+
+    let mut child = user
+        .confined(&[], &format!("{DAEMON}; echo; sleep 600"))
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    child.kill().unwrap();
+    assert_eq!(child.wait_with_output().unwrap().status.signal(), Some(libc::SIGKILL));
+}
+
+#[test]
+fn the_terminal_is_the_commands_and_denials_wait_while_it_is_raw() {
+    let Some(user) = User::new() else { return };
+    let (mut screen, device) = terminal();
+    let script = "getent ahostsv4 one.test; read -rt 20 _; stty raw < /dev/tty; getent ahostsv4 two.test; sleep 0.3; stty -raw; echo drawn; sleep 20";
+    let mut command = user.command("setsid");
+    command.args(["--ctty", "sandgate", "run", "--", "bash", "-c", script]);
+    let copy = || device.try_clone().unwrap();
+    let mut child = command.stdin(copy()).stdout(copy()).stderr(copy()).spawn().unwrap();
+    // With no end left open but the command's, its exit ends our reading.
+    drop((command, device));
+    let mut lines = BufReader::new(screen.try_clone().unwrap())
+        .lines()
+        .map(Result::unwrap)
+        .filter(|line| !line.is_empty());
+    assert_contains(&lines.next().unwrap(), "denied one.test");
+    screen.write_all(b"\n").unwrap();
+    assert_eq!(lines.next().unwrap(), "drawn");
+    screen.write_all(b"\x03").unwrap();
+    assert_contains(&lines.next().unwrap(), "denied two.test");
+    assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGINT));
+}
