@@ -2,7 +2,7 @@
 
 use rustls::server::Acceptor;
 
-use crate::model::Content;
+use crate::model::{Content, Name};
 
 const MAX_HELLO_LEN: usize = 64 * 1024;
 
@@ -61,6 +61,23 @@ impl Opening {
     pub fn into_bytes(self) -> Vec<u8> {
         self.bytes
     }
+}
+
+/// The least ClientHello that a server would read (RFC 8446 §4.1.2), for a probe to send. One
+/// from rustls would make keys, and seeding their generator takes longer than a whole self-test.
+pub fn naming(name: Option<&Name>) -> Vec<u8> {
+    const SERVER_NAME: [u8; 2] = [0, 0];
+    const SIGNATURE_ALGORITHMS: [u8; 8] = [0, 13, 0, 4, 0, 2, 4, 3];
+    const SESSION_SUITE_AND_COMPRESSION: [u8; 7] = [0, 0, 2, 0x13, 1, 1, 0];
+    let sized =
+        |kind: &[u8], body: &[u8]| [kind, &(body.len() as u16).to_be_bytes(), body].concat();
+
+    let mut extensions = SIGNATURE_ALGORITHMS.to_vec();
+    if let Some(name) = name {
+        extensions.extend(sized(&SERVER_NAME, &sized(&[], &sized(&[0], name.as_str().as_bytes()))));
+    }
+    let fixed = [&[3, 3][..], &[0; 32], &SESSION_SUITE_AND_COMPRESSION].concat();
+    sized(&[0x16, 3, 1], &sized(&[1, 0], &sized(&fixed, &extensions)))
 }
 
 #[cfg(test)]

@@ -1,13 +1,9 @@
 //! What a probe says in each protocol, and what it makes of the reply.
 
 use std::io;
-use std::net::Ipv4Addr;
-use std::sync::{Arc, LazyLock};
 
 use hickory_proto::op::{Message, Query, ResponseCode};
 use hickory_proto::rr::{self, RecordType};
-use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, ClientConnection, RootCertStore};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpStream, UdpSocket};
 
@@ -17,8 +13,7 @@ use crate::gate::Probe;
 use crate::ingress::stand_ins::PROBE_ADDRESS;
 use crate::model::{Content, Host, Target, Via};
 use crate::policy::Outcome;
-use crate::wire::hello::ACCESS_DENIED;
-use crate::wire::tls::client_config;
+use crate::wire::hello::{self, ACCESS_DENIED};
 
 const MAX_REPLY_LEN: u64 = 8192;
 
@@ -40,10 +35,10 @@ pub async fn over_tcp(
             if reply.starts_with(b"HTTP/1.1 200 ") {
                 evidence.has_opened_tunnel = true;
                 reply.clear();
-                stream.write_all(&opening(&trial.content)?).await?;
+                stream.write_all(&opening(&trial.content)).await?;
             }
         }
-        Via::Transparent | Via::Dns => stream.write_all(&opening(&trial.content)?).await?,
+        Via::Transparent | Via::Dns => stream.write_all(&opening(&trial.content)).await?,
     }
     let ending = stream.take(MAX_REPLY_LEN).read_to_end(&mut reply).await;
 
@@ -72,26 +67,15 @@ pub async fn over_udp(socket: UdpSocket, trial: &Trial, evidence: &mut Evidence)
     Ok(())
 }
 
-fn opening(content: &Content) -> io::Result<Vec<u8>> {
+fn opening(content: &Content) -> Vec<u8> {
     match content {
-        Content::Http(Some(host)) => Ok(request("/", host)),
-        Content::Tls(Some(host)) => {
-            client_hello(host.to_string().try_into().map_err(io::Error::other)?)
-        }
-        // To an address, rustls sends no name.
-        _ => client_hello(Ipv4Addr::LOCALHOST.into()),
+        Content::Http(Some(host)) => request("/", host),
+        Content::Tls(Some(Host::Name(name))) => hello::naming(Some(name)),
+        _ => hello::naming(None),
     }
 }
 
 fn request(url: &str, host: &Host) -> Vec<u8> {
     let host = Target { host: host.clone(), port: 80 }.authority(80);
     format!("GET {url} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n").into()
-}
-
-fn client_hello(name: ServerName<'static>) -> io::Result<Vec<u8>> {
-    static CONFIG: LazyLock<Arc<ClientConfig>> =
-        LazyLock::new(|| client_config(RootCertStore::empty()));
-    let mut hello = Vec::new();
-    ClientConnection::new(CONFIG.clone(), name).map_err(io::Error::other)?.write_tls(&mut hello)?;
-    Ok(hello)
 }
