@@ -1,16 +1,18 @@
 //! The command line, one file for each command.
 
+mod admin_client;
 mod check;
 mod explain;
 mod gate_args;
 mod run;
+mod sandbox;
 mod serve;
+mod token;
 mod verify;
 
 use std::fmt::Display;
 use std::io::Write;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::{Parser, Subcommand, ValueEnum};
 
@@ -38,6 +40,10 @@ enum Command {
     Check(check::Args),
     /// Say what the proxy would decide, and why, without sending anything
     Explain(explain::Args),
+    /// Register, remove and list the sandboxes of a running proxy
+    Sandbox(sandbox::Args),
+    /// Print a signed proxy credential
+    Token(token::Args),
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
@@ -64,6 +70,8 @@ pub fn main() -> ExitCode {
         Command::Verify(args) => verify::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Explain(args) => explain::run(&args),
+        Command::Sandbox(args) => sandbox::run(&args),
+        Command::Token(args) => token::run(args),
     };
     console::flush();
     ExitCode::from(status as u8)
@@ -87,16 +95,4 @@ fn invalid_policy(error: &LoadError) -> Status {
         }
     }
     Status::Invalid
-}
-
-fn parse_duration(text: &str) -> Result<Duration, String> {
-    const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
-    match humantime::parse_duration(text) {
-        Ok(duration) if duration <= YEAR => Ok(duration),
-        _ => Err("write a number and a unit, up to a year, such as 500ms, 30s, 5m or 1h".into()),
-    }
-}
-
-fn parse_interval(text: &str) -> Result<Duration, String> {
-    Some(parse_duration(text)?).filter(|d| !d.is_zero()).ok_or("it must be more than zero".into())
 }

@@ -1,6 +1,8 @@
 //! The only place that says yes: an `Attempt` goes in, and a `Permit` or a `Refusal` comes out.
 
 mod case;
+mod chain;
+mod desk;
 mod flow;
 mod identity;
 mod inquiry;
@@ -11,7 +13,12 @@ mod probe;
 mod record;
 mod refusal;
 mod resolver;
+mod roster;
+mod sandbox;
+pub mod stand_ins;
 mod standing;
+mod token;
+mod usage;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -20,18 +27,22 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 pub use case::{Attempt, RequestLine};
+pub use chain::{Hop, UpstreamProxy};
 pub use flow::Flow;
-pub use identity::{Caller, Entrance, Sandbox};
+pub use identity::{Caller, Entrance};
 pub use lease::Lease;
 pub use permit::{Permit, Route};
 pub use probe::{Probe, Script};
 pub use refusal::{Cause, Refusal};
 pub use resolver::Resolver;
+pub use sandbox::Sandbox;
 pub use standing::{Bulletin, Life, Phase};
+pub use token::{Token, TokenKey};
 
 use crate::observe::{Audit, Metrics};
 use own::OwnAddresses;
 use probe::ProbeTable;
+use roster::Roster;
 use standing::Standing;
 
 pub struct Gate {
@@ -42,14 +53,32 @@ pub struct Gate {
     resolver: Resolver,
     own: OwnAddresses,
     probes: ProbeTable,
+    roster: Roster,
+    upstream_proxy: Option<UpstreamProxy>,
 }
 
 impl Gate {
     /// A gate at which clients wait until a policy is installed.
-    pub fn new(audit: Audit, metrics: Metrics, resolver: Resolver, idle_timeout: Duration) -> Self {
+    pub fn new(
+        audit: Audit,
+        metrics: Metrics,
+        resolver: Resolver,
+        idle_timeout: Duration,
+        upstream_proxy: Option<UpstreamProxy>,
+    ) -> Self {
         let standing = watch::Sender::new(Arc::new(Standing::starting()));
-        let (own, probes) = Default::default();
-        Self { audit, metrics, standing, resolver, own, probes, idle_timeout }
+        let (own, probes, roster) = Default::default();
+        Self {
+            audit,
+            metrics,
+            standing,
+            resolver,
+            own,
+            probes,
+            roster,
+            idle_timeout,
+            upstream_proxy,
+        }
     }
 
     /// Closes one of the proxy's own listeners to every client, whatever the policy says.

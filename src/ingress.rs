@@ -4,7 +4,7 @@ pub mod datagram;
 pub mod dns;
 pub mod http;
 mod mailbox;
-pub mod stand_ins;
+mod socks5;
 pub mod transparent;
 
 pub use mailbox::Mailbox;

@@ -2,6 +2,7 @@
 
 pub mod address;
 mod content;
+mod duration;
 mod flaw;
 mod host;
 mod outcome;
@@ -9,9 +10,10 @@ mod target;
 
 pub use address::Address;
 pub use content::{Content, Protocol};
+pub use duration::{parse_duration, parse_interval};
 pub use flaw::Flaw;
 pub use host::{Host, HostError, Name};
-pub use outcome::{CloseReason, Decision, Failure, Reason, Via};
+pub use outcome::{CloseReason, Decision, Failure, Limit, Reason, Via};
 pub use target::{Target, TargetError, parse_port, split_port};
 
 /// Serialises types as the text that they display.

@@ -10,6 +10,7 @@ mod terminal;
 
 pub use audit::{Audit, Tap, append_to};
 pub use event::{
-    Event, EventId, PolicyChange, PolicyResult, Selftest, Stage, Subject, TestResult, Time,
+    Event, EventId, PolicyChange, PolicyResult, SandboxChange, SandboxResult, Selftest, Stage,
+    Subject, TestResult, Time,
 };
 pub use metrics::{Metrics, ProfileMeters};

@@ -8,6 +8,7 @@ mod document;
 mod expectation;
 mod finding;
 mod index;
+mod limits;
 mod pattern;
 mod prefix;
 pub mod reference;
@@ -19,11 +20,13 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-pub use advice::Advice;
+pub use advice::{Advice, about_caller};
 pub use amendment::Amendment;
 pub use decide::{Facts, Outcome, Verdict};
+pub use document::is_profile_name;
 pub use expectation::Expectation;
 pub use finding::{Finding, Findings, Severity, Source};
+pub use limits::{Limits, Quota};
 pub use pattern::{Pattern, parse_destination};
 pub use rule::Rule;
 pub use suffix::has_registry;
@@ -65,6 +68,7 @@ pub struct Profile {
     pub id: ProfileId,
     pub name: Arc<str>,
     pub mode: Mode,
+    pub limits: Limits,
     // Shared, so that a thousand profiles can extend one long list.
     allow: Vec<Arc<RuleSet>>,
     deny: Vec<Arc<RuleSet>>,
@@ -101,8 +105,8 @@ impl Policy {
     }
 
     /// The profile whose `clients` has the longest prefix that holds the address.
-    pub fn profile_of(&self, client: IpAddr) -> &Profile {
-        self.profile(self.clients.covering(client).next().copied().unwrap_or_default())
+    pub fn profile_of(&self, client: IpAddr) -> Option<ProfileId> {
+        self.clients.covering(client).next().copied()
     }
 
     /// Every rule, once, however many profiles share it.

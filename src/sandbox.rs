@@ -3,12 +3,14 @@
 mod firewall;
 mod host_sockets;
 pub mod launch;
+mod namespace;
 mod netlink;
 mod routes;
 mod vantage;
 pub mod verify;
 mod wiring;
 
+pub use namespace::Namespace;
 pub use vantage::{Here, SocketKind, Vantage};
 pub use wiring::Wiring;
 

@@ -1,9 +1,11 @@
 //! What happens on a connection once it is admitted: a tunnel, or forwarded requests.
 
 mod conversation;
+mod desk;
 mod download;
 mod exchange;
 mod forwarder;
+mod passage;
 mod refuse;
 mod relay;
 mod tunnel;
@@ -13,8 +15,9 @@ use std::sync::Arc;
 
 pub use conversation::{Exchange, Heard};
 pub use forwarder::{Forwarder, Parting};
+pub use passage::Passage;
 pub use refuse::{refuse, refuse_unasked};
-pub use tunnel::Tunnel;
+pub use relay::linger;
 
 use crate::gate::Gate;
 use crate::upstream::Tls;

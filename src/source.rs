@@ -1,17 +1,24 @@
 //! Where policies come from.
 
+mod feed;
 mod files;
 mod lease;
+mod secret;
+mod state;
 mod watch;
 mod writers;
 
 use std::path::Path;
 use std::sync::Arc;
 
+pub use feed::{Nudge, Update, Updates};
 pub use files::Listing;
-pub use watch::{Nudge, Watcher};
+pub use secret::read_secret;
+pub use state::{StateDir, replace_file};
+pub use watch::Watcher;
 
 use crate::policy::{Amendment, Findings, Policy, Source};
+
 /// A policy as it was found, or why it cannot be used.
 pub type Loaded = Result<Arc<Policy>, LoadError>;
 

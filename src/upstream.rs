@@ -1,5 +1,6 @@
 //! The only place that dials. It takes a permit, and never an address.
 
+mod chain;
 mod dial;
 mod metered;
 mod origin;
@@ -7,6 +8,7 @@ mod pool;
 mod tls;
 mod upload;
 
+pub use chain::readdress;
 pub use dial::dial;
 pub use metered::Metered;
 pub use origin::{Origin, Stream};

@@ -6,4 +6,5 @@ pub mod hello;
 pub mod netlink;
 pub mod packet_log;
 pub mod request;
+pub mod socks;
 pub mod tls;

@@ -4,7 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{Status, invalid, invalid_policy, parse_interval};
+use super::{Status, invalid, invalid_policy};
+use crate::model::parse_interval;
 use crate::observe::console;
 use crate::server::{Error, Settings};
 
@@ -19,6 +20,11 @@ pub struct GateArgs {
     #[arg(long, value_name = "FILE", env = "SANDGATE_UPSTREAM_CA")]
     upstream_ca: Option<PathBuf>,
 
+    /// Go out through this proxy: http://[USER:PASSWORD@]HOST:PORT
+    // Parsed later, since clap would quote a wrong one, password and all.
+    #[arg(long, value_name = "URL", env = "SANDGATE_UPSTREAM_PROXY", hide_env_values = true)]
+    upstream_proxy: Option<String>,
+
     /// How long a connection may carry nothing before it is closed
     #[arg(long, value_name = "DURATION", env = "SANDGATE_IDLE_TIMEOUT", default_value = "10m")]
     #[arg(value_parser = parse_interval)]
@@ -31,9 +37,19 @@ pub struct GateArgs {
 }
 
 impl GateArgs {
-    pub fn settings(self, audit_log: Option<PathBuf>) -> Settings {
-        let Self { resolver: resolvers, upstream_ca, idle_timeout, selftest_interval } = self;
-        Settings { audit_log, resolvers, upstream_ca, idle_timeout, selftest_interval }
+    pub fn settings(self, audit_log: Option<PathBuf>) -> Result<Settings, Error> {
+        let upstream_proxy =
+            self.upstream_proxy.filter(|url| !url.is_empty()).map(|url| url.parse());
+        Ok(Settings {
+            audit_log,
+            resolvers: self.resolver,
+            upstream_ca: self.upstream_ca,
+            upstream_proxy: upstream_proxy
+                .transpose()
+                .map_err(|fix| Error::Setup(format!("--upstream-proxy is not valid: {fix}")))?,
+            idle_timeout: self.idle_timeout,
+            selftest_interval: self.selftest_interval,
+        })
     }
 }
 

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Status;
 use super::gate_args::{GateArgs, report};
-use super::{Status, parse_interval};
 use crate::gate::Sandbox;
+use crate::model::parse_interval;
 use crate::observe::{append_to, console};
 use crate::policy::{Amendment, DEFAULT_PROFILE, Policy};
 use crate::sandbox::launch::{self, Job};
@@ -82,11 +83,11 @@ fn prepare(args: Args) -> Result<(Job, Confined), Error> {
     let mut command = args.command.into_iter();
     let program = command.next().unwrap_or_default();
     let job = Job { program, arguments: command.collect(), timeout: args.timeout, protected };
-    let sandbox = Sandbox { id: format!("run-{}", std::process::id()).into(), profile };
+    let sandbox = Sandbox::new(format!("run-{}", std::process::id()).into(), Some(profile));
     Ok((
         job,
         Confined {
-            settings: args.gate.settings(args.audit_log),
+            settings: args.gate.settings(args.audit_log)?,
             sandbox,
             policy,
             watcher,

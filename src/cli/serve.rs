@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::Status;
 use super::gate_args::{GateArgs, report};
-use super::{Status, parse_duration};
+use crate::model::parse_duration;
 use crate::server::{self, Config};
 
 #[derive(clap::Args)]
@@ -14,15 +15,35 @@ pub struct Args {
     #[arg(long, value_name = "PATH", env = "SANDGATE_POLICY")]
     policy: Option<PathBuf>,
 
-    /// Where sandboxes reach the proxy; repeatable
+    /// A folder in which to keep the registered sandboxes
+    #[arg(long, value_name = "DIR", env = "SANDGATE_STATE_DIR")]
+    state_dir: Option<PathBuf>,
+
+    /// Where sandboxes reach the proxy, by HTTP or SOCKS5; repeatable
     #[arg(long, value_name = "ADDR", env = "SANDGATE_LISTEN", default_value = "127.0.0.1:3128")]
     #[arg(value_delimiter = ',', value_parser = parse_listener)]
     listen: Vec<SocketAddr>,
 
-    /// Where to serve metrics, health and status
+    /// Where a firewall redirects the sandboxes' TCP to
+    #[arg(long, value_name = "ADDR", env = "SANDGATE_TRANSPARENT", value_parser = parse_listener)]
+    transparent: Option<SocketAddr>,
+
+    /// Where a firewall redirects the sandboxes' DNS to
+    #[arg(long, value_name = "ADDR", env = "SANDGATE_DNS", value_parser = parse_listener)]
+    dns: Option<SocketAddr>,
+
+    /// Where to serve metrics, health and the admin API
     #[arg(long, value_name = "ADDR", env = "SANDGATE_ADMIN", default_value = "127.0.0.1:9128")]
     #[arg(value_parser = parse_listener)]
     admin: SocketAddr,
+
+    /// The admin API's bearer token; without it, routes that list or change anything are off
+    #[arg(long, value_name = "FILE", env = "SANDGATE_ADMIN_TOKEN_FILE")]
+    admin_token_file: Option<PathBuf>,
+
+    /// Accept tokens signed with this key, and ask unknown clients for one; repeatable
+    #[arg(long, value_name = "FILE", env = "SANDGATE_TOKEN_KEY_FILE", value_delimiter = ',')]
+    token_key_file: Vec<PathBuf>,
 
     /// The file to append the audit log to, reopened on SIGHUP; `-` is standard output
     #[arg(long, value_name = "FILE", env = "SANDGATE_AUDIT_LOG", default_value = "-")]
@@ -38,17 +59,25 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Status {
-    let Args { policy, listen, admin, audit_log, gate, drain } = args;
-    match server::serve(Config {
-        settings: gate.settings(Some(audit_log)),
-        policy,
-        listen,
-        admin,
-        drain,
-    }) {
+    match configure(args).and_then(server::serve) {
         Ok(()) => Status::Success,
         Err(error) => report(&error, Status::Finding),
     }
+}
+
+fn configure(args: Args) -> Result<Config, server::Error> {
+    Ok(Config {
+        settings: args.gate.settings(Some(args.audit_log))?,
+        policy: args.policy,
+        state_dir: args.state_dir,
+        listen: args.listen,
+        transparent: args.transparent,
+        dns: args.dns,
+        admin: args.admin,
+        admin_token_file: args.admin_token_file,
+        token_key_files: args.token_key_file,
+        drain: args.drain,
+    })
 }
 
 fn parse_listener(text: &str) -> Result<SocketAddr, &'static str> {

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::identity::Footing;
-use super::standing::{Bulletin, Phase};
-use super::{Caller, Gate, Probe};
-use crate::model::{Address, Content, Reason, Target, Via};
+use super::standing::Bulletin;
+use super::usage::Slot;
+use super::{Caller, Flow, Gate, Probe};
+use crate::model::{Address, Content, Target, Via};
 use crate::observe::{EventId, ProfileMeters};
 use crate::policy::{Facts, Verdict};
 
@@ -21,6 +22,8 @@ pub struct Attempt {
     /// Not yet known for a tunnel.
     pub content: Option<Content>,
     pub request: Option<RequestLine>,
+    /// The tunnel that the attempt is made inside, to which its bytes are counted.
+    pub(super) tunnel: Option<Arc<Flow>>,
 }
 
 /// As much of an HTTP request as may be logged.
@@ -38,12 +41,17 @@ pub(super) struct Case {
     pub address: Option<Address>,
     /// The line that recorded the attempt as let through.
     pub admission: Option<EventId>,
+    pub slot: Option<Slot>,
 }
 
 impl Attempt {
     /// An attempt of which only the destination is known.
     pub fn new(caller: Arc<Caller>, via: Via, target: Target) -> Self {
-        Self { caller, via, target, content: None, request: None }
+        Self { caller, via, target, content: None, request: None, tunnel: None }
+    }
+
+    pub fn of_request(self, content: Content, request: RequestLine) -> Self {
+        Self { content: Some(content), request: Some(request), ..self }
     }
 }
 
@@ -60,14 +68,15 @@ impl RequestLine {
 impl Case {
     pub async fn open(gate: &Arc<Gate>, attempt: Attempt) -> Self {
         // Subscribed before the first verdict, so that no change can slip in between.
-        let mut bulletin = gate.bulletin();
+        let mut bulletin = gate.bulletin_for(Some(&attempt.caller.sandbox));
         let footing = Footing::once_started(&attempt.caller, &mut bulletin).await;
-        Self { gate: gate.clone(), attempt, bulletin, footing, address: None, admission: None }
+        let (address, admission, slot) = Default::default();
+        Self { gate: gate.clone(), attempt, bulletin, footing, address, admission, slot }
     }
 
     /// Moves on to the policy that is in force now.
     pub fn refresh(&mut self) {
-        if self.bulletin.0.has_changed().unwrap_or(false) {
+        if self.bulletin.standing.has_changed().unwrap_or(false) {
             self.footing = Footing::of(&self.attempt.caller, &mut self.bulletin);
         }
     }
@@ -79,15 +88,12 @@ impl Case {
     pub fn verdict_on(&self, address: Option<Address>, content: Option<&Content>) -> Verdict<'_> {
         #[cfg(test)]
         if crate::sabotage::skips_check(self.attempt.via, content) {
-            return Verdict::Observe(Reason::NotListed);
+            return Verdict::Observe(crate::model::Reason::NotListed);
         }
-        if self.footing.standing.phase == Phase::Halted && self.probe().is_none() {
-            return Verdict::Deny(Reason::SelftestFailed, None);
-        }
-        let facts = Facts { target: &self.attempt.target, address, content };
-        match self.footing.profile() {
-            Some(profile) => profile.decide(facts, self.now()),
-            None => Verdict::Deny(Reason::UnknownProfile, None),
+        let (facts, now) = (Facts { target: &self.attempt.target, address, content }, self.now());
+        match self.footing.profile(&self.attempt.caller, now) {
+            Ok(profile) => profile.decide(facts, now),
+            Err(reason) => Verdict::Deny(reason, None),
         }
     }
 

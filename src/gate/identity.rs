@@ -3,18 +3,13 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Instant, SystemTime};
 
 use super::standing::{Bulletin, Standing};
-use super::{Gate, Probe};
-use crate::model::Target;
+use super::{Gate, Phase, Probe, Sandbox, TokenKey};
+use crate::model::Reason;
 use crate::observe::ProfileMeters;
-use crate::policy::{Profile, ProfileId};
-
-/// A sandbox that has a name and a profile of its own.
-pub struct Sandbox {
-    pub id: Arc<str>,
-    pub profile: Arc<str>,
-}
+use crate::policy::{Limits, Profile, ProfileId};
 
 /// One listener, as the gate knows it.
 #[derive(Clone)]
@@ -28,10 +23,15 @@ pub struct Entrance {
 /// Who is asking. Only the gate makes one.
 pub struct Caller {
     pub(super) address: SocketAddr,
-    /// The sandbox's id, or else its address.
-    pub(super) name: Arc<str>,
-    sandbox: Option<Arc<Sandbox>>,
+    pub(super) sandbox: Arc<Sandbox>,
+    credential: Credential,
     pub(super) probe: Option<Arc<Probe>>,
+}
+
+enum Credential {
+    None,
+    Invalid,
+    Signed { key: TokenKey, expires: SystemTime },
 }
 
 /// The policy and the profile that a caller is judged by at one moment.
@@ -39,6 +39,8 @@ pub(super) struct Footing {
     pub standing: Arc<Standing>,
     /// The name, if the policy has no such profile.
     profile: Result<ProfileId, Arc<str>>,
+    /// What is wrong with the caller's credential, but for its age.
+    credential_fault: Option<Reason>,
 }
 
 impl Entrance {
@@ -52,21 +54,48 @@ impl Gate {
     /// Says who is at the other end of a connection, or has sent a datagram.
     pub fn welcome(&self, entrance: &Entrance, peer: SocketAddr) -> Arc<Caller> {
         let address = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        let (probe, sandbox) = (self.probes.claim(entrance, address), entrance.sandbox.clone());
-        let name =
-            sandbox.as_ref().map_or_else(|| address.ip().to_string().into(), |own| own.id.clone());
-        Arc::new(Caller { address, name, sandbox, probe })
+        let probe = self.probes.claim(entrance, address);
+        let sandbox = match (&probe, &entrance.sandbox) {
+            (Some(probe), _) => Sandbox::new("probe".into(), Some(probe.script.profile.clone())),
+            (None, Some(own)) => own.clone(),
+            (None, None) => self.roster.at(address.ip(), Instant::now()),
+        };
+        Arc::new(Caller { address, sandbox, credential: Credential::None, probe })
+    }
+
+    /// Says who is asking, given what they sent as a password. A namespace or a registered
+    /// address outranks it.
+    pub fn authenticate(&self, caller: &Arc<Caller>, password: Option<&[u8]>) -> Arc<Caller> {
+        let password = password.filter(|_| caller.sandbox.profile.is_none());
+        let offer = password.and_then(|sent| Some((sent, self.token_keys()?)));
+        let Some((password, keys)) = offer else { return caller.clone() };
+        let now = SystemTime::now();
+        let (sandbox, credential) =
+            match keys.iter().find_map(|key| Some((key.verify(password, now)?, key.clone()))) {
+                Some((token, key)) => (
+                    self.roster.bearing(token.sandbox, token.profile, Instant::now()),
+                    Credential::Signed { key, expires: token.expires },
+                ),
+                None => (caller.sandbox.clone(), Credential::Invalid),
+            };
+        Arc::new(Caller { address: caller.address, sandbox, credential, probe: None })
     }
 }
 
 impl Caller {
-    pub fn name(&self) -> &Arc<str> {
-        &self.name
+    pub fn sandbox(&self) -> &Arc<Sandbox> {
+        &self.sandbox
     }
 
-    /// What a probe of the self-test is asking for.
-    pub fn probe_target(&self) -> Option<&Target> {
-        Some(&self.probe.as_ref()?.script.target)
+    pub fn is_probe(&self) -> bool {
+        self.probe.is_some()
+    }
+
+    pub(super) fn expires(&self) -> Option<SystemTime> {
+        match self.credential {
+            Credential::Signed { expires, .. } => Some(expires),
+            Credential::None | Credential::Invalid => None,
+        }
     }
 }
 
@@ -74,27 +103,48 @@ impl Footing {
     pub fn of(caller: &Caller, bulletin: &mut Bulletin) -> Self {
         let on_trial = caller.probe.as_ref().and_then(|probe| probe.standing.clone());
         let standing = on_trial.unwrap_or(bulletin.latest());
-        let named = match (&caller.probe, &caller.sandbox) {
-            (Some(probe), _) => Some(&probe.script.profile),
-            (None, sandbox) => sandbox.as_ref().map(|sandbox| &sandbox.profile),
+        let (policy, keys) = (&standing.policy, standing.token_keys.as_deref());
+        let claimed = match &caller.sandbox.profile {
+            Some(name) => {
+                Some(policy.profile_named(name).map(|p| p.id).ok_or_else(|| name.clone()))
+            }
+            None => policy.profile_of(caller.address.ip()).map(Ok),
         };
-        let profile = match named {
-            Some(name) => standing.policy.profile_named(name).ok_or_else(|| name.clone()),
-            None => Ok(standing.policy.profile_of(caller.address.ip())),
+        let credential_fault = match (&caller.credential, keys) {
+            (Credential::None, Some(_)) if claimed.is_none() => Some(Reason::CredentialRequired),
+            (Credential::None, _) => None,
+            (Credential::Signed { key, .. }, Some(keys)) if keys.contains(key) => None,
+            _ => Some(Reason::CredentialInvalid),
         };
-        Self { profile: profile.map(|profile| profile.id), standing }
+        Self { profile: claimed.unwrap_or(Ok(ProfileId::default())), credential_fault, standing }
     }
 
     /// Waits for the first policy, unless the caller is a probe that is testing it.
     pub async fn once_started(caller: &Caller, bulletin: &mut Bulletin) -> Self {
-        if caller.probe.is_none() {
+        if !caller.is_probe() {
             bulletin.until_started().await;
         }
         Self::of(caller, bulletin)
     }
 
-    pub fn profile(&self) -> Option<&Profile> {
-        self.profile.is_ok().then(|| self.counted_as())
+    /// The profile that judges the caller, or why it is refused wherever it asks to go.
+    pub fn profile(&self, caller: &Caller, now: SystemTime) -> Result<&Profile, Reason> {
+        if self.standing.phase == Phase::Halted && !caller.is_probe() {
+            Err(Reason::SelftestFailed)
+        } else if caller.sandbox.has_ended() {
+            Err(Reason::SandboxEnded)
+        } else if let Some(fault) = self.credential_fault(caller, now) {
+            Err(fault)
+        } else if self.profile.is_err() {
+            Err(Reason::UnknownProfile)
+        } else {
+            Ok(self.counted_as())
+        }
+    }
+
+    pub fn credential_fault(&self, caller: &Caller, now: SystemTime) -> Option<Reason> {
+        let has_expired = caller.expires().is_some_and(|end| end <= now);
+        self.credential_fault.or(has_expired.then_some(Reason::CredentialInvalid))
     }
 
     pub fn profile_name(&self) -> &Arc<str> {
@@ -108,6 +158,11 @@ impl Footing {
 
     /// None for a probe, which is no traffic.
     pub fn meters(&self, caller: &Caller) -> Option<&Arc<ProfileMeters>> {
-        self.standing.meters.get(self.counted_as().id.index()).filter(|_| caller.probe.is_none())
+        self.standing.meters.get(self.counted_as().id.index()).filter(|_| !caller.is_probe())
+    }
+
+    /// None for a probe, likewise.
+    pub fn limits(&self, caller: &Caller) -> Limits {
+        if caller.is_probe() { Limits::default() } else { self.counted_as().limits }
     }
 }

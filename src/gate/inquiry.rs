@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::case::Case;
+use super::desk::DESK_HOST;
 use super::{Attempt, Caller, Gate};
 use crate::model::{Host, Name, Target, Via};
 use crate::policy::{Facts, Outcome, Verdict, has_registry};
@@ -18,11 +19,13 @@ impl Gate {
         name: &Name,
         is_repeat: bool,
     ) -> bool {
+        if name.as_str() == DESK_HOST && !caller.is_probe() {
+            return true;
+        }
         let target = Target { host: Host::Name(name.clone()), port: 0 };
         let mut case = Case::open(self, Attempt::new(caller, Via::Dns, target)).await;
-        if let Some(profile) = case.footing.profile() {
-            case.attempt.target.port = profile.best_port(&case.attempt.target.host, case.now());
-        }
+        let profile = case.footing.counted_as();
+        case.attempt.target.port = profile.best_port(&case.attempt.target.host, case.now());
         let verdict = case.verdict();
         match (verdict, case.probe()) {
             (_, Some(_)) => case.confirm().is_ok(),
@@ -38,7 +41,10 @@ impl Gate {
 impl Case {
     /// Whether this is only a resolver trying a search domain on its way to a name that passes.
     fn is_search_step(&self, name: &Name) -> bool {
-        let (name, Some(profile)) = (name.as_str(), self.footing.profile()) else { return false };
+        let Ok(profile) = self.footing.profile(&self.attempt.caller, self.now()) else {
+            return false;
+        };
+        let name = name.as_str();
         let mut domains =
             self.gate.resolver.search_domains.iter().map(String::as_str).chain([CLUSTER_DOMAIN]);
         let Some(front) =
@@ -50,6 +56,7 @@ impl Case {
             let Ok(host) = front[..dot].parse() else { return false };
             let target = Target { port: profile.best_port(&host, self.now()), host };
             match profile.decide(Facts::of(&target), self.now()).outcome() {
+                _ if &front[..dot] == DESK_HOST => true,
                 Outcome::Allow => true,
                 // Here everything passes, so the name must at least look complete.
                 Outcome::Observe(_) => front[..dot].contains('.') && has_registry(&front[..dot]),

@@ -1,11 +1,15 @@
 //! A permit in use, which lasts only as long as the policy agrees.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use super::case::Case;
-use super::{Attempt, Flow, Life, Refusal, RequestLine, Route};
-use crate::model::{CloseReason, Content, Failure, Flaw, Target};
+use super::{Attempt, Caller, Flow, Hop, Life, Refusal, RequestLine, Route, UpstreamProxy};
+use crate::model::{CloseReason, Content, Failure, Flaw, Limit, Reason, Target};
 
 /// Expiry goes by the wall clock, which can jump, so a long wait for it is cut into pieces.
 const MAX_EXPIRY_WAIT: Duration = Duration::from_secs(30);
@@ -14,7 +18,6 @@ pub struct Lease {
     pub(super) case: Case,
     pub(super) route: Route,
     pub(super) flow: Arc<Flow>,
-    pub(super) is_inside_tunnel: bool,
 }
 
 impl Lease {
@@ -22,8 +25,16 @@ impl Lease {
         &self.case.attempt.target
     }
 
+    pub fn caller(&self) -> &Caller {
+        &self.case.attempt.caller
+    }
+
     pub fn route(&self) -> Route {
         self.route
+    }
+
+    pub fn upstream_proxy(&self) -> Option<&UpstreamProxy> {
+        self.case.gate.upstream_proxy.as_ref()
     }
 
     pub fn flow(&self) -> &Arc<Flow> {
@@ -36,13 +47,20 @@ impl Lease {
 
     /// Whether the connection could carry this. Nothing is recorded.
     pub fn would_pass(&self, content: &Content) -> bool {
-        self.case.verdict_on(self.case.address, Some(content)).passes()
+        self.can_carry(content) && self.case.verdict_on(self.case.address, Some(content)).passes()
+    }
+
+    /// Raw bytes must never reach an upstream proxy that awaits requests, even if a reload has
+    /// since allowed them to the origin.
+    fn can_carry(&self, content: &Content) -> bool {
+        self.route.hop != Hop::ProxyRequests || matches!(content, Content::Http(_))
     }
 
     /// Judges what the connection has turned out to carry. Nothing may be sent before this.
     pub fn screen(&mut self, content: Content) -> Result<(), Box<Refusal>> {
+        let can_carry = self.can_carry(&content);
         self.case.attempt.content = Some(content);
-        self.confirm()
+        if can_carry { self.confirm() } else { Err(self.case.deny(Reason::ProtocolMismatch, None)) }
     }
 
     /// Judges the attempt on what is known, and records it as let through.
@@ -58,13 +76,12 @@ impl Lease {
     pub fn carry_requests(&mut self) -> impl Fn(Content, RequestLine) -> Attempt + use<> {
         let Attempt { caller, via, target, content, .. } = &mut self.case.attempt;
         *content = Some(Content::Http(Some(target.host.clone())));
-        let (caller, via, target) = (caller.clone(), *via, target.clone());
+        // The tunnel and its first request are one to the rate limit.
+        caller.sandbox.usage.requests.lock().take_back_one();
+        let (caller, via, target, flow) = (caller.clone(), *via, target.clone(), self.flow.clone());
         move |content, request| Attempt {
-            caller: caller.clone(),
-            via,
-            target: target.clone(),
-            content: Some(content),
-            request: Some(request),
+            tunnel: Some(flow.clone()),
+            ..Attempt::new(caller.clone(), via, target.clone()).of_request(content, request)
         }
     }
 
@@ -73,18 +90,28 @@ impl Lease {
         &mut self,
         work: impl Future<Output = T>,
     ) -> Result<T, CloseReason> {
-        tokio::select! {
+        let flow = self.flow.clone();
+        let (mut ended, mut work) = (pin!(self.ended()), pin!(work));
+        poll_fn(|cx| {
             // In this order, so that a busy connection cannot outrun its revocation.
-            biased;
-            reason = self.ended() => Err(reason),
-            done = work => Ok(done),
-        }
+            if let Poll::Ready(reason) = ended.as_mut().poll(cx) {
+                return Poll::Ready(Err(reason));
+            }
+            let progress = work.as_mut().poll(cx).map(Ok);
+            if flow.is_overrun.load(Relaxed) {
+                Poll::Ready(Err(CloseReason::Denied))
+            } else {
+                progress
+            }
+        })
+        .await
     }
 
     /// The connection is judged again at each change and each expiry.
     async fn ended(&mut self) -> CloseReason {
         loop {
             self.case.refresh();
+            self.flow.follow(&self.case);
             let verdict = self.case.verdict();
             let mut wait = self.case.gate.idle_timeout.saturating_sub(self.flow.idle_for());
             if self.case.footing.standing.life == Life::Stopping {
@@ -94,18 +121,29 @@ impl Lease {
             } else if wait.is_zero() {
                 return CloseReason::Idle;
             }
-            if let Some(expiry) = verdict.rule().and_then(|rule| rule.expires) {
+            let expiries =
+                [verdict.rule().and_then(|rule| rule.expires), self.case.attempt.caller.expires()];
+            if let Some(expiry) = expiries.into_iter().flatten().min() {
                 let left = expiry.duration_since(self.case.now()).unwrap_or_default();
                 wait = wait.min(left).min(MAX_EXPIRY_WAIT);
             }
             if tokio::time::timeout(wait, self.case.bulletin.changed()).await.is_ok() {
-                self.case.bulletin.0.mark_changed();
+                self.case.bulletin.standing.mark_changed();
             }
         }
     }
 
     pub fn fail(&mut self, failure: Failure) -> Box<Refusal> {
-        self.case.fail(failure)
+        self.deny_overrun().unwrap_or_else(|| self.case.fail(failure))
+    }
+
+    /// Records, once, that the upload limit has stopped the connection.
+    fn deny_overrun(&self) -> Option<Box<Refusal>> {
+        self.flow.is_overrun.swap(false, Relaxed).then(|| {
+            let usage = &self.case.attempt.caller.sandbox.usage;
+            let excess = usage.upload.lock().excess(Limit::Upload, Instant::now());
+            self.case.deny_excess(excess)
+        })
     }
 
     pub fn deny_flaw(&self, flaw: Flaw) -> Box<Refusal> {
@@ -121,7 +159,8 @@ impl Lease {
 
     /// Records the end, unless a tunnel around this attempt is going to.
     pub fn close(self, reason: CloseReason) {
-        if !self.is_inside_tunnel {
+        self.deny_overrun();
+        if self.case.attempt.tunnel.is_none() {
             self.case.record_close(reason, &self.flow);
         }
     }

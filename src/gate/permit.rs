@@ -2,10 +2,11 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::case::Case;
-use super::{Attempt, Flow, Gate, Lease, Refusal};
+use super::usage::{Excess, Slot};
+use super::{Attempt, Flow, Gate, Hop, Lease, Refusal, UpstreamProxy};
 use crate::model::{Address, Failure, Host, Reason, Target};
 use crate::policy::Verdict;
 
@@ -13,15 +14,15 @@ use crate::policy::Verdict;
 pub struct Permit {
     case: Case,
     routes: Vec<Route>,
-    /// The tunnel that the attempt was made inside.
-    tunnel: Option<Arc<Flow>>,
 }
 
 /// An address that has passed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
-    address: Address,
-    socket: SocketAddr,
+    /// The target's, which an upstream proxy may be alone in knowing.
+    pub(super) address: Option<Address>,
+    pub(super) socket: SocketAddr,
+    pub(super) hop: Hop,
 }
 
 impl Gate {
@@ -31,45 +32,63 @@ impl Gate {
         if let Verdict::Deny(reason, rule) = case.verdict() {
             return Err(case.deny(reason, rule));
         }
-        let ips = match (&case.attempt.target.host, case.probe()) {
-            (Host::Ip(ip), _) => Arc::from([*ip]),
-            (Host::Name(_), Some(probe)) => Arc::from([probe.script.resolves_to]),
-            (Host::Name(name), None) => match self.resolver.resolve(name).await {
-                Ok(ips) => ips,
-                Err(failure) => return Err(case.fail(failure)),
-            },
+        case.slot = case.make_room().map_err(|excess| case.deny_excess(excess))?;
+        let routes = match self.upstream_proxy.as_ref().filter(|_| case.probe().is_none()) {
+            Some(proxy) => Box::pin(case.routes_through(proxy)).await?,
+            None => case.direct_routes().await?,
         };
-        case.refresh();
-        let routes: Vec<_> = ips.iter().map(|&ip| case.route(ip)).collect();
-        let passing = routes.iter().copied().filter(|&route| case.verdict_for(route).passes());
-        let passing: Vec<_> = passing.collect();
-        if !passing.is_empty() {
-            return Ok(Permit { case, routes: passing, tunnel: None });
-        }
-        let worst = routes.into_iter().min_by_key(|&route| case.verdict_for(route).reason());
-        case.address = worst.map(|route| route.address);
-        Err(match worst.map(|route| case.verdict_for(route)) {
-            Some(Verdict::Deny(reason, rule)) => case.deny(reason, rule),
-            _ => case.fail(Failure::DnsError),
-        })
+        Ok(Permit { case, routes })
     }
 }
 
 impl Case {
-    fn route(&self, ip: IpAddr) -> Route {
-        let address = Address::new(ip);
-        match self.probe() {
-            // Whatever a probe asks for, and whatever the verdict, it can reach only the canary.
-            Some(probe) => Route { address, socket: probe.script.canary },
-            None => Route {
-                address: address.owned_if(self.gate.own.holds(address)),
-                socket: SocketAddr::new(address.ip(), self.attempt.target.port),
-            },
-        }
+    /// A request inside a tunnel uses the tunnel's slot.
+    fn make_room(&self) -> Result<Option<Slot>, Excess> {
+        let Attempt { caller, tunnel, .. } = &self.attempt;
+        let limits = self.footing.limits(caller);
+        let slot = tunnel.is_none().then(|| Slot::take(&caller.sandbox, &limits)).transpose()?;
+        caller.sandbox.usage.book_request(&limits, Instant::now())?;
+        Ok(slot)
     }
 
-    fn verdict_for(&self, route: Route) -> Verdict<'_> {
-        let verdict = self.verdict_on(Some(route.address), self.attempt.content.as_ref());
+    async fn direct_routes(&mut self) -> Result<Vec<Route>, Box<Refusal>> {
+        let ips = match (&self.attempt.target.host, self.probe()) {
+            (Host::Ip(ip), _) => Arc::from([*ip]),
+            (Host::Name(_), Some(probe)) => Arc::from([probe.script.resolves_to]),
+            (Host::Name(name), None) => match self.gate.resolver.resolve(name).await {
+                Ok(ips) => ips,
+                Err(failure) => return Err(self.fail(failure)),
+            },
+        };
+        self.refresh();
+        let routes = || ips.iter().map(|&ip| self.route(ip));
+        let passing: Vec<_> = routes().filter(|&route| self.verdict_for(route).passes()).collect();
+        if !passing.is_empty() {
+            return Ok(passing);
+        }
+        let worst = routes().min_by_key(|&route| self.verdict_for(route).reason());
+        self.address = worst.and_then(|route| route.address);
+        Err(match worst.map(|route| self.verdict_for(route)) {
+            Some(Verdict::Deny(reason, rule)) => self.deny(reason, rule),
+            _ => self.fail(Failure::DnsError),
+        })
+    }
+
+    pub(super) fn route(&self, ip: IpAddr) -> Route {
+        let address = Address::new(ip);
+        let (address, socket) = match self.probe() {
+            // Whatever a probe asks for, and whatever the verdict, it can reach only the canary.
+            Some(probe) => (address, probe.script.canary),
+            None => (
+                address.owned_if(self.gate.own.holds(address)),
+                SocketAddr::new(address.ip(), self.attempt.target.port),
+            ),
+        };
+        Route { address: Some(address), socket, hop: Hop::Origin }
+    }
+
+    pub(super) fn verdict_for(&self, route: Route) -> Verdict<'_> {
+        let verdict = self.verdict_on(route.address, self.attempt.content.as_ref());
         let is_inward = || self.probe().is_none() && self.gate.own.is_listener(route.socket);
         if verdict.passes() && is_inward() {
             Verdict::Deny(Reason::PrivateAddress, None)
@@ -83,6 +102,10 @@ impl Route {
     pub fn socket(self) -> SocketAddr {
         self.socket
     }
+
+    pub fn hop(self) -> Hop {
+        self.hop
+    }
 }
 
 impl Permit {
@@ -90,19 +113,18 @@ impl Permit {
         &self.case.attempt.target
     }
 
+    pub fn upstream_proxy(&self) -> Option<&UpstreamProxy> {
+        self.case.gate.upstream_proxy.as_ref()
+    }
+
     /// Never empty.
     pub fn routes(&self) -> &[Route] {
         &self.routes
     }
 
-    /// Counts the attempt's bytes to a tunnel that it was made inside.
-    pub fn inside(self, tunnel: Option<Arc<Flow>>) -> Self {
-        Self { tunnel, ..self }
-    }
-
     /// Records that no route led anywhere.
     pub fn fail(mut self, failure: Failure) -> Box<Refusal> {
-        self.case.address = self.routes.first().map(|route| route.address);
+        self.case.address = self.routes.first().and_then(|route| route.address);
         self.case.fail(failure)
     }
 
@@ -111,7 +133,8 @@ impl Permit {
         if self.case.probe().is_none() {
             self.case.gate.metrics.connect_duration.observe(took.as_secs_f64());
         }
-        let flow = self.tunnel.clone().unwrap_or_else(|| Arc::new(Flow::new(&self.case)));
+        let tunnel = self.case.attempt.tunnel.clone();
+        let flow = tunnel.unwrap_or_else(|| Arc::new(Flow::new(&self.case)));
         self.resume(route, flow)
     }
 
@@ -122,8 +145,9 @@ impl Permit {
 
     /// Takes up the permit on a connection that it `covers`.
     pub fn resume(mut self, route: Route, flow: Arc<Flow>) -> Lease {
-        self.case.address = Some(route.address);
+        self.case.address = route.address;
         flow.touch();
-        Lease { case: self.case, route, flow, is_inside_tunnel: self.tunnel.is_some() }
+        flow.follow(&self.case);
+        Lease { case: self.case, route, flow }
     }
 }

@@ -1,20 +1,58 @@
 //! Turns each verdict into its log line, its count and its refusal, all in one place.
 
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use super::case::Case;
 use super::identity::{Caller, Footing};
 use super::refusal::{self, Cause, Refusal};
+use super::sandbox::Denial;
+use super::usage::Excess;
 use super::{Attempt, Flow, Gate};
-use crate::model::{Address, CloseReason, Content, Decision, Failure, Flaw, Reason, Via};
-use crate::observe::{Event, EventId, Subject};
-use crate::policy::{Advice, Outcome, Rule, Verdict};
+use crate::model::{
+    Address, CloseReason, Content, Decision, Failure, Flaw, Host, Limit, Reason, Via,
+};
+use crate::observe::{Event, EventId, Subject, Time};
+use crate::policy::{Advice, Outcome, Rule, Verdict, about_caller};
+
+/// All that is said of a denial, in the log and to the client.
+struct Grounds<'a> {
+    reason: Reason,
+    summary: String,
+    remedy: Option<String>,
+    rule: Option<&'a Rule>,
+    server_name: Option<&'a Host>,
+    flaw: Option<Flaw>,
+    limit: Option<Limit>,
+    retry_after: Option<Duration>,
+}
+
+impl Grounds<'_> {
+    fn new(reason: Reason, summary: String) -> Self {
+        let (remedy, rule, server_name, flaw, limit, retry_after) = Default::default();
+        Self { reason, summary, remedy, rule, server_name, flaw, limit, retry_after }
+    }
+
+    fn of_flaw(flaw: Flaw) -> Self {
+        Self { flaw: Some(flaw), ..Self::new(Reason::BadRequest, flaw.to_string()) }
+    }
+}
 
 impl Gate {
     /// Denies a request that cannot even be judged.
     pub async fn malformed(&self, caller: &Caller, via: Via, flaw: Flaw) -> Box<Refusal> {
         let footing = Footing::once_started(caller, &mut self.bulletin()).await;
-        self.deny_flaw(caller, &footing, subject(caller, &footing, via), flaw)
+        self.deny(caller, &footing, subject(caller, &footing, via), Grounds::of_flaw(flaw))
+    }
+
+    /// Denies a caller whose credential is missing or wrong, before it has said where to.
+    pub async fn recognise(&self, caller: &Caller, via: Via) -> Result<(), Box<Refusal>> {
+        let footing = Footing::once_started(caller, &mut self.bulletin()).await;
+        let Some(reason) = footing.credential_fault(caller, SystemTime::now()) else {
+            return Ok(());
+        };
+        let grounds = Grounds::new(reason, about_caller(reason, footing.profile_name()));
+        Err(self.deny(caller, &footing, subject(caller, &footing, via), grounds))
     }
 
     /// Records a datagram that the sandbox's firewall has dropped. No rule lets one out.
@@ -24,26 +62,39 @@ impl Gate {
         case.deny(verdict.reason().unwrap_or(Reason::ProtocolMismatch), verdict.rule());
     }
 
-    fn deny_flaw(
+    fn deny(
         &self,
         caller: &Caller,
         footing: &Footing,
         subject: Subject<'_>,
-        flaw: Flaw,
+        grounds: Grounds<'_>,
     ) -> Box<Refusal> {
-        let reason = Reason::BadRequest;
+        let Grounds { reason, summary, remedy, rule, server_name, flaw, limit, retry_after } =
+            grounds;
+        if let Some(probe) = &caller.probe {
+            probe.witness(Outcome::Deny(reason));
+        }
         if let Some(meters) = footing.meters(caller) {
             meters.count_denial(subject.via, reason);
+            // git is challenged before each clone, and its host is not what was wrong.
+            if let Some(host) = subject.host.filter(|_| reason != Reason::CredentialRequired) {
+                self.metrics.count_denied_host(&footing.counted_as().name, host);
+            }
         }
-        let event =
-            Event::Deny { subject, reason, rule: None, server_name: None, detail: Some(flaw) };
-        let id = self.log(caller, event);
-        Box::new(Refusal {
+        let id = self
+            .log(caller, Event::Deny { subject, reason, rule, server_name, detail: flaw, limit });
+        caller.sandbox.remember(Denial {
+            time: Time(SystemTime::now()),
             id,
-            cause: Cause::Malformed(flaw),
-            summary: flaw.to_string(),
-            remedy: None,
-        })
+            via: subject.via,
+            host: subject.host.cloned(),
+            port: subject.port,
+            reason,
+            message: summary.clone(),
+            remedy: remedy.clone(),
+        });
+        let cause = flaw.map_or(Cause::Denied(reason), Cause::Malformed);
+        Box::new(Refusal { id, cause, summary, remedy, retry_after })
     }
 
     fn log(&self, caller: &Caller, event: Event<'_>) -> EventId {
@@ -76,30 +127,32 @@ impl Case {
 
     pub fn deny(&self, reason: Reason, rule: Option<&Rule>) -> Box<Refusal> {
         let (target, profile) = (&self.attempt.target, self.footing.profile_name());
-        if let Some(probe) = self.probe() {
-            probe.witness(Outcome::Deny(reason));
-        }
-        if let Some(meters) = self.meters() {
-            meters.count_denial(self.attempt.via, reason);
-            self.gate.metrics.count_denied_host(&self.footing.counted_as().name, &target.host);
-        }
         let server_name = match &self.attempt.content {
             Some(Content::Tls(name)) if reason == Reason::SniMismatch => name.as_ref(),
             _ => None,
         };
-        let event =
-            Event::Deny { subject: self.subject(), reason, rule, server_name, detail: None };
         let advice = Advice { reason, target, profile, rule };
-        Box::new(Refusal {
-            id: self.log(event),
-            cause: Cause::Denied(reason),
-            summary: advice.summary(),
-            remedy: advice.remedy(),
-        })
+        let grounds = Grounds::new(reason, advice.summary());
+        self.deny_on(Grounds { remedy: advice.remedy(), rule, server_name, ..grounds })
     }
 
     pub fn deny_flaw(&self, flaw: Flaw) -> Box<Refusal> {
-        self.gate.deny_flaw(&self.attempt.caller, &self.footing, self.subject(), flaw)
+        self.deny_on(Grounds::of_flaw(flaw))
+    }
+
+    pub fn deny_excess(&self, Excess { limit, retry_after }: Excess) -> Box<Refusal> {
+        let profile = self.footing.counted_as();
+        let summary = format!(
+            "the sandbox has reached the limit `{limit}: {}` of profile {}",
+            profile.limits.spell(limit).unwrap_or_default(),
+            profile.name,
+        );
+        let grounds = Grounds::new(Reason::LimitExceeded, summary);
+        self.deny_on(Grounds { limit: Some(limit), retry_after, ..grounds })
+    }
+
+    fn deny_on(&self, grounds: Grounds<'_>) -> Box<Refusal> {
+        self.gate.deny(&self.attempt.caller, &self.footing, self.subject(), grounds)
     }
 
     pub fn fail(&mut self, failure: Failure) -> Box<Refusal> {
@@ -115,6 +168,7 @@ impl Case {
             cause: Cause::Failed(failure),
             summary: refusal::describe(failure, &self.attempt.target),
             remedy: None,
+            retry_after: None,
         })
     }
 
@@ -159,7 +213,7 @@ fn subject<'a>(caller: &'a Caller, footing: &'a Footing, via: Via) -> Subject<'a
     Subject {
         via,
         client: caller.address,
-        sandbox: &caller.name,
+        sandbox: &caller.sandbox.id,
         profile: footing.profile_name(),
         host: None,
         port: None,

@@ -1,5 +1,7 @@
 //! The gate's no, and the other ways in which an attempt can come to nothing.
 
+use std::time::Duration;
+
 use crate::model::{CloseReason, Failure, Flaw, Reason, Target};
 use crate::observe::EventId;
 
@@ -12,6 +14,7 @@ pub struct Refusal {
     /// One line of plain ASCII.
     pub summary: String,
     pub remedy: Option<String>,
+    pub retry_after: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +47,8 @@ pub(super) fn describe(failure: Failure, target: &Target) -> String {
         Failure::TlsProtocol => "the TLS handshake with it failed",
         Failure::HttpProtocol => "its reply is not valid HTTP",
         Failure::ResponseTimeout => "it did not reply in time",
+        Failure::UpstreamProxy => "the upstream proxy is out of reach, or does not accept us",
+        Failure::UpstreamRefusal => "the upstream proxy refused it, or could not reach it",
         Failure::Internal => "the proxy is out of resources",
     };
     format!("{target} is allowed, but {what}")

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::Gate;
+use super::{Gate, Sandbox, TokenKey};
 use crate::observe::ProfileMeters;
 use crate::policy::Policy;
 
@@ -13,6 +13,8 @@ pub(super) struct Standing {
     pub policy: Arc<Policy>,
     /// In the order of the policy's profiles.
     pub meters: Vec<Arc<ProfileMeters>>,
+    /// None if signed credentials are off.
+    pub token_keys: Option<Arc<[TokenKey]>>,
     pub phase: Phase,
     pub life: Life,
 }
@@ -35,8 +37,11 @@ pub enum Life {
     Stopping,
 }
 
-/// Tells of each change to what is in force.
-pub struct Bulletin(pub(super) watch::Receiver<Arc<Standing>>);
+/// Tells of each change to what is in force, and of the end of one sandbox.
+pub struct Bulletin {
+    pub(super) standing: watch::Receiver<Arc<Standing>>,
+    sandbox: Option<Arc<Sandbox>>,
+}
 
 impl Standing {
     pub fn starting() -> Self {
@@ -45,7 +50,8 @@ impl Standing {
 
     /// A policy that only probes are judged by.
     pub fn on_trial(policy: Arc<Policy>) -> Self {
-        Self { policy, meters: Vec::new(), phase: Phase::Enforcing, life: Life::Running }
+        let (meters, token_keys) = Default::default();
+        Self { policy, meters, token_keys, phase: Phase::Enforcing, life: Life::Running }
     }
 }
 
@@ -59,6 +65,15 @@ impl Gate {
                 standing.phase = Phase::Enforcing;
             }
         });
+    }
+
+    /// Connections whose token was signed by a key that has gone are cut.
+    pub fn set_token_keys(&self, keys: Arc<[TokenKey]>) {
+        self.change(|standing| standing.token_keys = Some(keys));
+    }
+
+    pub(super) fn token_keys(&self) -> Option<Arc<[TokenKey]>> {
+        self.standing.borrow().token_keys.clone()
     }
 
     pub fn set_halted(&self, is_halted: bool) {
@@ -85,7 +100,11 @@ impl Gate {
     }
 
     pub fn bulletin(&self) -> Bulletin {
-        Bulletin(self.standing.subscribe())
+        self.bulletin_for(None)
+    }
+
+    pub fn bulletin_for(&self, sandbox: Option<&Arc<Sandbox>>) -> Bulletin {
+        Bulletin { standing: self.standing.subscribe(), sandbox: sandbox.cloned() }
     }
 
     fn change(&self, edit: impl FnOnce(&mut Standing)) {
@@ -95,13 +114,23 @@ impl Gate {
 
 impl Bulletin {
     pub async fn changed(&mut self) {
-        if self.0.changed().await.is_err() {
-            std::future::pending().await
+        let change = async {
+            if self.standing.changed().await.is_err() {
+                std::future::pending().await
+            }
+        };
+        match &self.sandbox {
+            Some(sandbox) => drop(sandbox.ended.run_until_cancelled(change).await),
+            None => change.await,
         }
     }
 
+    /// For a sandbox that has ended, the proxy is as good as stopping.
     pub fn life(&self) -> Life {
-        self.0.borrow().life
+        match &self.sandbox {
+            Some(sandbox) if sandbox.has_ended() => Life::Stopping,
+            _ => self.standing.borrow().life,
+        }
     }
 
     pub async fn until_draining(&mut self) {
@@ -112,12 +141,10 @@ impl Bulletin {
 
     /// What is in force now. `changed` then waits for whatever follows it.
     pub(super) fn latest(&mut self) -> Arc<Standing> {
-        self.0.borrow_and_update().clone()
+        self.standing.borrow_and_update().clone()
     }
 
     pub(super) async fn until_started(&mut self) {
-        while self.0.borrow_and_update().phase == Phase::Starting {
-            self.changed().await;
-        }
+        let _ = self.standing.wait_for(|standing| standing.phase != Phase::Starting).await;
     }
 }

@@ -3,19 +3,18 @@
 use std::sync::Arc;
 
 use super::Mailbox;
-use super::stand_ins::StandIns;
 use crate::gate::{Attempt, Entrance, Gate};
 use crate::model::Via;
 use crate::wire::packet_log;
 
-pub async fn record(gate: &Arc<Gate>, entrance: &Entrance, stand_ins: &StandIns, mut log: Mailbox) {
+pub async fn record(gate: &Arc<Gate>, entrance: &Entrance, mut log: Mailbox) {
     let mut expected = 0;
     while let Some((datagram, _)) = log.next().await {
         for dropped in packet_log::reports(&datagram) {
             gate.audit.missed(dropped.sequence.wrapping_sub(expected).into());
             expected = dropped.sequence.wrapping_add(1);
             let caller = gate.welcome(entrance, dropped.source);
-            let target = stand_ins.target_at(&caller, dropped.destination);
+            let target = caller.target_at(dropped.destination);
             gate.deny_datagram(Attempt::new(caller, Via::Transparent, target)).await;
         }
     }

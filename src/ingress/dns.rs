@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::Mailbox;
-use super::stand_ins::{StandIns, is_stand_in};
+use crate::gate::stand_ins::is_stand_in;
 use crate::gate::{Caller, Entrance, Gate};
 use crate::model::{Flaw, Name, Via};
 use crate::wire::dns::{Answer, Query, Subject};
@@ -24,7 +24,7 @@ const MAX_OPEN_LOOKUPS: usize = 1024;
 
 pub struct NameServer {
     gate: Arc<Gate>,
-    pub stand_ins: StandIns,
+
     lookups: Mutex<HashMap<(Arc<str>, Name), Lookups>>,
 }
 
@@ -37,7 +37,7 @@ struct Lookups {
 
 impl NameServer {
     pub fn new(gate: Arc<Gate>) -> Self {
-        Self { gate, stand_ins: StandIns::default(), lookups: Mutex::default() }
+        Self { gate, lookups: Mutex::default() }
     }
 
     pub async fn serve_datagrams(&self, entrance: &Entrance, mut mailbox: Mailbox) {
@@ -59,7 +59,14 @@ impl NameServer {
                 .write_all(&[&(response.len() as u16).to_be_bytes(), &response[..]].concat())
                 .await
         };
-        while let Ok(Ok(())) = timeout(STREAM_TIMEOUT, serve_one()).await {}
+        let serve_all =
+            async { while let Ok(Ok(())) = timeout(STREAM_TIMEOUT, serve_one()).await {} };
+        let mut bulletin = self.gate.bulletin_for(Some(caller.sandbox()));
+        tokio::select! {
+            biased;
+            () = serve_all => {}
+            () = bulletin.until_draining() => {}
+        }
     }
 
     async fn respond(&self, caller: &Arc<Caller>, packet: &[u8]) -> Option<Vec<u8>> {
@@ -73,10 +80,9 @@ impl NameServer {
                 Answer::NoSuchName
             }
             Subject::Name(name) => {
-                let is_repeat =
-                    caller.probe_target().is_none() && self.is_repeat(caller, &name, query.kind());
+                let is_repeat = !caller.is_probe() && self.is_repeat(caller, &name, query.kind());
                 match self.gate.inquire(caller.clone(), &name, is_repeat).await {
-                    true => Answer::Address(self.stand_ins.address_for(caller, &name)),
+                    true => Answer::Address(caller.stand_in_for(&name)),
                     false => Answer::NoSuchName,
                 }
             }
@@ -97,7 +103,7 @@ impl NameServer {
             open.clear();
         }
         let fresh = || Lookups { since: now, asked: [0; 4] };
-        let lookups = open.entry((caller.name().clone(), name.clone())).or_insert_with(fresh);
+        let lookups = open.entry((caller.sandbox().id.clone(), name.clone())).or_insert_with(fresh);
         if now.duration_since(lookups.since) > LOOKUP_WINDOW {
             *lookups = fresh();
         }

@@ -7,40 +7,49 @@ use http::Method;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
+use super::socks5;
 use crate::gate::{Attempt, Caller, RequestLine};
-use crate::model::{CloseReason, Flaw, Target, Via};
-use crate::session::{Context, Forwarder, Heard, Parting, Tunnel, refuse};
-use crate::wire::request::{connect_target, url_target};
+use crate::model::{CloseReason, Via};
+use crate::session::{Context, Forwarder, Heard, Parting, Passage, refuse};
+use crate::wire::request::{connect_target, credential, url_target};
 
 const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 
+/// Why a connection stops carrying requests, and goes on.
+enum Switch {
+    Connect(Attempt),
+    Socks5,
+}
+
 pub async fn serve(context: &Context, client: TcpStream, caller: Arc<Caller>) {
     // Boxed, so that a tunnel does not carry the weight of HTTP for the rest of its life.
-    if let Some((tunnel, client, early)) = Box::pin(until_tunnel(context, client, caller)).await {
-        tunnel.carry(context, client, early).await;
+    if let Some((passage, client, early)) = Box::pin(negotiate(context, client, caller)).await {
+        passage.carry(context, client, early).await;
     }
 }
 
-async fn until_tunnel(
+async fn negotiate(
     context: &Context,
     client: TcpStream,
     caller: Arc<Caller>,
-) -> Option<(Tunnel, TcpStream, Bytes)> {
-    let mut forwarder = Forwarder::new(context, client, Bytes::new());
-    let target = match forward_until_connect(context, &mut forwarder, &caller).await {
-        Ok(target) => target,
+) -> Option<(Passage, TcpStream, Bytes)> {
+    let mut forwarder = Forwarder::new(context, client, Bytes::new(), &caller);
+    let switch = match forward_until_switch(context, &mut forwarder, &caller).await {
+        Ok(switch) => switch,
         Err(parting) => {
             forwarder.part(parting).await;
             return None;
         }
     };
     let (mut client, early) = forwarder.take_over()?;
-    let attempt = Attempt::new(caller, Via::Connect, target);
-    match Tunnel::open(context, attempt).await {
-        Ok(tunnel) => {
+    let Switch::Connect(attempt) = switch else {
+        return socks5::negotiate(context, client, early, caller).await;
+    };
+    match Passage::open(context, attempt).await {
+        Ok(passage) => {
             // If the client is gone, the tunnel finds out and records it.
             let _ = client.write_all(ESTABLISHED).await;
-            Some((tunnel, client, early))
+            Some((passage, client, early))
         }
         Err(refusal) => {
             refuse(client, &refusal, false).await;
@@ -49,35 +58,36 @@ async fn until_tunnel(
     }
 }
 
-async fn forward_until_connect(
+async fn forward_until_switch(
     context: &Context,
     forwarder: &mut Forwarder<'_, TcpStream>,
-    caller: &Arc<Caller>,
-) -> Result<Target, Parting> {
-    let (via, flaw): (_, Flaw) = loop {
+    peer: &Arc<Caller>,
+) -> Result<Switch, Parting> {
+    let (caller, via, flaw) = loop {
         let exchange = match forwarder.next().await {
             Heard::Request(exchange) => exchange,
-            Heard::Flaw(flaw) => break (Via::Http, flaw),
+            Heard::Socks5 => return Ok(Switch::Socks5),
+            Heard::Flaw(flaw) => break (peer.clone(), Via::Http, flaw),
             Heard::End => return Err(Parting::Graceful),
             Heard::Silence => return Err(Parting::Cut(CloseReason::Idle)),
         };
-        if exchange.request.method() == Method::CONNECT {
-            match connect_target(&exchange.request) {
-                Ok(target) => return Ok(target),
-                Err(flaw) => break (Via::Connect, flaw),
+        // For each request, since a load balancer may put several clients' on one connection.
+        let request = &exchange.request;
+        let caller = context.gate.authenticate(peer, credential(request).as_deref());
+        if request.method() == Method::CONNECT {
+            match connect_target(request) {
+                Ok(target) => {
+                    return Ok(Switch::Connect(Attempt::new(caller, Via::Connect, target)));
+                }
+                Err(flaw) => break (caller, Via::Connect, flaw),
             }
         }
-        let attempt = match url_target(&exchange.request) {
-            Ok((target, content)) => Attempt {
-                caller: caller.clone(),
-                via: Via::Http,
-                target,
-                content: Some(content),
-                request: Some(RequestLine::of(&exchange.request)),
-            },
-            Err(flaw) => break (Via::Http, flaw),
+        let attempt = match url_target(request) {
+            Ok((target, content)) => Attempt::new(caller, Via::Http, target)
+                .of_request(content, RequestLine::of(request)),
+            Err(flaw) => break (caller, Via::Http, flaw),
         };
         forwarder.forward(exchange, attempt).await?;
     };
-    Err(context.gate.malformed(caller, via, flaw).await.into())
+    Err(context.gate.malformed(&caller, via, flaw).await.into())
 }

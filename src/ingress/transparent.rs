@@ -7,21 +7,15 @@ use bytes::Bytes;
 use socket2::SockRef;
 use tokio::net::TcpStream;
 
-use super::stand_ins::StandIns;
 use crate::gate::{Attempt, Caller};
 use crate::model::Via;
-use crate::session::{Context, Tunnel, refuse_unasked};
+use crate::session::{Context, Passage, refuse_unasked};
 
-pub async fn serve(
-    context: &Context,
-    stand_ins: &StandIns,
-    client: TcpStream,
-    caller: Arc<Caller>,
-) {
+pub async fn serve(context: &Context, client: TcpStream, caller: Arc<Caller>) {
     let Some(destination) = destination(&client) else { return };
-    let target = stand_ins.target_at(&caller, destination);
-    match Box::pin(Tunnel::open(context, Attempt::new(caller, Via::Transparent, target))).await {
-        Ok(tunnel) => tunnel.carry(context, client, Bytes::new()).await,
+    let target = caller.target_at(destination);
+    match Box::pin(Passage::open(context, Attempt::new(caller, Via::Transparent, target))).await {
+        Ok(passage) => passage.carry(context, client, Bytes::new()).await,
         Err(refusal) => Box::pin(refuse_unasked(client, &refusal)).await,
     }
 }

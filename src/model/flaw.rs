@@ -29,6 +29,14 @@ pub enum Flaw {
     Chunk,
     #[error("the DNS query is malformed, or asks for something that is no host name")]
     Question,
+    #[error("the client spoke SOCKS4: use SOCKS5, with a proxy URL that begins with socks5h://")]
+    Socks4,
+    #[error("the SOCKS5 handshake is malformed, or did not arrive whole within 10 seconds")]
+    Socks5,
+    #[error("the only SOCKS5 command that is served is CONNECT")]
+    SocksCommand,
+    #[error("the only SOCKS5 methods that are served are none, and user and password")]
+    SocksMethod,
     #[error(transparent)]
     Target(#[from] TargetError),
 }

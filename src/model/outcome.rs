@@ -7,6 +7,7 @@ words! {
     Via {
         Connect = "connect",
         Http = "http",
+ Socks5 = "socks5",
         Transparent = "transparent",
         Dns = "dns",
     }
@@ -33,6 +34,11 @@ words! {
         SniMismatch = "sni_mismatch",
         HostMismatch = "host_mismatch",
         ProtocolMismatch = "protocol_mismatch",
+        CredentialRequired = "credential_required",
+        CredentialInvalid = "credential_invalid",
+        LimitExceeded = "limit_exceeded",
+        /// The sandbox's registration ended while it was asking.
+        SandboxEnded = "sandbox_ended",
         /// The sandbox's profile is not in the policy.
         UnknownProfile = "unknown_profile",
         BadRequest = "bad_request",
@@ -54,6 +60,10 @@ words! {
         TlsProtocol = "tls_protocol_error",
         HttpProtocol = "http_protocol_error",
         ResponseTimeout = "http_response_timeout",
+        /// The upstream proxy is out of reach, or does not accept us.
+        UpstreamProxy = "proxy_configuration_error",
+        /// The upstream proxy would not, or could not, go there.
+        UpstreamRefusal = "destination_unavailable",
         Internal = "proxy_internal_error",
     }
 }
@@ -68,5 +78,14 @@ words! {
         Shutdown = "shutdown",
         /// An open tunnel went on to carry something that was denied.
         Denied = "denied",
+    }
+}
+
+words! {
+    /// What there was too much of.
+    Limit {
+        Connections = "connections",
+        Rate = "rate",
+        Upload = "upload",
     }
 }

@@ -2,13 +2,14 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::model::{
-    CloseReason, Failure, Flaw, Host, Reason, Target, Via, serialize_as_text, words,
+    CloseReason, Failure, Flaw, Host, Limit, Reason, Target, Via, serialize_as_text, words,
 };
 use crate::policy::Rule;
 
@@ -53,6 +54,8 @@ pub enum Event<'a> {
         server_name: Option<&'a Host>,
         #[serde(skip_serializing_if = "Option::is_none")]
         detail: Option<Flaw>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        limit: Option<Limit>,
     },
     Error {
         #[serde(flatten)]
@@ -69,6 +72,7 @@ pub enum Event<'a> {
     },
     Policy(&'a PolicyChange),
     Selftest(&'a Selftest),
+    Sandbox(SandboxChange<'a>),
     /// The log could not take this many lines, and works again.
     Dropped {
         lines: u64,
@@ -125,6 +129,32 @@ pub struct Selftest {
     /// The profiles in `observe` mode.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub not_enforcing: Vec<Arc<str>>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct SandboxChange<'a> {
+    pub sandbox: &'a str,
+    pub profile: &'a str,
+    pub result: SandboxResult,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub netns: Option<&'a Path>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client: Option<IpAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<&'a str>,
+}
+
+words! {
+    /// What has become of a sandbox's registration.
+    SandboxResult {
+        Registered = "registered",
+        Refused = "refused",
+        CutOff = "cut_off",
+        Removed = "removed",
+        Expired = "expired",
+        /// Its namespace has lost its owner, or the machine has restarted.
+        Gone = "gone",
+    }
 }
 
 words! {
@@ -189,3 +219,10 @@ impl fmt::Display for Time {
 }
 
 serialize_as_text!(EventId, Time);
+
+impl<'de> Deserialize<'de> for Time {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        humantime::parse_rfc3339(&text).map(Self).map_err(de::Error::custom)
+    }
+}

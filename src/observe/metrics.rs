@@ -38,6 +38,7 @@ pub struct Metrics {
     selftest_passing: IntGauge,
     selftest_runs: IntCounterVec,
     selftest_last_success: Gauge,
+    sandboxes: IntGaugeVec,
     /// Held while series are replaced or read, so that no scrape sees half a change.
     relabelling: Mutex<()>,
 }
@@ -108,6 +109,7 @@ impl Metrics {
                 "selftest_last_success_timestamp_seconds",
                 "When the policy in force last passed a self-test.",
             )))?,
+            sandboxes: new.gauges("sandboxes", "Registered sandboxes.", &["state"])?,
             relabelling: Mutex::default(),
             registry: new.0,
         };
@@ -118,6 +120,7 @@ impl Metrics {
         for result in TestResult::ALL {
             metrics.selftest_runs.with_label_values(&[result.as_str()]);
         }
+        metrics.set_sandboxes(0, 0);
         Ok(metrics)
     }
 
@@ -154,6 +157,11 @@ impl Metrics {
                 self.selftest_last_success.set(now.as_secs_f64());
             }
         }
+    }
+
+    pub fn set_sandboxes(&self, active: usize, cut_off: usize) {
+        self.sandboxes.with_label_values(&["active"]).set(active as i64);
+        self.sandboxes.with_label_values(&["cut_off"]).set(cut_off as i64);
     }
 
     /// All that has been sent to origins, for the profiles of the policy in force.

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
 
-use super::event::{Event, Line, PolicyChange, Selftest, Subject};
+use super::event::{Event, Line, PolicyChange, SandboxChange, Selftest, Subject};
 
 pub fn write(out: &mut impl Write, line: &Line<'_>, is_coloured: bool) -> io::Result<()> {
     let paint = |style: Style| if is_coloured { style } else { Style::new() };
@@ -38,6 +38,11 @@ fn describe(event: &Event<'_>) -> (&'static str, AnsiColor, String) {
         Event::Policy(change) => ("policy", Blue, format!("applied {}", change.in_force)),
         Event::Selftest(test) => {
             ("selftest", if test.failed.is_empty() { Blue } else { Red }, selftest(test))
+        }
+        Event::Sandbox(SandboxChange { sandbox, profile, result, error, .. }) => {
+            let text =
+                format!("{sandbox:15} {profile:10} {result:11} {}", error.unwrap_or_default());
+            ("sandbox", if error.is_some() { Red } else { Blue }, text)
         }
         Event::Dropped { lines } => ("dropped", Red, format!("{lines} lines were lost")),
     }

@@ -36,9 +36,7 @@ impl Advice<'_> {
                 }
                 None => format!("what was sent to {target} is not that port's protocol"),
             },
-            Reason::UnknownProfile => format!("profile {profile} is not in the policy"),
-            Reason::BadRequest => format!("the request for {target} is malformed"),
-            Reason::SelftestFailed => "the proxy failed its self-test, and refuses all".into(),
+            other => about_caller(other, profile),
         }
     }
 
@@ -66,10 +64,23 @@ impl Advice<'_> {
             (Reason::SniMismatch | Reason::HostMismatch, _) => {
                 "Ask the proxy for the same host that the connection then names.".into()
             }
-            (Reason::UnknownProfile | Reason::BadRequest | Reason::SelftestFailed, _) => {
-                return None;
+            (Reason::CredentialRequired | Reason::CredentialInvalid, _) => {
+                "Send a current token as the password: http://sandbox:TOKEN@PROXY".into()
             }
+            _ => return None,
         })
+    }
+}
+
+/// Words for the reasons that hold wherever the caller asks to go.
+pub fn about_caller(reason: Reason, profile: &str) -> String {
+    match reason {
+        Reason::UnknownProfile => format!("profile {profile} is not in the policy"),
+        Reason::CredentialRequired => "this proxy needs a token, as the password in its URL".into(),
+        Reason::CredentialInvalid => "the token in the proxy's URL is wrong or has expired".into(),
+        Reason::SandboxEnded => "the sandbox's registration has ended".into(),
+        Reason::SelftestFailed => "the proxy failed its self-test, and refuses all".into(),
+        other => format!("the request is refused ({other})"),
     }
 }
 

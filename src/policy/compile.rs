@@ -35,10 +35,11 @@ impl Policy {
     /// The policy that denies everything.
     pub fn empty() -> Self {
         let (id, name, mode) = (ProfileId(0), DEFAULT_PROFILE.into(), super::Mode::Enforce);
+        let (limits, allow, deny) = Default::default();
         Self {
             revision: "built-in".into(),
             sources: Vec::new(),
-            profiles: vec![Profile { id, name, mode, allow: Vec::new(), deny: Vec::new() }],
+            profiles: vec![Profile { id, name, mode, limits, allow, deny }],
             clients: PrefixMap::default(),
             expectations: Vec::new(),
             warnings: Vec::new(),
@@ -158,6 +159,7 @@ impl Linker<'_> {
                 id: ProfileId(place),
                 name: self.entries[place].name.value.as_str().into(),
                 mode: self.entries[place].mode,
+                limits: self.entries[place].limits,
                 allow: inherited(&allow),
                 deny: [vec![denied_to_all.clone()], inherited(&deny)].concat(),
             }

@@ -5,16 +5,17 @@ mod rule;
 use ipnet::IpNet;
 
 use super::finding::{Position, Problem, Source};
+use super::limits::parse_count;
 use super::pattern::{parse_destination, parse_range};
 use super::yaml::{self, Node, Value};
-use super::{DEFAULT_PROFILE, Mode, Rule};
+use super::{DEFAULT_PROFILE, Limits, Mode, Quota, Rule};
 use crate::model::Target;
 use rule::Effect;
 
 const MAX_PROFILE_NAME_LEN: usize = 63;
 
 /// Keys of the format that this version cannot enforce, and so must not ignore.
-const UNSUPPORTED: [&str; 5] = ["limits", "methods", "paths", "inject", "secrets"];
+const UNSUPPORTED: [&str; 4] = ["methods", "paths", "inject", "secrets"];
 
 /// What all the files of a policy say, joined but not yet cross-checked.
 #[derive(Default)]
@@ -32,6 +33,7 @@ pub struct ProfileEntry {
     pub extends: Vec<At<String>>,
     pub clients: Vec<At<IpNet>>,
     pub mode: Mode,
+    pub limits: Limits,
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
 }
@@ -50,8 +52,8 @@ pub struct At<T> {
 
 impl ProfileEntry {
     pub fn named(name: At<String>) -> Self {
-        let (extends, clients, allow, deny) = Default::default();
-        Self { name, extends, clients, mode: Mode::Enforce, allow, deny }
+        let (extends, clients, limits, allow, deny) = Default::default();
+        Self { name, extends, clients, mode: Mode::Enforce, limits, allow, deny }
     }
 }
 
@@ -98,16 +100,27 @@ impl Document {
 
     fn profile(&mut self, name: &Node, body: &Node) -> Result<ProfileEntry, Problem> {
         let name = profile_name(name)?;
-        let [extends, clients, mode, allow, deny] =
-            self.fields(body, ["extends", "clients", "mode", "allow", "deny"])?;
+        let [extends, clients, mode, limits, allow, deny] =
+            self.fields(body, ["extends", "clients", "mode", "limits", "allow", "deny"])?;
+        let limits = limits.map(|node| self.limits(node)).transpose();
         let mode = mode.and_then(|node| self.keep(one_of(node, &Mode::ALL)));
         Ok(ProfileEntry {
             name,
             extends: self.each(extends, |_, node| profile_name(node)),
             clients: self.each(clients, |_, node| parsed(node, "an address range", parse_range)),
             mode: mode.unwrap_or(Mode::Enforce),
+            limits: self.keep(limits).flatten().unwrap_or_default(),
             allow: self.each(allow, |this, node| this.rule(node, Effect::Allow)),
             deny: self.each(deny, |this, node| this.rule(node, Effect::Deny)),
+        })
+    }
+
+    fn limits(&mut self, node: &Node) -> Result<Limits, Problem> {
+        let [connections, rate, upload] = self.fields(node, ["connections", "rate", "upload"])?;
+        Ok(Limits {
+            connections: self.optional(connections, "a number", parse_count),
+            rate: self.optional(rate, "a rate, such as 100/s", Quota::of_requests),
+            upload: self.optional(upload, "a quota, such as 1GiB/h", Quota::of_bytes),
         })
     }
 
@@ -154,6 +167,15 @@ impl Document {
         values.collect()
     }
 
+    fn optional<T>(
+        &mut self,
+        node: Option<&Node>,
+        expected: &str,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Option<T> {
+        Some(self.keep(parsed(node?, expected, parse))?.value)
+    }
+
     fn keep<T>(&mut self, result: Result<T, Problem>) -> Option<T> {
         result.map_err(|problem| self.errors.push(problem)).ok()
     }
@@ -180,10 +202,14 @@ fn one_of<T: Copy + ToString>(node: &Node, words: &[T]) -> Result<T, Problem> {
 }
 
 /// Profile names go into metric labels, reason phrases and flags, so they stay plain.
+pub fn is_profile_name(name: &str) -> bool {
+    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        && (1..=MAX_PROFILE_NAME_LEN).contains(&name.len())
+}
+
 fn profile_name(node: &Node) -> Result<At<String>, Problem> {
     parsed(node, "a profile's name", |name| {
-        let is_plain = name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
-        if is_plain && (1..=MAX_PROFILE_NAME_LEN).contains(&name.len()) {
+        if is_profile_name(name) {
             Ok(name.to_owned())
         } else {
             Err(format!(

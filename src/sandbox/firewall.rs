@@ -56,6 +56,15 @@ pub fn install(vantage: &dyn Vantage, ports: &Ports) -> io::Result<Socket> {
     Ok(netlink.0)
 }
 
+pub fn remove(vantage: &dyn Vantage) -> io::Result<()> {
+    let deletion = change(libc::NFT_MSG_DELTABLE, &Attributes::new().text(1, TABLE));
+    Netlink::open(vantage, SocketKind::Netfilter)?.request(&[
+        batch_mark(libc::NFNL_MSG_BATCH_BEGIN),
+        Message { flags: ACKNOWLEDGED, ..deletion },
+        batch_mark(libc::NFNL_MSG_BATCH_END),
+    ])
+}
+
 fn ruleset(ports: &Ports) -> Vec<Message> {
     let dns = |protocol, port| Rule::new().protocol(protocol).destination_port(53).redirect(port);
     let loopback = || {

@@ -15,6 +15,11 @@ const CREATE_OR_REPLACE: u16 = CREATE | libc::NLM_F_REPLACE as u16;
 const LOOPBACK: [u8; 4] = 1u32.to_ne_bytes();
 /// The length of `struct rtmsg`.
 const ROUTE_LEN: usize = 12;
+/// The length of `struct ifinfomsg`.
+const LINK_LEN: usize = 16;
+/// Once their modules are loaded, the kernel puts these in every namespace.
+const FALLBACK_TUNNELS: [&str; 9] =
+    ["erspan0", "gre0", "gretap0", "ip6_vti0", "ip6gre0", "ip6tnl0", "ip_vti0", "sit0", "tunl0"];
 /// A next hop in another address family, and one kept as an object of its own.
 const RTA_VIA: u16 = 18;
 const RTA_NH_ID: u16 = 30;
@@ -39,35 +44,31 @@ impl Routes {
 
     /// Routes every address to the loopback, so that packets reach the firewall and no further.
     pub fn capture_everything(&self) -> io::Result<()> {
+        self.change_capture(libc::RTM_NEWROUTE, CREATE_OR_REPLACE).step("add a route")
+    }
+
+    pub fn stop_capturing(&self) -> io::Result<()> {
+        self.change_capture(libc::RTM_DELROUTE, ACKNOWLEDGED).step("remove a route")
+    }
+
+    fn change_capture(&self, change: u16, flags: u16) -> io::Result<()> {
         let route = |family: i32, source: &[u8]| {
-            let (table, scope) = (libc::RT_TABLE_MAIN, libc::RT_SCOPE_HOST);
-            let fixed = [
-                family as u8,
-                0,
-                0,
-                0,
-                table,
-                libc::RTPROT_STATIC,
-                scope,
-                libc::RTN_LOCAL,
-                0,
-                0,
-                0,
-                0,
-            ];
+            let kind =
+                [libc::RT_TABLE_MAIN, libc::RTPROT_STATIC, libc::RT_SCOPE_HOST, libc::RTN_LOCAL];
+            let fixed = [[family as u8, 0, 0, 0], kind, [0; 4]].concat();
             let attributes =
                 Attributes::new().bytes(libc::RTA_OIF, &LOOPBACK).bytes(libc::RTA_PREFSRC, source);
-
-            self.0.request(&[Message::new(
-                libc::RTM_NEWROUTE,
-                CREATE_OR_REPLACE,
-                &fixed,
-                &attributes,
-            )])
+            self.0.request(&[Message::new(change, flags, &fixed, &attributes)])
         };
         // Where IPv6 is switched off, it needs no capturing.
         let _ = route(libc::AF_INET6, &Ipv6Addr::LOCALHOST.octets());
-        route(libc::AF_INET, &Ipv4Addr::LOCALHOST.octets()).step("add a route")
+        route(libc::AF_INET, &Ipv4Addr::LOCALHOST.octets())
+    }
+
+    /// The names of the links that could lead out. One that is down counts, as it can be raised.
+    pub fn outward_links(&self) -> io::Result<Vec<String>> {
+        let links = self.0.dump(libc::RTM_GETLINK, &[0; LINK_LEN]).step("list the links")?;
+        Ok(links.iter().filter_map(|link| outward_link(link)).collect())
     }
 
     /// The destinations, in any table, that lie beyond a gateway or on the public internet.
@@ -75,6 +76,15 @@ impl Routes {
         let routes = self.0.dump(libc::RTM_GETROUTE, &[0; ROUTE_LEN]).step("list the routes")?;
         Ok(routes.iter().filter_map(|route| way_out(route)).collect())
     }
+}
+
+fn outward_link(link: &[u8]) -> Option<String> {
+    let (fixed, attributes) = link.split_first_chunk::<LINK_LEN>()?;
+    let flags = i32::from_ne_bytes(*fixed[8..].first_chunk()?);
+    let name = attribute(attributes, libc::IFLA_IFNAME).unwrap_or_default();
+    let name = name.strip_suffix(&[0]).unwrap_or(name).escape_ascii().to_string();
+    let is_inert = flags & libc::IFF_UP == 0 && FALLBACK_TUNNELS.contains(&name.as_str());
+    (flags & libc::IFF_LOOPBACK == 0 && !is_inert).then_some(name)
 }
 
 fn way_out(route: &[u8]) -> Option<IpNet> {

@@ -45,6 +45,12 @@ impl Wiring {
         Ok(Self { proxy, transparent, dns_udp, dns_tcp, packet_log })
     }
 
+    /// Takes the rules and routes out again, from a namespace that may get another use.
+    pub fn remove(vantage: &dyn Vantage) -> io::Result<()> {
+        Routes::of(vantage)?.stop_capturing()?;
+        firewall::remove(vantage)
+    }
+
     pub fn proxy_port(&self) -> io::Result<u16> {
         port_of(&self.proxy)
     }

@@ -1,21 +1,29 @@
-//! The admin listener: metrics, health and status.
+//! The admin listener. `docs/openapi.yaml` describes it.
 
-use std::convert::Infallible;
+mod control;
+mod health;
+mod reply;
+
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{ALLOW, CONTENT_TYPE, HeaderValue};
-use http::{Method, Request, Response, StatusCode};
+use http::header::ALLOW;
+use http::{Request, StatusCode};
+use hyper::body::Incoming;
 use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
-use serde_json::{Value, json};
 
 use super::Listener;
+use super::pool::Pool;
 use super::supervisor::History;
-use crate::gate::{Gate, Life, Phase};
+use crate::gate::Gate;
+use crate::source::Nudge;
+use control::Order;
+use reply::{Reply, problem, text, with_field};
 
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD_LEN: usize = 16 * 1024;
@@ -24,6 +32,9 @@ pub struct Admin {
     pub gate: Arc<Gate>,
     pub history: Arc<Mutex<History>>,
     pub listeners: Vec<SocketAddr>,
+    pub pool: Arc<Pool>,
+    pub nudge: Option<Nudge>,
+    pub token_file: Option<PathBuf>,
 }
 
 impl Admin {
@@ -32,90 +43,47 @@ impl Admin {
         let mut builder = Builder::new();
         builder
             .timer(TokioTimer::new())
+            .half_close(true)
             .header_read_timeout(HEAD_TIMEOUT)
             .max_buf_size(MAX_HEAD_LEN);
         loop {
             let (stream, _) = listener.accept().await;
             let admin = admin.clone();
-            let service = service_fn(move |request| {
-                std::future::ready(Ok::<_, Infallible>(admin.answer(&request)))
-            });
+            // In a task of its own, so that a client that leaves cannot stop a change half-way.
+            let service = service_fn(move |request| tokio::spawn(admin.clone().answer(request)));
             tokio::spawn(builder.serve_connection(TokioIo::new(stream), service));
         }
     }
 
-    fn answer<B>(&self, request: &Request<B>) -> Response<String> {
-        let route = match request.uri().path() {
-            "/metrics" => Self::metrics,
-            "/healthz" => |_: &Self| text(StatusCode::OK, "ok"),
-            "/readyz" => Self::readiness,
-            "/v1/status" => Self::status,
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Reply {
+        let (head, body) = request.into_parts();
+        let path = head.uri.path();
+        let order = match (head.method.as_str(), path, path.strip_prefix("/v1/sandboxes/")) {
+            ("GET" | "HEAD", "/metrics", _) => return self.metrics(),
+            ("GET" | "HEAD", "/healthz", _) => return text(StatusCode::OK, "ok"),
+            ("GET" | "HEAD", "/readyz", _) => return self.readiness(),
+            ("GET" | "HEAD", "/v1/status", _) => return self.status(),
+            ("GET" | "HEAD", "/v1/sandboxes", _) => Order::List,
+            ("GET" | "HEAD", _, Some(id)) => Order::Get(id),
+            ("PUT", _, Some(id)) => Order::Put(id, body),
+            ("DELETE", _, Some(id)) => Order::Delete(id),
+            ("POST", "/v1/reload", _) => Order::Reload,
+            (_, "/metrics" | "/healthz" | "/readyz" | "/v1/status" | "/v1/sandboxes", _) => {
+                return only("GET, HEAD");
+            }
+            (_, "/v1/reload", _) => return only("POST"),
+            (_, _, Some(_)) => return only("GET, HEAD, PUT, DELETE"),
             _ => {
-                let routes = "no such route: try /metrics, /healthz, /readyz or /v1/status";
+                let routes = "no such route: try /metrics, /healthz, /readyz, /v1/status, \
+                              /v1/reload or /v1/sandboxes";
                 return problem(StatusCode::NOT_FOUND, routes);
             }
         };
-        if matches!(*request.method(), Method::GET | Method::HEAD) {
-            return route(self);
-        }
-        let mut response = problem(StatusCode::METHOD_NOT_ALLOWED, "this route takes GET");
-        response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
-        response
-    }
-
-    fn metrics(&self) -> Response<String> {
-        match self.gate.metrics.render() {
-            Ok(metrics) => respond(StatusCode::OK, prometheus::TEXT_FORMAT, metrics),
-            Err(error) => problem(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
-        }
-    }
-
-    fn readiness(&self) -> Response<String> {
-        match self.state() {
-            "ready" => text(StatusCode::OK, "ready"),
-            other => text(StatusCode::SERVICE_UNAVAILABLE, other),
-        }
-    }
-
-    fn status(&self) -> Response<String> {
-        let history = self.history.lock();
-        let has_policy = self.gate.phase() != Phase::Starting;
-        let status = json!({
-            "version": env!("CARGO_PKG_VERSION"),
-            "state": self.state(),
-            "revision": has_policy.then(|| self.gate.policy().revision().clone()),
-            "listeners": self.listeners,
-            "last_reload": history.last_reload,
-            "last_selftest": history.last_selftest,
-        });
-        as_json(StatusCode::OK, &status)
-    }
-
-    fn state(&self) -> &'static str {
-        match (self.gate.life(), self.gate.phase()) {
-            (Life::Draining | Life::Stopping, _) => "draining",
-            (Life::Running, Phase::Starting) => "starting",
-            (Life::Running, Phase::Enforcing) => "ready",
-            (Life::Running, Phase::Halted) => "halted",
-        }
+        self.obey(&head.headers, order).await.unwrap_or_else(|refusal| *refusal)
     }
 }
 
-fn text(status: StatusCode, line: &str) -> Response<String> {
-    respond(status, "text/plain; charset=utf-8", format!("{line}\n"))
-}
-
-fn problem(status: StatusCode, error: &str) -> Response<String> {
-    as_json(status, &json!({ "error": error }))
-}
-
-fn as_json(status: StatusCode, value: &Value) -> Response<String> {
-    respond(status, "application/json", format!("{value:#}\n"))
-}
-
-fn respond(status: StatusCode, content_type: &'static str, body: String) -> Response<String> {
-    let mut response = Response::new(body);
-    *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response
+fn only(methods: &'static str) -> Reply {
+    let reply = problem(StatusCode::METHOD_NOT_ALLOWED, &format!("this route takes {methods}"));
+    with_field(reply, ALLOW, methods)
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use tokio::net::unix::pipe;
 
-use super::{Error, Outpost, Proxy, Settings, Supervisor, raise_descriptor_limit};
+use super::{Error, Outpost, Proxy, Settings, Supervisor, Tester, raise_descriptor_limit};
 use crate::gate::Sandbox;
 use crate::observe::console;
 use crate::policy::{Amendment, Policy};
@@ -22,7 +22,7 @@ const UPLOAD_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Confined {
     pub settings: Settings,
-    pub sandbox: Sandbox,
+    pub sandbox: Arc<Sandbox>,
     pub policy: Arc<Policy>,
     pub watcher: Option<Watcher>,
     /// Applied to each policy that the watcher finds.
@@ -65,12 +65,12 @@ impl Confined {
         }
         let access =
             Access { proxy_port: wiring.proxy_port()?, is_redirected: wiring.packet_log.is_ok() };
-        let mut outpost =
-            Outpost::new(proxy.host().clone(), Some(Arc::new(self.sandbox)), link.clone());
+        let mut outpost = Outpost::new(proxy.host().clone(), Some(self.sandbox), link.clone());
         outpost.add_wiring(wiring)?;
         proxy.keep(outpost);
 
-        let mut supervisor = Supervisor::new(proxy, self.settings.selftest_interval)?;
+        let tester = Tester::new(proxy)?;
+        let mut supervisor = Supervisor::new(proxy, tester, self.settings.selftest_interval);
         match supervisor.start(self.policy).await.and_then(|()| Ok(link.start(access)?)) {
             Err(_) if link.is_broken() => return Ok(()),
             started => started?,

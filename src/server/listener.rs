@@ -25,9 +25,21 @@ impl Listener {
     pub fn bind(address: SocketAddr, siblings: &[SocketAddr], flag: &str) -> Result<Self, Error> {
         let is_v6_only =
             siblings.iter().any(|other| other.is_ipv4() && other.port() == address.port());
-        Self::try_bind(address, is_v6_only).map_err(|error| {
-            Error::Setup(format!("cannot listen on {address}: {error}: choose another with {flag}"))
-        })
+        Self::try_bind(address, is_v6_only).map_err(|error| unavailable(address, &error, flag))
+    }
+
+    /// A listener, and a UDP socket at the same address.
+    pub fn bind_with_udp(address: SocketAddr, flag: &str) -> Result<(Self, Socket), Error> {
+        let listener = Self::bind(address, &[], flag)?;
+        let bind = || {
+            let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+            if address.is_ipv6() {
+                socket.set_only_v6(false)?;
+            }
+            socket.bind(&listener.address.into()).map(|()| socket)
+        };
+        let datagrams = bind().map_err(|error| unavailable(address, &error, flag))?;
+        Ok((listener, datagrams))
     }
 
     pub fn on_loopback() -> io::Result<Self> {
@@ -89,6 +101,10 @@ impl Listener {
         });
         waiting.take(BACKLOG as usize)
     }
+}
+
+fn unavailable(address: SocketAddr, error: &io::Error, flag: &str) -> Error {
+    Error::Setup(format!("cannot listen on {address}: {error}: choose another with {flag}"))
 }
 
 /// Where a socket is bound, and where its own namespace reaches it.

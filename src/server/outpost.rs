@@ -4,14 +4,15 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use futures_util::future::{BoxFuture, join_all};
+use futures_util::future::BoxFuture;
 use socket2::Socket;
 use tokio::net::TcpStream;
+use tokio::task::JoinSet;
 
 use super::listener::{Listener, addresses_of};
 use super::proxy::Host;
 use super::selftest::{Door, Reach};
-use crate::gate::{Caller, Entrance, Sandbox};
+use crate::gate::{Bulletin, Caller, Entrance, Sandbox};
 use crate::ingress::dns::NameServer;
 use crate::ingress::{self, Mailbox};
 use crate::model::Via;
@@ -48,7 +49,8 @@ impl Outpost {
 
     pub fn add_proxy(&mut self, listener: Listener) {
         let addresses = (listener.address, listener.local_address);
-        let entrance = self.add_doors(&[Via::Connect, Via::Http], addresses, Reach::Directly);
+        let entrance =
+            self.add_doors(&[Via::Connect, Via::Http, Via::Socks5], addresses, Reach::Directly);
         self.accept(listener, entrance, |context, _, client, caller| async move {
             ingress::http::serve(&context, client, caller).await;
         });
@@ -57,8 +59,8 @@ impl Outpost {
     pub fn add_transparent(&mut self, listener: Listener, reach: Reach) {
         let entrance =
             self.add_doors(&[Via::Transparent], (listener.address, listener.local_address), reach);
-        self.accept(listener, entrance, |context, names, client, caller| async move {
-            ingress::transparent::serve(&context, &names.stand_ins, client, caller).await;
+        self.accept(listener, entrance, |context, _, client, caller| async move {
+            ingress::transparent::serve(&context, client, caller).await;
         });
     }
 
@@ -81,23 +83,36 @@ impl Outpost {
         Ok(())
     }
 
-    /// The doors to probe, and the work of serving them, which ends with the drain.
+    /// The doors to probe, and the work of serving them, which ends with the drain or the sandbox.
     pub fn open(self) -> (Vec<Door>, impl Future<Output = ()> + use<>) {
         let Self { doors, loops, host, .. } = self;
-        (doors, host.connections.track_future(async { drop(join_all(loops).await) }))
+        // A task for each, so that a flood on one listener leaves the others their own core.
+        let mut loops: JoinSet<()> = loops.into_iter().collect();
+        let serving = async move {
+            while let Some(ended) = loops.join_next().await {
+                if let Some(panic) = ended.err().and_then(|error| error.try_into_panic().ok()) {
+                    std::panic::resume_unwind(panic);
+                }
+            }
+        };
+        (doors, host.connections.track_future(serving))
     }
 
     fn add_packet_log(&mut self, socket: Socket) -> io::Result<()> {
-        let (gate, names) = (self.host.context.gate.clone(), self.names.clone());
+        let gate = self.host.context.gate.clone();
         let (entrance, mailbox) = (Entrance::new(self.sandbox.clone()), self.mailbox(socket)?);
         self.loops.push(Box::pin(async move {
-            ingress::datagram::record(&gate, &entrance, &names.stand_ins, mailbox).await;
+            ingress::datagram::record(&gate, &entrance, mailbox).await;
         }));
         Ok(())
     }
 
     fn mailbox(&self, socket: Socket) -> io::Result<Mailbox> {
-        Mailbox::new(socket, self.host.context.gate.bulletin())
+        Mailbox::new(socket, self.bulletin())
+    }
+
+    fn bulletin(&self) -> Bulletin {
+        self.host.context.gate.bulletin_for(self.sandbox.as_ref())
     }
 
     fn add_doors(
@@ -130,13 +145,13 @@ impl Outpost {
     ) where
         Session: Future<Output = ()> + Send + 'static,
     {
+        if self.sandbox.is_none() {
+            self.host.context.gate.guard_listener(listener.address);
+        }
         let (Host { context, connections }, names) = (self.host.clone(), self.names.clone());
-        self.loops.push(Box::pin(listener.accept_all(
-            context.gate.bulletin(),
-            move |client, peer| {
-                let caller = context.gate.welcome(&entrance, peer);
-                connections.spawn(serve(context.clone(), names.clone(), client, caller));
-            },
-        )));
+        self.loops.push(Box::pin(listener.accept_all(self.bulletin(), move |client, peer| {
+            let caller = context.gate.welcome(&entrance, peer);
+            connections.spawn(serve(context.clone(), names.clone(), client, caller));
+        })));
     }
 }

@@ -11,11 +11,9 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use super::selftest::Door;
-use super::{Error, Listener, Outpost};
-use crate::gate::{Gate, Life, Resolver};
-
+use super::{Error, Outpost};
+use crate::gate::{Gate, Life, Resolver, UpstreamProxy};
 use crate::observe::{Audit, Metrics, Tap};
-use crate::sandbox::Here;
 use crate::session::Context;
 use crate::upstream::Tls;
 
@@ -26,6 +24,7 @@ pub struct Settings {
     pub audit_log: Option<PathBuf>,
     pub resolvers: Vec<SocketAddr>,
     pub upstream_ca: Option<PathBuf>,
+    pub upstream_proxy: Option<UpstreamProxy>,
     pub idle_timeout: Duration,
     pub selftest_interval: Duration,
 }
@@ -53,7 +52,9 @@ impl Proxy {
         let path = settings.audit_log.as_deref();
         let audit = Audit::open(path, tap, &metrics.audit_dropped)
             .map_err(|error| Error::unwritable_log(path.unwrap_or(Path::new("-")), &error))?;
-        let gate = Arc::new(Gate::new(audit, metrics, resolver, settings.idle_timeout));
+        let Settings { idle_timeout, upstream_proxy, .. } = settings;
+        let gate =
+            Arc::new(Gate::new(audit, metrics, resolver, *idle_timeout, upstream_proxy.clone()));
         let host =
             Host { context: Arc::new(Context { gate, tls }), connections: TaskTracker::new() };
         Ok(Self { host, doors: Vec::new(), vital: JoinSet::new() })
@@ -69,14 +70,6 @@ impl Proxy {
 
     pub fn host(&self) -> &Host {
         &self.host
-    }
-
-    /// Serves the proxy protocol on one of this machine's listeners until the drain.
-    pub fn listen(&mut self, listener: Listener) {
-        self.gate().guard_listener(listener.address);
-        let mut outpost = Outpost::new(self.host.clone(), None, Arc::new(Here));
-        outpost.add_proxy(listener);
-        self.keep(outpost);
     }
 
     /// Serves an outpost's listeners until the drain, and has the self-test probe them.

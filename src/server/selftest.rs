@@ -20,7 +20,6 @@ pub use trial::{Grade, Trial};
 
 use super::{Listener, Proxy};
 use crate::gate::{Gate, Script};
-use crate::model::Via;
 use crate::observe::Stage;
 use crate::policy::Policy;
 use trial::Mark;
@@ -31,9 +30,9 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Once this many probes could not tell, the rest would only take time.
 const MAX_INCONCLUSIVE: usize = CONCURRENT_PROBES;
 
+#[derive(Clone)]
 pub struct Tester {
     gate: Arc<Gate>,
-    doors: Vec<Door>,
     canary: SocketAddr,
 }
 
@@ -46,26 +45,21 @@ pub struct Report {
 }
 
 impl Tester {
-    /// Tests the listeners that the proxy has by now, and gives it a canary to host.
+    /// Gives the proxy a canary to host.
     pub fn new(proxy: &mut Proxy) -> io::Result<Self> {
         let listener = Listener::on_loopback()?;
         let (gate, canary) = (proxy.gate().clone(), listener.address);
         gate.guard_listener(canary);
         proxy.spawn(canary::serve(listener));
-        Ok(Self { gate, doors: proxy.doors().to_vec(), canary })
+        Ok(Self { gate, canary })
     }
 
-    /// The protocols that there are listeners for.
-    pub fn ways(&self) -> Vec<Via> {
-        Via::ALL.into_iter().filter(|&via| self.doors.iter().any(|door| door.via == via)).collect()
-    }
-
-    pub async fn run(&self, plan: &Plan, stage: Stage) -> Report {
+    pub async fn run(&self, doors: &[Door], plan: &Plan, stage: Stage) -> Report {
         let policy = (stage == Stage::Candidate).then_some(&plan.policy);
         // Every listener gets the controls, and those of one protocol share the other trials.
         let mut probes = Vec::new();
-        for via in self.ways() {
-            let doors = self.doors.iter().filter(|door| door.via == via);
+        for via in Door::ways(doors) {
+            let doors = doors.iter().filter(|door| door.via == via);
             for trial in plan.controls.iter().filter(|trial| trial.via == via) {
                 probes.extend(
                     doors

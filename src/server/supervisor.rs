@@ -1,21 +1,19 @@
 //! Takes each policy through the self-test into force, and keeps testing the one that is.
 
-use std::io;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use serde::Serialize;
-use tokio::sync::mpsc;
 
-use super::selftest::{Grade, Plan, Report, Tester, Trial};
-use super::{Error, Proxy};
+use super::selftest::{Door, Grade, Plan, Report, Tester, Trial};
+use super::{Error, Proxy, memory};
 use crate::gate::{Gate, Phase};
 use crate::observe::{
     Event, PolicyChange, PolicyResult, Selftest, Stage, TestResult, Time, console,
 };
 use crate::policy::{Findings, Mode, Policy, Severity};
-use crate::source::{LoadError, Loaded};
+use crate::source::{LoadError, Loaded, Update, Updates};
 
 /// How soon a self-test that did not pass is run again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
@@ -24,6 +22,7 @@ const MAX_LISTED: usize = 10;
 pub struct Supervisor {
     gate: Arc<Gate>,
     tester: Tester,
+    doors: Vec<Door>,
     interval: Duration,
     history: Arc<Mutex<History>>,
     /// A candidate on which the self-test could not tell.
@@ -53,10 +52,11 @@ enum Rejection {
 }
 
 impl Supervisor {
-    pub fn new(proxy: &mut Proxy, interval: Duration) -> io::Result<Self> {
-        let (gate, tester) = (proxy.gate().clone(), Tester::new(proxy)?);
+    /// Tests the listeners that the proxy has by now.
+    pub fn new(proxy: &Proxy, tester: Tester, interval: Duration) -> Self {
+        let (gate, doors) = (proxy.gate().clone(), proxy.doors().to_vec());
         let (history, undecided, suspects) = Default::default();
-        Ok(Self { gate, tester, interval, history, undecided, suspects, is_passing: false })
+        Self { gate, tester, doors, interval, history, undecided, suspects, is_passing: false }
     }
 
     pub fn history(&self) -> Arc<Mutex<History>> {
@@ -80,7 +80,7 @@ impl Supervisor {
     }
 
     /// Runs until the drain, when the listeners that it probes have closed.
-    pub async fn run(mut self, mut updates: Option<mpsc::Receiver<Loaded>>) {
+    pub async fn run(mut self, mut updates: Option<Updates>) {
         let mut bulletin = self.gate.bulletin();
         let supervise = async {
             loop {
@@ -94,7 +94,11 @@ impl Supervisor {
                     }
                 };
                 match tokio::time::timeout(pause, update).await {
-                    Ok(Some(update)) => self.reload(update).await,
+                    Ok(Some(Update { loaded, waiting })) => {
+                        let change = self.reload(loaded).await;
+                        waiting.into_iter().for_each(|waiter| drop(waiter.send(change.clone())));
+                        memory::release().await;
+                    }
                     Ok(None) => return,
                     Err(_) => self.retest().await,
                 }
@@ -107,7 +111,7 @@ impl Supervisor {
         }
     }
 
-    pub(super) async fn reload(&mut self, update: Loaded) {
+    pub(super) async fn reload(&mut self, update: Loaded) -> PolicyChange {
         self.undecided = None;
         let (revision, outcome) = match update {
             Ok(policy) => {
@@ -126,13 +130,14 @@ impl Supervisor {
                 "the policy was rejected, and the last good one stays: {error}"
             ));
         }
-        let result = self.record_change(revision, outcome);
-        self.gate.metrics.count_reload(result);
+        let change = self.record_change(revision, outcome);
+        self.gate.metrics.count_reload(change.result);
+        change
     }
 
     pub(super) async fn retest(&mut self) {
         match self.undecided.take() {
-            Some(policy) => self.reload(Ok(policy)).await,
+            Some(policy) => drop(self.reload(Ok(policy)).await),
             None => self.test_in_force(Stage::Periodic).await,
         }
     }
@@ -195,11 +200,11 @@ impl Supervisor {
     }
 
     async fn plan(&self, policy: Arc<Policy>, previous: Arc<Policy>) -> Plan {
-        Plan::make(policy, previous, self.suspects.clone(), self.tester.ways()).await
+        Plan::make(policy, previous, self.suspects.clone(), Door::ways(&self.doors)).await
     }
 
     async fn test(&self, plan: &Plan, stage: Stage) -> Report {
-        let report = self.tester.run(plan, stage).await;
+        let report = self.tester.run(&self.doors, plan, stage).await;
         self.record_test(stage, &plan.policy, report.probes, report.failures());
         report
     }
@@ -230,7 +235,7 @@ impl Supervisor {
         &self,
         revision: Option<Arc<str>>,
         outcome: Result<Findings, String>,
-    ) -> PolicyResult {
+    ) -> PolicyChange {
         let result = if outcome.is_ok() { PolicyResult::Applied } else { PolicyResult::Rejected };
         let warnings = outcome.iter().flat_map(|findings| &findings.0).take(MAX_LISTED);
         let change = PolicyChange {
@@ -242,8 +247,8 @@ impl Supervisor {
         };
         self.gate.metrics.set_last_reload(result);
         self.gate.audit.record(Event::Policy(&change));
-        self.history.lock().last_reload = Some(Dated::now(change));
-        result
+        self.history.lock().last_reload = Some(Dated::now(change.clone()));
+        change
     }
 }
 

@@ -20,6 +20,7 @@ use tokio::sync::oneshot;
 use super::download::Download;
 use crate::model::Flaw;
 use crate::upstream::Stream;
+use crate::wire::socks;
 use line::{Line, LineState};
 
 const MAX_HEAD_LEN: usize = 64 * 1024;
@@ -43,6 +44,8 @@ pub struct Exchange {
 pub enum Heard {
     Request(Exchange),
     Flaw(Flaw),
+    /// The very first byte, which no request begins with, is that of SOCKS5.
+    Socks5,
     /// The client has nothing more to ask, though it may still be sending.
     End,
     /// The client is neither sending nor reading.
@@ -173,6 +176,10 @@ impl<S: Stream> Remains<S> {
         let was_reading_head =
             !self.has_heard_request || error.is_timeout() || error.is_incomplete_message();
         Heard::Flaw(match unread {
+            _ if !self.has_heard_request && self.unread.first() == Some(&socks::VERSION) => {
+                return Heard::Socks5;
+            }
+            [4, ..] if !self.has_heard_request => Flaw::Socks4,
             _ if error.is_parse_too_large() => {
                 let has_line = unread.iter().take(MAX_HEAD_LEN).any(|&byte| byte == b'\n');
                 if has_line { Flaw::HeadTooLarge } else { Flaw::UrlTooLong }

@@ -9,9 +9,9 @@ use hyper::body::{Body, Incoming};
 
 use super::Exchange;
 use super::download::Download;
-use crate::gate::{Lease, Permit, Refusal};
+use crate::gate::{Hop, Lease, Permit, Refusal};
 use crate::model::{CloseReason, Failure, Flaw};
-use crate::upstream::{Origin, Pool, Tls, Upload};
+use crate::upstream::{Origin, Pool, Tls, Upload, readdress};
 use crate::wire::fields;
 
 /// Why an exchange leaves the client's connection unfit for another request.
@@ -41,6 +41,10 @@ pub async fn exchange(
     let may_upgrade = fields::is_websocket(&head.headers);
 
     let (mut origin, mut lease) = pool.check_out(permit, tls).await?;
+    let is_chained = lease.route().hop() == Hop::ProxyRequests;
+    if is_chained {
+        readdress(&mut head, &lease).map_err(|failure| lease.fail(failure))?;
+    }
     let response = match ask(&mut origin, &mut lease, Request::from_parts(head, body), tls).await? {
         Ok(response) => response,
         Err(reason) => return Err(cut(lease, reason)),
@@ -52,6 +56,9 @@ pub async fn exchange(
         || (is_upgrade && !(may_upgrade && fields::is_websocket(&head.headers)))
     {
         return Err(lease.fail(Failure::HttpProtocol).into());
+    }
+    if is_chained && status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+        return Err(lease.fail(Failure::UpstreamProxy).into());
     }
     fields::forward_response(&mut head);
     if lease.is_draining() && !is_upgrade {
@@ -97,6 +104,7 @@ async fn ask(
             Ok(Ok(response)) => return Ok(Ok(response)),
             Ok(Err(error)) => error,
             Err(CloseReason::Idle) => return Err(lease.fail(Failure::ResponseTimeout)),
+            Err(CloseReason::Denied) => return Err(lease.fail(Failure::ConnectionTerminated)),
             Err(reason) => return Ok(Err(reason)),
         };
         match spare.take() {

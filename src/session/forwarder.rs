@@ -1,6 +1,5 @@
 //! A client's connection that carries HTTP requests, each judged and routed by itself.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,8 +9,8 @@ use tokio::time::timeout;
 use super::conversation::Conversation;
 use super::exchange::{Break, exchange};
 use super::relay::{Relay, linger};
-use super::{Context, Exchange, Heard, refuse};
-use crate::gate::{Attempt, Bulletin, Flow, Lease, Life, Refusal};
+use super::{Context, Exchange, Heard, desk, refuse};
+use crate::gate::{Attempt, Bulletin, Caller, Lease, Life, Refusal};
 use crate::model::{CloseReason, Content};
 use crate::upstream::{Origin, Pool, Stream};
 
@@ -23,7 +22,6 @@ pub struct Forwarder<'c, S: Stream> {
     conversation: Conversation<S>,
     bulletin: Bulletin,
     pool: Pool,
-    tunnel: Option<Arc<Flow>>,
 }
 
 /// How such a connection ends.
@@ -31,6 +29,8 @@ pub enum Parting {
     /// Whatever was sent to the client still arrives.
     Graceful,
     Cut(CloseReason),
+    /// With a whole response of the proxy's own.
+    Answered(String),
     Refused {
         refusal: Box<Refusal>,
         is_head: bool,
@@ -45,14 +45,18 @@ impl From<Box<Refusal>> for Parting {
 }
 
 impl<'c, S: Stream> Forwarder<'c, S> {
-    pub fn new(context: &'c Context, client: S, early: Bytes) -> Self {
-        let (conversation, bulletin) = (Conversation::new(client, early), context.gate.bulletin());
-        Self { context, conversation, bulletin, pool: Pool::default(), tunnel: None }
+    pub fn new(context: &'c Context, client: S, early: Bytes, caller: &Caller) -> Self {
+        let bulletin = context.gate.bulletin_for(Some(caller.sandbox()));
+        Self {
+            context,
+            conversation: Conversation::new(client, early),
+            bulletin,
+            pool: Pool::default(),
+        }
     }
 
-    /// Counts the requests to a tunnel, and starts them off on its connection.
-    pub(super) async fn join_tunnel(&mut self, lease: &Lease, origin: Origin) {
-        self.tunnel = Some(lease.flow().clone());
+    /// Starts the requests of a tunnel off on its connection.
+    pub(super) async fn start_on(&mut self, origin: Origin) {
         self.pool.check_in(origin).await;
     }
 
@@ -66,21 +70,24 @@ impl<'c, S: Stream> Forwarder<'c, S> {
                 heard = self.conversation.next(patience) => return heard,
             }
         }
-        loop {
+        while self.bulletin.life() == Life::Draining {
             match timeout(DRAIN_GRACE, self.conversation.next(patience)).await {
                 Ok(heard) => return heard,
                 Err(_) if self.conversation.is_backed_up() => {}
-                Err(_) => return Heard::Silence,
+                Err(_) => break,
             }
         }
+        Heard::Silence
     }
 
     pub async fn forward(&mut self, request: Exchange, attempt: Attempt) -> Result<(), Parting> {
+        if attempt.is_for_desk() {
+            return Err(Box::pin(desk::answer(self.context, &request.request, &attempt)).await);
+        }
         let is_head = request.request.method() == Method::HEAD;
         let tls = matches!(attempt.content, Some(Content::Tls(_))).then_some(&self.context.tls);
         let outcome = match self.context.gate.admit(attempt).await {
             Ok(permit) => {
-                let permit = permit.inside(self.tunnel.clone());
                 self.conversation.during(exchange(request, permit, &mut self.pool, tls)).await
             }
             Err(refusal) => Err(refusal.into()),
@@ -109,6 +116,12 @@ impl<'c, S: Stream> Forwarder<'c, S> {
                     relayed.map_or_else(|cut| cut, |end| end.unwrap_or(CloseReason::Reset));
                 lease.close(reason);
                 return reason;
+            }
+            Parting::Answered(response) => {
+                if let Some(remains) = conversation.take_over() {
+                    linger(remains.stream, response.as_bytes()).await;
+                }
+                return CloseReason::Done;
             }
             Parting::Refused { refusal, is_head } => Some((refusal, is_head)),
             Parting::Graceful => None,

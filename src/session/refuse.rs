@@ -25,7 +25,8 @@ pub async fn refuse_unasked(client: TcpStream, refusal: &Refusal) {
     }
 }
 
-fn render(Refusal { id, cause, summary, remedy, .. }: &Refusal, is_head: bool) -> String {
+fn render(refusal: &Refusal, is_head: bool) -> String {
+    let Refusal { id, cause, summary, remedy, .. } = refusal;
     let (title, error, details) = match cause {
         Cause::Denied(reason) => ("Egress denied", "http_request_denied", reason.as_str()),
         Cause::Malformed(_) => ("Bad request", "http_request_error", Reason::BadRequest.as_str()),
@@ -35,9 +36,15 @@ fn render(Refusal { id, cause, summary, remedy, .. }: &Refusal, is_head: bool) -
     if let Some(remedy) = remedy {
         body += &format!("\n{remedy}\n");
     }
+    let extra = match (status(*cause), refusal.retry_after) {
+        (407, _) => "Proxy-Authenticate: Basic realm=\"sandgate\"\r\n".into(),
+        (_, Some(wait)) => format!("Retry-After: {}\r\n", wait.as_secs() + 1),
+        _ => String::new(),
+    };
     format!(
         "HTTP/1.1 {} {title}: {summary}\r\n\
          Proxy-Status: sandgate; error={error}; details=\"{details}\"\r\n\
+         {extra}\
          Content-Type: text/plain; charset=utf-8\r\n\
          Content-Length: {}\r\n\
          Connection: close\r\n\r\n{}",
@@ -51,6 +58,8 @@ fn status(cause: Cause) -> u16 {
     use Failure::{ConnectionTimeout, DnsTimeout, ResponseTimeout};
     match cause {
         Cause::Denied(Reason::SelftestFailed) => 503,
+        Cause::Denied(Reason::CredentialRequired | Reason::CredentialInvalid) => 407,
+        Cause::Denied(Reason::LimitExceeded) => 429,
         // For `private_address` RFC 9209 suggests 502, which npm retries for over a minute.
         Cause::Denied(_) => 403,
         Cause::Malformed(Flaw::UrlTooLong) => 414,

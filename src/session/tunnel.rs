@@ -39,7 +39,6 @@ impl Tunnel {
         Ok(Self { origin, lease, relay: Relay::default() })
     }
 
-    /// `early` is what the client sent before it was told that the tunnel is open.
     pub async fn carry(mut self, context: &Context, mut client: TcpStream, early: Bytes) {
         // All but the relay is boxed, since an idle tunnel costs what this future weighs.
         if let Err(diversion) = Box::pin(self.screen(&mut client, early)).await {
@@ -149,7 +148,7 @@ impl Tunnel {
         self.lease.close(reason);
         match reason {
             CloseReason::Reset => return Some(client),
-            CloseReason::Revoked | CloseReason::Shutdown => abort(client),
+            CloseReason::Revoked | CloseReason::Shutdown | CloseReason::Denied => abort(client),
             _ => {}
         }
         None

@@ -16,10 +16,10 @@ pub async fn serve(
     origin: Metered,
     mut lease: Lease,
 ) {
-    let mut forwarder = Forwarder::new(context, client, early);
+    let mut forwarder = Forwarder::new(context, client, early, lease.caller());
     let attempt = lease.carry_requests();
     match Origin::over(origin, &lease, None).await {
-        Ok(origin) => forwarder.join_tunnel(&lease, origin).await,
+        Ok(origin) => forwarder.start_on(origin).await,
         Err(failure) => return drop(lease.fail(failure)),
     }
     let parting = match lease.while_valid(forward_all(&mut forwarder, attempt)).await {
@@ -42,6 +42,7 @@ async fn forward_all(
         let exchange = match forwarder.next().await {
             Heard::Request(exchange) => exchange,
             Heard::Flaw(flaw) => return Err(flaw),
+            Heard::Socks5 => return Err(Flaw::Unparsable),
             Heard::End => return Ok(Parting::Graceful),
             Heard::Silence => return Ok(Parting::Cut(CloseReason::Idle)),
         };

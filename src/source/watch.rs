@@ -4,12 +4,10 @@
 //! swaps at any depth, and mounts that raise no events.
 
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use tokio::sync::mpsc as async_mpsc;
-
+use super::feed::{Feed, Nudge, Updates};
 use super::files::Listing;
 use super::writers::Writers;
 use super::{Loaded, amend, compile};
@@ -30,16 +28,6 @@ pub struct Watcher {
     /// A change that another overtook before it had settled.
     overtaken: Option<Listing>,
     has_warned_of_writer: bool,
-}
-
-/// Has the policy loaded now, changed or not.
-#[derive(Clone)]
-pub struct Nudge(mpsc::Sender<()>);
-
-impl Nudge {
-    pub fn send(&self) {
-        let _ = self.0.send(());
-    }
 }
 
 impl Watcher {
@@ -70,31 +58,19 @@ impl Watcher {
     }
 
     /// Hands on each later state of the policy, from a thread that ends with its `Nudge`.
-    pub fn spawn(
-        mut self,
-        amendment: Amendment,
-    ) -> io::Result<(async_mpsc::Receiver<Loaded>, Nudge)> {
-        let (updates, receiver) = async_mpsc::channel(1);
-        let (nudge, nudges) = mpsc::channel();
-        thread::Builder::new().name("watch".into()).spawn(move || {
-            let mut is_forced = false;
-            loop {
-                match nudges.recv_timeout(POLL_INTERVAL) {
-                    Ok(()) => {
-                        self.writers.forget();
-                        is_forced = true;
-                    }
-                    Err(RecvTimeoutError::Timeout) => self.writers.catch_up(),
-                    Err(RecvTimeoutError::Disconnected) => return,
+    pub fn spawn(mut self, amendment: Amendment) -> io::Result<(Updates, Nudge)> {
+        Feed::spawn(move |mut feed| {
+            while let Some(is_nudged) = feed.pause(POLL_INTERVAL) {
+                if is_nudged {
+                    self.writers.forget()
+                } else {
+                    self.writers.catch_up()
                 }
-                if let Some(loaded) = self.look(is_forced) {
-                    is_forced = false;
-                    let _ =
-                        updates.blocking_send(loaded.and_then(|policy| amend(policy, &amendment)));
+                if let Some(loaded) = self.look(feed.is_awaited()) {
+                    feed.send(loaded.and_then(|policy| amend(policy, &amendment)));
                 }
             }
-        })?;
-        Ok((receiver, Nudge(nudge)))
+        })
     }
 
     /// The policy, if it has changed and is whole.

@@ -8,9 +8,9 @@ use futures_util::stream::FuturesUnordered;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::Metered;
-use crate::gate::{Lease, Permit, Refusal, Route};
-use crate::model::Failure;
+use super::{Metered, chain};
+use crate::gate::{Hop, Lease, Permit, Refusal, Route, UpstreamProxy};
+use crate::model::{Failure, Target};
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The head start of each attempt over the next (RFC 8305 §5).
@@ -18,7 +18,7 @@ const STAGGER: Duration = Duration::from_millis(250);
 
 pub async fn dial(permit: Permit) -> Result<(Metered, Lease), Box<Refusal>> {
     let start = Instant::now();
-    match reach(permit.routes()).await {
+    match reach(permit.routes(), permit.target(), permit.upstream_proxy()).await {
         Ok((stream, route)) => {
             let lease = permit.connected(route, start.elapsed());
             Ok((Metered::new(stream, lease.flow().clone()), lease))
@@ -29,16 +29,24 @@ pub async fn dial(permit: Permit) -> Result<(Metered, Lease), Box<Refusal>> {
 
 /// Another connection to the address that a lease already holds.
 pub(super) async fn redial(lease: &Lease) -> Result<Metered, Failure> {
-    let (stream, _) = reach(&[lease.route()]).await?;
+    let (stream, _) = reach(&[lease.route()], lease.target(), lease.upstream_proxy()).await?;
     Ok(Metered::new(stream, lease.flow().clone()))
 }
 
-async fn reach(routes: &[Route]) -> Result<(TcpStream, Route), Failure> {
+async fn reach(
+    routes: &[Route],
+    target: &Target,
+    proxy: Option<&UpstreamProxy>,
+) -> Result<(TcpStream, Route), Failure> {
     let attempts = async {
-        match routes {
-            [only] => connect(*only).await,
-            _ => race(routes).await,
+        let (mut stream, route) = match routes {
+            [only] => connect(*only).await?,
+            _ => race(routes).await?,
+        };
+        if route.hop() == Hop::ProxyTunnel {
+            Box::pin(chain::open_tunnel(&mut stream, target, proxy)).await?;
         }
+        Ok((stream, route))
     };
     timeout(CONNECT_TIMEOUT, attempts).await.unwrap_or(Err(Failure::ConnectionTimeout))
 }
@@ -67,7 +75,10 @@ fn alternate_families(routes: &[Route]) -> Vec<Route> {
 
 #[expect(clippy::disallowed_methods, reason = "this is the one way out")]
 async fn connect(route: Route) -> Result<(TcpStream, Route), Failure> {
-    let stream = TcpStream::connect(route.socket()).await.map_err(|error| failure_of(&error))?;
+    let stream = TcpStream::connect(route.socket()).await.map_err(|error| match route.hop() {
+        Hop::Origin => failure_of(&error),
+        Hop::ProxyTunnel | Hop::ProxyRequests => Failure::UpstreamProxy,
+    })?;
     let _ = stream.set_nodelay(true);
     Ok((stream, route))
 }

@@ -27,10 +27,19 @@ impl Metered {
         Self { hides_write_errors: true, ..self }
     }
 
-    fn after_write(&self, result: io::Result<usize>, offered: usize) -> io::Result<usize> {
-        match result {
-            Err(_) if self.hides_write_errors => Ok(offered),
-            result => result.inspect(|&count| self.flow.count_up(count)),
+    /// `write` is told how many of the bytes it may send.
+    fn send(
+        &mut self,
+        offered: usize,
+        write: impl FnOnce(Pin<&mut TcpStream>, usize) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
+        match ready!(self.flow.upload(offered, |most| write(Pin::new(&mut self.stream), most))) {
+            Err(error)
+                if self.hides_write_errors && error.kind() != io::ErrorKind::QuotaExceeded =>
+            {
+                Poll::Ready(Ok(offered))
+            }
+            result => Poll::Ready(result),
         }
     }
 }
@@ -54,8 +63,7 @@ impl AsyncWrite for Metered {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let result = ready!(Pin::new(&mut self.stream).poll_write(cx, bytes));
-        Poll::Ready(self.after_write(result, bytes.len()))
+        self.send(bytes.len(), |stream, most| stream.poll_write(cx, &bytes[..most]))
     }
 
     fn poll_write_vectored(
@@ -63,8 +71,11 @@ impl AsyncWrite for Metered {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let result = ready!(Pin::new(&mut self.stream).poll_write_vectored(cx, slices));
-        Poll::Ready(self.after_write(result, slices.iter().map(|slice| slice.len()).sum()))
+        let offered = slices.iter().map(|slice| slice.len()).sum();
+        self.send(offered, |stream, most| match slices.iter().find(|slice| !slice.is_empty()) {
+            Some(first) if most < offered => stream.poll_write(cx, &first[..most.min(first.len())]),
+            _ => stream.poll_write_vectored(cx, slices),
+        })
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -1,5 +1,6 @@
 //! Where an HTTP request asks to go.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{self, HeaderMap};
 use http::uri::{Authority, Scheme};
 use http::{Method, Request};
@@ -36,12 +37,28 @@ pub fn url_target<B>(request: &Request<B>) -> Result<(Target, Content), Flaw> {
 /// What a request inside a tunnel is. It names a host only if all its ways of doing so agree.
 pub fn tunnelled_content<B>(request: &Request<B>) -> Content {
     if request.method() == Method::CONNECT {
-        return Content::Opaque;
+        return Content::Malformed;
     }
     let host_of = |authority| split_port(authority).0.parse::<Host>().ok();
     let host = host_field(request.headers()).and_then(host_of);
     let agrees = request.uri().authority().is_none_or(|url| host_of(url.as_str()) == host);
     Content::Http(host.filter(|_| agrees))
+}
+
+/// The password or bearer token that was sent to the proxy. One that cannot be read is empty,
+/// and so is wrong rather than missing.
+pub fn credential<B>(request: &Request<B>) -> Option<Vec<u8>> {
+    let field = request.headers().get(header::PROXY_AUTHORIZATION)?;
+    let read = || {
+        let (scheme, value) = field.to_str().ok()?.split_once(' ')?;
+        if scheme.eq_ignore_ascii_case("bearer") {
+            return Some(value.trim().into());
+        }
+        let pair = BASE64_STANDARD.decode(value.trim()).ok()?;
+        let password = pair.splitn(2, |&byte| byte == b':').nth(1)?;
+        scheme.eq_ignore_ascii_case("basic").then(|| password.to_vec())
+    };
+    Some(read().unwrap_or_default())
 }
 
 pub fn check_framing<B>(request: &Request<B>) -> Result<(), Flaw> {

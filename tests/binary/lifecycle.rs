@@ -28,7 +28,7 @@ fn what_keeps_it_from_starting_is_named_with_its_fix() {
     let folder = tempfile::tempdir().unwrap();
     for (policy, flags, message) in [
         ("denny: []", &[][..], "did you mean `deny`?\n --> p.yaml:1:1"),
-        ("profiles: {a: {limits: {connections: 1}}}", &[], "`limits` is not supported"),
+        ("profiles: {a: {limits: {rate: 1}}}", &[], "such as 100/s"),
         ("tests: [{allow: [good.test]}]", &[], "does not allow good.test:443"),
         ("allow: []", &["--listen", &taken], "choose another with --listen"),
         ("allow: []", &["--audit-log", "no/such.log"], "give --audit-log a writable file"),

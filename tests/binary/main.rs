@@ -2,16 +2,23 @@
 #![allow(clippy::unwrap_used, clippy::panic, clippy::print_stderr, reason = "these are tests")]
 #![allow(clippy::disallowed_methods, reason = "the tests are the proxy's clients")]
 
+mod admin;
+mod chain;
 mod commands;
+mod denials;
 mod dns;
 mod http;
 mod lifecycle;
+mod limits;
 mod matching;
+mod pool;
 mod real_clients;
 mod record;
 mod reload;
 mod run;
 mod selftest;
+mod socks;
 mod support;
+mod tokens;
 mod tunnels;
 mod verify;

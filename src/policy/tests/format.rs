@@ -91,7 +91,6 @@ fn a_pasted_credential_stays_out_of_the_message() {
 fn what_cannot_be_enforced_is_refused() {
     for text in [
         "secrets: {a: {env: A}}",
-        "profiles: {a: {limits: {connections: 1}}}",
         "allow: [{host: a.test, methods: [GET]}]",
         "allow: [{host: a.test, paths: ['/']}]",
         "allow: [{host: a.test, inject: {}}]",

@@ -197,7 +197,10 @@ fn the_longest_client_prefix_picks_the_profile() {
     for (client, profile) in
         [("10.2.0.1", "wide"), ("10.1.0.1", "narrow"), ("::1", "narrow"), ("11.0.0.1", "default")]
     {
-        assert_eq!(&*policy.profile_of(client.parse().unwrap()).name, profile);
+        assert_eq!(
+            &*policy.profile(policy.profile_of(client.parse().unwrap()).unwrap_or_default()).name,
+            profile
+        );
     }
 }
 

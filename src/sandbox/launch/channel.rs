@@ -49,6 +49,9 @@ impl Channel {
             recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags)
         })?
         .bytes;
+        if length == 0 {
+            return Err(io::Error::other("another of sandgate's processes has ended"));
+        }
         let descriptor = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
             _ => None,

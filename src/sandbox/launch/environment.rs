@@ -19,6 +19,8 @@ pub fn prepare(command: &mut Command, access: &Access) {
     for name in stale.chain(host_sockets::VARIABLES.map(String::from)) {
         command.env_remove(name);
     }
+    // It may hold a password.
+    command.env_remove("SANDGATE_UPSTREAM_PROXY");
     if !access.is_redirected {
         command.env("NODE_USE_ENV_PROXY", "1");
     }

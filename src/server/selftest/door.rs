@@ -11,8 +11,8 @@ use tokio::time::timeout;
 
 use super::trial::Evidence;
 use super::{Trial, prober};
+use crate::gate::stand_ins::PROBE_ADDRESS;
 use crate::gate::{Entrance, Gate, Script};
-use crate::ingress::stand_ins::PROBE_ADDRESS;
 use crate::model::Via;
 use crate::sandbox::{SocketKind, Vantage};
 
@@ -38,6 +38,11 @@ pub enum Reach {
 }
 
 impl Door {
+    /// The protocols that there are doors for.
+    pub fn ways(doors: &[Self]) -> Vec<Via> {
+        Via::ALL.into_iter().filter(|&via| doors.iter().any(|door| door.via == via)).collect()
+    }
+
     pub async fn probe(&self, gate: &Gate, script: Script, trial: &Trial) -> Evidence {
         let mut evidence = Evidence::default();
         if let Err(error) = self.gather(gate, script, trial, &mut evidence).await {

@@ -7,6 +7,7 @@ use super::Trial;
 use super::questions::{self, Question};
 use crate::model::Via;
 use crate::policy::{Policy, Source};
+use crate::server::blocking;
 
 /// How many rules that came, rules that went, and hosts in `tests` are probed, of each.
 const SAMPLE_SIZE: usize = 8;
@@ -29,17 +30,21 @@ impl Plan {
         suspects: Vec<Trial>,
         ways: Vec<Via>,
     ) -> Self {
-        // The naive evaluator reads every rule for every probe, which must not hold up traffic.
-        let planning =
-            tokio::task::spawn_blocking(move || Self::new(policy, &previous, suspects, &ways));
-        match planning.await {
-            Ok(plan) => plan,
-            Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
-            Err(_shutting_down) => std::future::pending().await,
-        }
+        blocking(move || Self::of_change(policy, &previous, suspects, &ways)).await
     }
 
-    fn new(policy: Arc<Policy>, previous: &Policy, suspects: Vec<Trial>, ways: &[Via]) -> Self {
+    /// Probes for the wiring of one sandbox, under a policy that has been tested already.
+    pub async fn for_profile(policy: Arc<Policy>, profile: &str, ways: Vec<Via>) -> Self {
+        let asked = policy.profile_named(profile).map(questions::unlisted).unwrap_or_default();
+        blocking(move || Self::new(policy, asked, &ways)).await
+    }
+
+    fn of_change(
+        policy: Arc<Policy>,
+        previous: &Policy,
+        suspects: Vec<Trial>,
+        ways: &[Via],
+    ) -> Self {
         let mut asked: Vec<_> = suspects.into_iter().map(|trial| trial.question).collect();
         asked.extend(policy.profiles().iter().flat_map(questions::unlisted));
         for changed in [policy.rules_missing_from(previous), previous.rules_missing_from(&policy)] {
@@ -51,6 +56,11 @@ impl Plan {
             tests.map(|test| Question::new(policy.profile(test.profile), test.target.clone())),
         );
 
+        Self::new(policy, asked, ways)
+    }
+
+    /// It blocks, since the naive evaluator reads every rule for every probe.
+    fn new(policy: Arc<Policy>, asked: Vec<Question>, ways: &[Via]) -> Self {
         let (now, control_policy) = (SystemTime::now(), control_policy());
         let controls =
             control_policy.profiles().iter().flat_map(|p| questions::controls(p, CONTROL_HOST));

@@ -10,10 +10,11 @@ use tokio::net::{TcpStream, UdpSocket};
 use super::trial::Evidence;
 use super::{Trial, canary};
 use crate::gate::Probe;
-use crate::ingress::stand_ins::PROBE_ADDRESS;
+use crate::gate::stand_ins::PROBE_ADDRESS;
 use crate::model::{Content, Host, Target, Via};
 use crate::policy::Outcome;
 use crate::wire::hello::{self, ACCESS_DENIED};
+use crate::wire::socks::{self, Reply};
 
 const MAX_REPLY_LEN: u64 = 8192;
 
@@ -37,6 +38,17 @@ pub async fn over_tcp(
                 reply.clear();
                 stream.write_all(&opening(&trial.content)).await?;
             }
+        }
+        Via::Socks5 => {
+            stream.write_all(&socks::asking_for(target)).await?;
+            let mut answers = [0; 12];
+            stream.read_exact(&mut answers).await?;
+            evidence.has_opened_tunnel = answers.ends_with(&Reply::Succeeded.encode());
+            if !evidence.has_opened_tunnel {
+                evidence.was_refused = answers.ends_with(&Reply::NotAllowed.encode());
+                return Ok(());
+            }
+            stream.write_all(&opening(&trial.content)).await?;
         }
         Via::Transparent | Via::Dns => stream.write_all(&opening(&trial.content)).await?,
     }

@@ -33,7 +33,7 @@ impl Question {
 
     pub fn suits(&self, via: Via) -> bool {
         match via {
-            Via::Connect => true,
+            Via::Connect | Via::Socks5 => true,
             // Only a tunnel has an inside in which to name another host.
             Via::Http => self.poses_as.is_none(),
             // The firewall takes that port for DNS.

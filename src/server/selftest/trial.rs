@@ -97,7 +97,7 @@ impl Trial {
 /// TLS wherever a real client would speak it, and rustls can spell the name.
 fn content_for(question: &Question, via: Via) -> Content {
     let named = match via {
-        Via::Connect | Via::Transparent => {
+        Via::Connect | Via::Socks5 | Via::Transparent => {
             question.poses_as.as_ref().unwrap_or(&question.target.host)
         }
         Via::Dns => return Content::Opaque,

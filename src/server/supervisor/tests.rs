@@ -35,19 +35,22 @@ impl Bench {
                 audit_log: None,
                 resolvers: vec![name_server.local_addr().unwrap()],
                 upstream_ca: None,
+                upstream_proxy: None,
                 idle_timeout: Duration::from_secs(60),
                 selftest_interval: Duration::from_secs(60),
             },
             None,
         )
         .unwrap();
-        proxy.listen(Listener::on_loopback().unwrap());
+
         let mut outpost = Outpost::new(proxy.host().clone(), None, Arc::new(Here));
+        outpost.add_proxy(Listener::on_loopback().unwrap());
         outpost.add_transparent(Listener::on_loopback().unwrap(), Reach::Directly);
         let datagrams = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().into();
         outpost.add_dns(datagrams, Listener::on_loopback().unwrap(), Reach::Directly).unwrap();
         proxy.keep(outpost);
-        let supervisor = Supervisor::new(&mut proxy, Duration::from_secs(60)).unwrap();
+        let tester = Tester::new(&mut proxy).unwrap();
+        let supervisor = Supervisor::new(&proxy, tester, Duration::from_secs(60));
         Self { proxy, supervisor, name_server }
     }
 
@@ -92,6 +95,7 @@ async fn each_breach_halts_the_proxy_until_it_is_mended() {
         (Fault::MatchTooMuch, "a.b."),
         (Fault::SkipCheck(Via::Connect), "connect "),
         (Fault::SkipCheck(Via::Http), "http "),
+        (Fault::SkipCheck(Via::Socks5), "socks5 "),
         (Fault::SkipCheck(Via::Transparent), "transparent "),
         (Fault::SkipCheck(Via::Dns), "dns "),
         (Fault::SkipContent, "_mismatch"),

@@ -90,10 +90,10 @@ fn the_name_server_answers_from_the_policy_alone() {
                   getent ahosts twice.test; getent ahosts twice.test
                   dig good.test.team.svc.cluster.local | grep -o NXDOMAIN
                   dig +short good.test.other.test; dig +short 'good\\.test'";
-    assert_eq!(
-        user.stdout(&["--allow", "good.test:22"], script),
-        "198.18.0.1\nNXDOMAIN\n1\tIN\tSOA\nNXDOMAIN\n"
-    );
+    let answers = user.stdout(&["--allow", "good.test:22"], script);
+    let (address, rest) = answers.split_once('\n').unwrap();
+    assert!(address.starts_with("198.18.") || address.starts_with("198.19."), "{address}");
+    assert_eq!(rest, "NXDOMAIN\n1\tIN\tSOA\nNXDOMAIN\n");
     let unlisted = ["bad.test", "good.test.other.test", "twice.test", "twice.test"];
     let mut expected = unlisted.map(|name| format!("dns {name} not_listed")).to_vec();
     expected.insert(1, "dns bad_request".into());

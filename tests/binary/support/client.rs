@@ -32,6 +32,18 @@ impl Client {
         self
     }
 
+    #[track_caller]
+    pub fn connect(&mut self, target: &str) -> Reply {
+        self.send(format!("CONNECT {target} HTTP/1.1\r\n\r\n")).reply()
+    }
+
+    #[track_caller]
+    pub fn tunnel(mut self, target: &str) -> Self {
+        let reply = self.connect(target);
+        assert_eq!(reply.status, 200, "{}", reply.head);
+        self
+    }
+
     pub fn finish_sending(&mut self) -> &mut Self {
         self.0.get_ref().shutdown(Shutdown::Write).unwrap();
         self
@@ -85,6 +97,11 @@ impl Client {
 }
 
 impl Reply {
+    #[track_caller]
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.body).unwrap_or_else(|_| panic!("no JSON: {self:?}"))
+    }
+
     pub fn field(&self, name: &str) -> Option<&str> {
         field(&self.head, name)
     }

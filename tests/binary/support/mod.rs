@@ -3,6 +3,7 @@
 pub mod client;
 pub mod depot;
 pub mod dns;
+pub mod netns;
 pub mod origin;
 pub mod proxy;
 pub mod tls;

@@ -11,6 +11,8 @@ use tempfile::TempDir;
 
 use super::{Client, NameServer, Reply, eventually, sandgate};
 
+pub const ADMIN_TOKEN: &str = "the-admin-token";
+
 pub struct Proxy {
     pub address: SocketAddr,
     pub listeners: Vec<SocketAddr>,
@@ -18,6 +20,7 @@ pub struct Proxy {
     pub dns: NameServer,
     pub folder: TempDir,
     child: Child,
+    command: Command,
 }
 
 impl Proxy {
@@ -35,27 +38,73 @@ impl Proxy {
     /// `prepare` gets the command, and the folder in which it runs.
     pub fn custom(prepare: impl FnOnce(&mut Command, &Path)) -> Self {
         let (folder, dns) = (TempDir::new().unwrap(), NameServer::start());
-        let errors = folder.path().join("stderr");
         let mut command = sandgate();
+        fs::write(folder.path().join("admin.token"), format!("{ADMIN_TOKEN}\n")).unwrap();
         command
             .arg("serve")
             .current_dir(&folder)
             .env("SANDGATE_LISTEN", "127.0.0.1:0")
             .env("SANDGATE_ADMIN", "127.0.0.1:0")
+            .env("SANDGATE_ADMIN_TOKEN_FILE", "admin.token")
             .env("SANDGATE_AUDIT_LOG", "audit.log")
-            .env("SANDGATE_RESOLVER", dns.address.to_string())
-            .stderr(File::create(&errors).unwrap());
+            .env("SANDGATE_RESOLVER", dns.address.to_string());
         prepare(&mut command, folder.path());
-        let mut child = command.spawn().unwrap();
-        let mut listeners: Vec<SocketAddr> = eventually("the proxy to be ready", || {
-            let has_exited = child.try_wait().unwrap().is_some();
-            let said = fs::read_to_string(&errors).unwrap();
-            assert!(!has_exited, "the proxy did not start: {said}");
-            let (line, _) = said.split_once("ready: ")?.1.split_once('\n')?;
-            Some(line.split([' ', ',']).filter_map(|word| word.parse().ok()).collect())
-        });
-        let admin = listeners.pop().unwrap();
-        Self { address: listeners[0], listeners, admin, dns, folder, child }
+        let (child, listeners, admin) = launch(&mut command, folder.path());
+        Self { address: listeners[0], listeners, admin, dns, folder, child, command }
+    }
+
+    /// Kills it, and starts it again in the same folder, with a fresh log.
+    pub fn restart_after(&mut self, meanwhile: impl FnOnce(&Self)) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+        let _ = fs::remove_file(self.path("audit.log"));
+        meanwhile(self);
+        (self.child, self.listeners, self.admin) = launch(&mut self.command, self.folder.path());
+        self.address = self.listeners[0];
+    }
+
+    pub fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().count()
+    }
+
+    /// A figure from the process's status, such as `VmRSS`.
+    #[allow(dead_code, reason = "only the benchmarks use it")]
+    pub fn memory_kib(&self, name: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        status.split_once(name).unwrap().1.split_whitespace().nth(1).unwrap().parse().unwrap()
+    }
+
+    /// Calls the admin API with its token.
+    #[track_caller]
+    pub fn api(&self, method: &str, route: &str, body: &str) -> Reply {
+        let fields =
+            format!("Authorization: Bearer {ADMIN_TOKEN}\r\nContent-Length: {}", body.len());
+        Client::to(self.admin)
+            .send(format!("{method} {route} HTTP/1.1\r\n{fields}\r\n\r\n{body}"))
+            .reply()
+    }
+
+    pub fn put(&self, id: &str, registration: Value) -> Reply {
+        self.api("PUT", &format!("/v1/sandboxes/{id}"), &registration.to_string())
+    }
+
+    #[track_caller]
+    pub fn register(&self, id: &str, registration: Value) {
+        let reply = self.put(id, registration);
+        assert!(matches!(reply.status, 200 | 201), "{}", reply.body);
+    }
+
+    pub fn sandboxes(&self) -> Vec<Value> {
+        self.api("GET", "/v1/sandboxes", "").json()["sandboxes"].as_array().unwrap().clone()
+    }
+
+    /// A client at another address of the loopback.
+    pub fn client_from(&self, source: &str) -> Client {
+        let socket =
+            socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+        socket.bind(&SocketAddr::new(source.parse().unwrap(), 0).into()).unwrap();
+        socket.connect(&self.address.into()).unwrap();
+        Client::over(socket.into())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -83,10 +132,7 @@ impl Proxy {
 
     #[track_caller]
     pub fn tunnel(&self, target: &str) -> Client {
-        let mut client = self.client();
-        let reply = client.send(format!("CONNECT {target} HTTP/1.1\r\n\r\n")).reply();
-        assert_eq!(reply.status, 200, "{}", reply.head);
-        client
+        self.client().tunnel(target)
     }
 
     pub fn admin_get(&self, route: &str) -> Reply {
@@ -165,6 +211,21 @@ impl Proxy {
     pub fn exit_status(&mut self) -> ExitStatus {
         eventually("the proxy to exit", || self.child.try_wait().unwrap())
     }
+}
+
+/// Returns the process once it is ready, its listeners for sandboxes, and its admin listener.
+fn launch(command: &mut Command, folder: &Path) -> (Child, Vec<SocketAddr>, SocketAddr) {
+    let errors = folder.join("stderr");
+    let mut child = command.stderr(File::create(&errors).unwrap()).spawn().unwrap();
+    let mut listeners: Vec<SocketAddr> = eventually("the proxy to be ready", || {
+        let has_exited = child.try_wait().unwrap().is_some();
+        let said = fs::read_to_string(&errors).unwrap();
+        assert!(!has_exited, "the proxy did not start: {said}");
+        let (line, _) = said.split_once("ready: ")?.1.split_once('\n')?;
+        Some(line.split([' ', ',']).filter_map(|word| word.parse().ok()).collect())
+    });
+    let admin = listeners.pop().unwrap();
+    (child, listeners, admin)
 }
 
 impl Drop for Proxy {

@@ -5,11 +5,10 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::gate::Caller;
+use super::Caller;
 use crate::model::{Host, Name, Target};
 
 /// 198.18.0.0/15 is set aside for benchmarks (RFC 2544), so no origin is there.
@@ -18,40 +17,43 @@ const FIRST: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 pub const PROBE_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 254);
 const COUNT: u32 = PROBE_ADDRESS.to_bits() - FIRST.to_bits();
 /// Far fewer than there are addresses, so that a forgotten one long stands for nothing.
-const MAX_NAMES: usize = 16_384;
+const MAX_NAMES: usize = 4096;
 
+/// One sandbox's. They mean nothing to another.
 #[derive(Default)]
 pub struct StandIns(Mutex<Table>);
 
-/// A sandbox and a name. One sandbox's stand-ins mean nothing to another.
-type Key = (Arc<str>, Name);
-
-#[derive(Default)]
 struct Table {
-    offsets: HashMap<Key, u32>,
+    offsets: HashMap<Name, u32>,
     /// The newest first. Its offset is the one before `next`.
-    keys: VecDeque<Key>,
+    keys: VecDeque<Name>,
     next: u32,
 }
 
-impl StandIns {
-    pub fn address_for(&self, caller: &Caller, name: &Name) -> Ipv4Addr {
-        if caller.probe_target().is_some() {
+impl Default for Table {
+    /// It starts anywhere, so that an answer cached before a restart hardly means another name.
+    fn default() -> Self {
+        Self { offsets: HashMap::new(), keys: VecDeque::new(), next: fastrand::u32(..COUNT) }
+    }
+}
+
+impl Caller {
+    pub fn stand_in_for(&self, name: &Name) -> Ipv4Addr {
+        if self.is_probe() {
             return PROBE_ADDRESS;
         }
         Ipv4Addr::from_bits(
-            FIRST.to_bits() + self.0.lock().offset_of((caller.name().clone(), name.clone())),
+            FIRST.to_bits() + self.sandbox.stand_ins.0.lock().offset_of(name.clone()),
         )
     }
 
-    /// What a caller means by an address: the name that it stands for, or else itself.
-    pub fn target_at(&self, caller: &Caller, destination: SocketAddr) -> Target {
-        if let Some(target) = caller.probe_target() {
-            return target.clone();
+    /// What the caller means by an address: the name that it stands for, or else itself.
+    pub fn target_at(&self, destination: SocketAddr) -> Target {
+        if let Some(probe) = &self.probe {
+            return probe.script.target.clone();
         }
-        let ip = destination.ip().to_canonical();
-        let key = offset(ip).and_then(|offset| self.0.lock().key_at(offset).cloned());
-        let name = key.filter(|(sandbox, _)| sandbox == caller.name()).map(|(_, name)| name);
+        let (ip, table) = (destination.ip().to_canonical(), &self.sandbox.stand_ins.0);
+        let name = offset(ip).and_then(|offset| table.lock().key_at(offset).cloned());
         Target { host: name.map_or(ip.into(), Host::Name), port: destination.port() }
     }
 }
@@ -66,7 +68,7 @@ fn offset(ip: IpAddr) -> Option<u32> {
 }
 
 impl Table {
-    fn offset_of(&mut self, key: Key) -> u32 {
+    fn offset_of(&mut self, key: Name) -> u32 {
         // One that is about to be forgotten is given afresh, so that it outlives its answer.
         let is_young = |offset: &&u32| self.age_of(**offset) < MAX_NAMES / 2;
         if let Some(&offset) = self.offsets.get(&key).filter(is_young) {
@@ -85,7 +87,7 @@ impl Table {
         offset
     }
 
-    fn key_at(&self, offset: u32) -> Option<&Key> {
+    fn key_at(&self, offset: u32) -> Option<&Name> {
         self.keys.get(self.age_of(offset))
     }
 
@@ -101,7 +103,7 @@ mod tests {
     #[test]
     fn the_table_is_bounded_and_a_name_in_use_is_never_forgotten() {
         let key = |number: u32| match format!("n{number}.test").parse() {
-            Ok(Host::Name(name)) => ("sandbox".into(), name),
+            Ok(Host::Name(name)) => name,
             other => panic!("{other:?}"),
         };
         let mut table = Table::default();

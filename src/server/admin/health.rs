@@ -1,0 +1,47 @@
+//! The routes that anyone who reaches the admin listener may ask.
+
+use http::StatusCode;
+use serde_json::json;
+
+use super::Admin;
+use super::reply::{Reply, as_json, problem, respond, text};
+use crate::gate::{Life, Phase};
+
+impl Admin {
+    pub(super) fn metrics(&self) -> Reply {
+        match self.gate.metrics.render() {
+            Ok(metrics) => respond(StatusCode::OK, prometheus::TEXT_FORMAT, metrics),
+            Err(error) => problem(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
+        }
+    }
+
+    pub(super) fn readiness(&self) -> Reply {
+        match self.state() {
+            "ready" => text(StatusCode::OK, "ready"),
+            other => text(StatusCode::SERVICE_UNAVAILABLE, other),
+        }
+    }
+
+    pub(super) fn status(&self) -> Reply {
+        let history = self.history.lock();
+        let has_policy = self.gate.phase() != Phase::Starting;
+        let status = json!({
+            "version": env!("CARGO_PKG_VERSION"),
+            "state": self.state(),
+            "revision": has_policy.then(|| self.gate.policy().revision().clone()),
+            "listeners": self.listeners,
+            "last_reload": history.last_reload,
+            "last_selftest": history.last_selftest,
+        });
+        as_json(StatusCode::OK, &status)
+    }
+
+    pub(super) fn state(&self) -> &'static str {
+        match (self.gate.life(), self.gate.phase()) {
+            (Life::Draining | Life::Stopping, _) => "draining",
+            (Life::Running, Phase::Starting) => "starting",
+            (Life::Running, Phase::Enforcing) => "ready",
+            (Life::Running, Phase::Halted) => "halted",
+        }
+    }
+}

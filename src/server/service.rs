@@ -1,0 +1,174 @@
+//! `serve`, from its start to its drain.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::admin::Admin;
+use super::keys::KeyFiles;
+use super::pool::Pool;
+use super::selftest::Reach;
+use super::{
+    Error, Listener, Outpost, Proxy, Settings, Supervisor, Tester, raise_descriptor_limit,
+};
+use crate::gate::Gate;
+use crate::observe::console;
+use crate::policy::{Amendment, Policy};
+use crate::sandbox::Here;
+use crate::source::{Nudge, StateDir, Watcher, read_secret};
+
+pub struct Config {
+    pub settings: Settings,
+    pub policy: Option<PathBuf>,
+    pub state_dir: Option<PathBuf>,
+    pub listen: Vec<SocketAddr>,
+    pub transparent: Option<SocketAddr>,
+    pub dns: Option<SocketAddr>,
+    pub admin: SocketAddr,
+    pub admin_token_file: Option<PathBuf>,
+    pub token_key_files: Vec<PathBuf>,
+    pub drain: Duration,
+}
+
+/// Serves until a signal ends it.
+pub fn serve(config: Config) -> Result<(), Error> {
+    let state =
+        config.state_dir.as_deref().map(StateDir::open).transpose().map_err(Error::Setup)?;
+    let mut watcher = config.policy.as_deref().map(Watcher::new);
+    let policy = match &mut watcher {
+        Some(watcher) => watcher.first()?,
+        None => {
+            console::warn("no --policy was given, so every request is denied");
+            Arc::new(Policy::empty())
+        }
+    };
+    console::detach();
+    raise_descriptor_limit();
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        let mut proxy = Proxy::new(&config.settings, None)?;
+        let outcome = run(&mut proxy, &config, state.as_ref(), policy, watcher).await;
+        proxy.stop().await;
+        outcome
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn run(
+    proxy: &mut Proxy,
+    config: &Config,
+    state: Option<&StateDir>,
+    policy: Arc<Policy>,
+    watcher: Option<Watcher>,
+) -> Result<(), Error> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut hangup = signal(SignalKind::hangup())?;
+    let mut stop_signal = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    let nudge = start(proxy, config, state, policy, watcher).await?;
+    let gate = proxy.gate().clone();
+    loop {
+        tokio::select! {
+            () = stop_signal() => break,
+            _ = hangup.recv() => hang_up(&gate, nudge.as_ref()),
+            error = proxy.broken() => return Err(error.into()),
+        }
+    }
+    console::note("draining: a second signal stops at once");
+    tokio::select! {
+        _ = proxy.drain(config.drain) => {}
+        () = stop_signal() => {}
+    }
+    Ok(())
+}
+
+async fn start(
+    proxy: &mut Proxy,
+    config: &Config,
+    state: Option<&StateDir>,
+    policy: Arc<Policy>,
+    watcher: Option<Watcher>,
+) -> Result<Option<Nudge>, Error> {
+    let (gate, interval) = (proxy.gate().clone(), config.settings.selftest_interval);
+    let tester = Tester::new(proxy)?;
+    // All that says who a client is comes before the first listener.
+    let pool = Pool::new(proxy.host().clone(), tester.clone(), state);
+    pool.restore().map_err(Error::Setup)?;
+    if !config.token_key_files.is_empty() {
+        let keys = KeyFiles::read(&config.token_key_files).map_err(Error::Setup)?;
+        proxy.spawn(keys.hand_to(gate.clone()));
+    }
+    if let Some(path) = &config.admin_token_file {
+        read_secret(path).map_err(|error| {
+            let fix = "put a long random token in it";
+            Error::Setup(format!("cannot use {}: {error}: {fix}", path.display()))
+        })?;
+    }
+
+    let (listeners, banner) = listen(proxy, config)?;
+    let mut supervisor = Supervisor::new(proxy, tester, interval);
+    let (updates, nudge) =
+        watcher.map(|watcher| watcher.spawn(Amendment::default())).transpose()?.unzip();
+    let listener = Listener::bind(config.admin, &[], "--admin")?;
+    let banner = format!("{banner}, admin on {}", listener.address);
+    gate.guard_listener(listener.address);
+    let admin = Admin {
+        gate,
+        history: supervisor.history(),
+        listeners,
+        pool: pool.clone(),
+        nudge: nudge.clone(),
+        token_file: config.admin_token_file.clone(),
+    };
+    proxy.spawn(admin.serve(listener));
+
+    supervisor.start(policy).await?;
+    pool.check_all().await;
+    proxy.spawn(supervisor.run(updates));
+    proxy.spawn(pool.keep(interval));
+    console::note(format_args!("ready: {banner}"));
+    Ok(nudge)
+}
+
+/// Opens the listeners for sandboxes. Returns the proxy's, and all of them in words.
+fn listen(proxy: &mut Proxy, config: &Config) -> Result<(Vec<SocketAddr>, String), Error> {
+    let mut outpost = Outpost::new(proxy.host().clone(), None, Arc::new(Here));
+    let mut proxies = Vec::new();
+    for &address in &config.listen {
+        let listener = Listener::bind(address, &config.listen, "--listen")?;
+        proxies.push(listener.address);
+        outpost.add_proxy(listener);
+    }
+    let addresses: Vec<_> = proxies.iter().map(ToString::to_string).collect();
+    let mut banner = format!("proxy on {}", addresses.join(", "));
+    if let Some(address) = config.transparent {
+        let listener = Listener::bind(address, &[], "--transparent")?;
+        banner += &format!(", transparent on {}", listener.address);
+        outpost.add_transparent(listener, Reach::Directly);
+    }
+    if let Some(address) = config.dns {
+        let (streams, datagrams) = Listener::bind_with_udp(address, "--dns")?;
+        banner += &format!(", DNS on {}", streams.address);
+        outpost.add_dns(datagrams, streams, Reach::Directly)?;
+    }
+    proxy.keep(outpost);
+    Ok((proxies, banner))
+}
+
+fn hang_up(gate: &Gate, nudge: Option<&Nudge>) {
+    if let Err(error) = gate.audit.reopen() {
+        console::warn(format_args!("cannot reopen the audit log, so the old one goes on: {error}"));
+    }
+    if let Some(nudge) = nudge {
+        drop(nudge.send());
+    }
+}

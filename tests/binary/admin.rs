@@ -1,0 +1,178 @@
+//! The admin API, with every answer held against `docs/openapi.yaml`.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::proxy::ADMIN_TOKEN;
+use crate::support::*;
+
+fn specification() -> Value {
+    yaml_serde::from_str(include_str!("../../docs/openapi.yaml")).unwrap()
+}
+
+/// Whether the value fits the schema. A field that the schema does not name is a misfit.
+fn fits(schema: &Value, value: &Value) -> bool {
+    let mut components = specification()["components"].take();
+    for (_, schema) in components["schemas"].as_object_mut().unwrap() {
+        schema["additionalProperties"] = false.into();
+    }
+    jsonschema::is_valid(&json!({"allOf": [schema], "components": components}), value)
+}
+
+#[track_caller]
+fn assert_documented(method: &str, path: &str, reply: &Reply) {
+    let route = if path.starts_with("/v1/sandboxes/") { "/v1/sandboxes/{id}" } else { path };
+    let operation = &specification()["paths"][route][method.to_lowercase()];
+    let response = &operation["responses"][reply.status.to_string()];
+    assert!(response.is_object(), "{method} {path} gave {reply:?}");
+    let Some(kind) = reply.field("content-type").and_then(|kind| kind.split(';').next()) else {
+        return assert!(response["content"].is_null());
+    };
+    let body = if kind == "application/json" { reply.json() } else { reply.body.clone().into() };
+    assert!(fits(&response["content"][kind]["schema"], &body), "{method} {path} gave {body}");
+}
+
+#[track_caller]
+fn call(proxy: &Proxy, method: &str, path: &str, body: &str, status: u16) -> Reply {
+    let reply = proxy.api(method, path, body);
+    assert_eq!(reply.status, status, "{method} {path} {body}: {}", reply.body);
+    assert_documented(method, path, &reply);
+    reply
+}
+
+#[test]
+fn the_routes_methods_and_their_need_of_the_token_are_as_described() {
+    let open = Proxy::start("allow: []");
+    let closed = Proxy::custom(|command, _| {
+        command.env_remove("SANDGATE_ADMIN_TOKEN_FILE");
+    });
+    let paths = specification()["paths"].take();
+    for (route, operations) in paths.as_object().unwrap() {
+        for method in ["GET", "POST", "PUT", "DELETE", "PATCH"] {
+            let (path, operation) =
+                (route.replace("{id}", "job"), &operations[method.to_lowercase()]);
+            let ask = |proxy: &Proxy, token: &str| {
+                let request =
+                    format!("{method} {path} HTTP/1.1\r\nAuthorization: Bearer {token}\r\n\r\n");
+                Client::to(proxy.admin).send(request).reply()
+            };
+            if operation.is_null() {
+                assert_eq!(ask(&open, ADMIN_TOKEN).status, 405, "{method} {path}");
+                continue;
+            }
+            let longer = format!("{ADMIN_TOKEN}x");
+            for (proxy, token, refusal) in [
+                (&open, "", 401),
+                (&open, &ADMIN_TOKEN[..8], 401),
+                (&open, &longer, 401),
+                (&closed, "", 403),
+            ] {
+                let reply = ask(proxy, token);
+                assert_eq!(
+                    reply.status,
+                    if operation["security"].is_null() { 200 } else { refusal }
+                );
+                assert_documented(method, &path, &reply);
+            }
+        }
+    }
+    // The server lists its routes when asked for another, so none can be left undescribed.
+    let hint = open.admin_get("/nowhere").json()["error"].as_str().unwrap().replace(',', "");
+    assert!(
+        hint.split(' ').filter(|word| word.starts_with('/')).all(|route| paths[route].is_object())
+    );
+}
+
+#[test]
+fn sandboxes_come_and_go_and_bad_input_gets_its_cause() {
+    let proxy = Proxy::start("allow: []");
+    let (job, good) =
+        ("/v1/sandboxes/job", r#"{"profile": "default", "client": "127.0.0.2", "ttl": "1h"}"#);
+    let schema = json!({"$ref": "#/components/schemas/Registration"});
+    assert!(fits(&schema, &good.parse().unwrap()));
+    call(&proxy, "PUT", job, good, 201);
+    call(&proxy, "PUT", job, good, 200);
+    call(&proxy, "PUT", "/v1/sandboxes/twin", good, 409);
+    call(&proxy, "GET", job, "", 200);
+    call(&proxy, "GET", "/v1/sandboxes", "", 200);
+
+    for (body, status, cause) in [
+        ("", 400, "no JSON object"),
+        (r#"["default", null, "127.0.0.3", null]"#, 400, "no JSON object"),
+        (r#"{"profile": "default""#, 400, "EOF"),
+        (r#"{"client": "127.0.0.3"}"#, 400, "missing field `profile`"),
+        (r#"{"profile": "default"}"#, 400, "exactly one place"),
+        (
+            r#"{"profile": "default", "client": "127.0.0.3", "netns": "/a"}"#,
+            400,
+            "exactly one place",
+        ),
+        (
+            r#"{"profile": "default", "client": "127.0.0.3", "tll": "1h"}"#,
+            400,
+            "unknown field `tll`",
+        ),
+        (r#"{"profile": "default", "client": "127.0.0.3", "ttl": "0s"}"#, 400, "`ttl`"),
+        (r#"{"profile": "default", "client": "127.0.0.0/8"}"#, 400, "one host's address"),
+        (r#"{"profile": "default", "netns": "job"}"#, 400, "absolute"),
+        (r#"{"profile": "default", "netns": "/dev/null"}"#, 422, "no network namespace"),
+        (r#"{"profile": "absent", "client": "127.0.0.3"}"#, 422, "no profile `absent`"),
+        (&" ".repeat(17_000), 413, "16 KiB"),
+    ] {
+        assert_contains(&call(&proxy, "PUT", job, body, status).body, cause);
+    }
+    for id in ["", "..", "a%2Fb", "a/b", "a%0Ab", &"a".repeat(129)] {
+        call(&proxy, "PUT", &format!("/v1/sandboxes/{id}"), good, 400);
+    }
+    assert_eq!(proxy.sandboxes()[0]["client"], "127.0.0.2");
+    call(&proxy, "DELETE", job, "", 204);
+    call(&proxy, "DELETE", job, "", 404);
+    call(&proxy, "GET", job, "", 404);
+}
+
+#[test]
+fn a_reload_answers_once_it_is_applied_or_rejected() {
+    let origin = Origin::echo();
+    let proxy = Proxy::start("allow: []");
+    proxy.replace_policy(&allowing(origin.port, "tcp"));
+    let applied = call(&proxy, "POST", "/v1/reload", "", 200).json();
+    proxy.tunnel(&origin.target()).assert_echoes();
+    proxy.replace_policy("alow: []");
+    let rejected = call(&proxy, "POST", "/v1/reload", "", 422).json();
+    assert_fields(&rejected, json!({"result": "rejected", "in_force": applied["revision"]}));
+    call(&proxy, "GET", "/v1/status", "", 200);
+    call(&Proxy::custom(|_, _| {}), "POST", "/v1/reload", "", 409);
+}
+
+#[test]
+fn the_token_can_be_rotated_and_an_empty_file_opens_nothing() {
+    let proxy = Proxy::start("allow: []");
+    let with = |token: &str| {
+        let request =
+            format!("GET /v1/sandboxes HTTP/1.1\r\nAuthorization: bearer {token}\r\n\r\n");
+        Client::to(proxy.admin).send(request).reply().status
+    };
+    fs::write(proxy.path("admin.token"), "next").unwrap();
+    assert_eq!([with("next"), with(ADMIN_TOKEN)], [200, 401]);
+    fs::write(proxy.path("admin.token"), "\n").unwrap();
+    assert_eq!(with(""), 503);
+}
+
+#[test]
+fn no_policy_opens_a_listener_of_the_proxy() {
+    let flags = ["--transparent", "127.0.0.1:0", "--dns", "127.0.0.1:0"];
+    let proxy = Proxy::with_flags("allow: []", &flags);
+    let ports: Vec<_> =
+        proxy.listeners.iter().chain([&proxy.admin]).map(|own| own.port()).collect();
+    let rule = |host| format!("{{host: {host}, ports: {ports:?}, networks: 127.0.0.1}}");
+    proxy.apply(&format!("allow: [{}, {}]", rule("127.0.0.1"), rule("good.test")));
+    for target in
+        ports.iter().flat_map(|port| [format!("127.0.0.1:{port}"), format!("good.test:{port}")])
+    {
+        proxy.connect(&target).assert_refused(403, "private_address");
+    }
+    // Sent straight to the transparent listener, a connection is one to the listener itself.
+    let mut direct = Client::to(proxy.listeners[1]);
+    direct.send("GET /v1/status HTTP/1.1\r\n\r\n").reply().assert_refused(403, "private_address");
+}
