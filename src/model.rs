@@ -40,6 +40,11 @@ macro_rules! words {
             #[allow(dead_code, reason = "not every set is enumerated")]
             pub const ALL: [Self; [$($text),+].len()] = [$(Self::$variant),+];
 
+            #[allow(dead_code, reason = "not every set is read back")]
+            pub fn from_word(word: &str) -> Option<Self> {
+                Self::ALL.into_iter().find(|known| known.as_str() == word)
+            }
+
             pub const fn as_str(self) -> &'static str {
                 match self { $(Self::$variant => $text,)+ }
             }

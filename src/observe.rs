@@ -4,7 +4,9 @@ mod audit;
 pub mod console;
 mod denied_hosts;
 mod event;
+mod fetches;
 mod metrics;
+mod reader;
 mod spool;
 mod terminal;
 
@@ -13,4 +15,7 @@ pub use event::{
     Event, EventId, PolicyChange, PolicyResult, SandboxChange, SandboxResult, Selftest, Stage,
     Subject, TestResult, Time,
 };
+pub use fetches::{FetchMeters, FetchResult};
 pub use metrics::{Metrics, ProfileMeters};
+pub use reader::{LineCounts, read_log};
+pub use terminal::printable;

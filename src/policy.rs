@@ -3,16 +3,25 @@
 mod advice;
 mod amendment;
 mod compile;
+mod cuts;
 mod decide;
+pub mod diff;
 mod document;
+mod draft;
 mod expectation;
 mod finding;
+pub mod import;
 mod index;
+mod learn;
 mod limits;
+mod lint;
 mod pattern;
 mod prefix;
 pub mod reference;
+mod region;
+mod replay;
 mod rule;
+mod sighting;
 mod suffix;
 mod yaml;
 
@@ -26,16 +35,22 @@ pub use decide::{Facts, Outcome, Verdict};
 pub use document::is_profile_name;
 pub use expectation::Expectation;
 pub use finding::{Finding, Findings, Severity, Source};
+pub use learn::Learner;
 pub use limits::{Limits, Quota};
 pub use pattern::{Pattern, parse_destination};
+pub use replay::{Impact, Replay};
 pub use rule::Rule;
+pub use sighting::Sighting;
 pub use suffix::has_registry;
 
+use finding::Position;
 use index::RuleSet;
 use prefix::PrefixMap;
 
 /// The profile of a client that matches no other.
 pub const DEFAULT_PROFILE: &str = "default";
+
+pub const SCHEMA: &str = include_str!("policy/schema.json");
 
 crate::model::words! {
     Mode {
@@ -69,6 +84,8 @@ pub struct Profile {
     pub name: Arc<str>,
     pub mode: Mode,
     pub limits: Limits,
+    /// Where `mode` is written, if it is.
+    mode_at: Option<Position>,
     // Shared, so that a thousand profiles can extend one long list.
     allow: Vec<Arc<RuleSet>>,
     deny: Vec<Arc<RuleSet>>,
@@ -102,6 +119,12 @@ impl Policy {
             };
             format!("the policy has no profile `{}`: {fix}", name.escape_debug())
         })
+    }
+
+    /// A profile as it would be if it were added with no rules of its own.
+    fn bare_profile(&self, name: &str) -> Profile {
+        let denied_to_all = self.profiles[0].deny.first().cloned();
+        Profile { deny: denied_to_all.into_iter().collect(), ..Profile::bare(name) }
     }
 
     /// The profile whose `clients` has the longest prefix that holds the address.
@@ -153,6 +176,12 @@ impl ProfileId {
 }
 
 impl Profile {
+    /// One that reaches nothing.
+    fn bare(name: &str) -> Self {
+        let (id, limits, mode_at, allow, deny) = Default::default();
+        Self { id, name: name.into(), mode: Mode::Enforce, limits, mode_at, allow, deny }
+    }
+
     /// Its own allow rules, and those that it inherits.
     pub fn allow_rules(&self) -> impl Iterator<Item = &Rule> {
         self.allow.iter().flat_map(|set| set.rules())

@@ -2,9 +2,11 @@
 
 mod feed;
 mod files;
+mod git;
 mod lease;
 mod secret;
 mod state;
+mod supply;
 mod watch;
 mod writers;
 
@@ -13,8 +15,10 @@ use std::sync::Arc;
 
 pub use feed::{Nudge, Update, Updates};
 pub use files::Listing;
+pub use git::{Bookmark, Remote};
 pub use secret::read_secret;
 pub use state::{StateDir, replace_file};
+pub use supply::{Location, Supply};
 pub use watch::Watcher;
 
 use crate::policy::{Amendment, Findings, Policy, Source};
@@ -28,26 +32,35 @@ pub enum LoadError {
     Unreadable(String),
     #[error("{}", findings.summary().unwrap_or_default())]
     Invalid { revision: Arc<str>, findings: Findings },
+    /// A commit that was not even compiled.
+    #[error("{why}")]
+    Refused { revision: Arc<str>, why: String },
 }
 
 impl LoadError {
     pub fn revision(&self) -> Option<Arc<str>> {
         match self {
             Self::Unreadable(_) => None,
-            Self::Invalid { revision, .. } => Some(revision.clone()),
+            Self::Invalid { revision, .. } | Self::Refused { revision, .. } => {
+                Some(revision.clone())
+            }
         }
     }
 }
 
 /// The files of a policy, all read from one state of it.
 pub struct Revision {
-    id: String,
-    sources: Vec<Source>,
+    pub id: String,
+    pub sources: Vec<Source>,
 }
 
 /// Reads and compiles a file or a folder, once.
 pub fn load(path: &Path) -> Loaded {
-    compile(Listing::of(path).and_then(|listing| listing.read()))
+    compile(read(path))
+}
+
+pub fn read(path: &Path) -> Result<Revision, String> {
+    Listing::of(path)?.read()
 }
 
 /// Applies flags to a policy, under a revision that tells them apart.

@@ -5,10 +5,10 @@ use std::time::SystemTime;
 
 use serde_json::json;
 
-use super::{Format, Status, print};
+use super::{Status, counted, print};
 use crate::observe::console;
-use crate::policy::{Findings, Policy, Severity};
-use crate::source::{self, LoadError};
+use crate::policy::{Finding, Findings, Policy, Severity};
+use crate::source::{self, Revision};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,36 +23,57 @@ pub struct Args {
     format: Format,
 }
 
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum Format {
+    #[default]
+    Text,
+    Json,
+    /// Annotations for a pull request, from GitHub Actions
+    Github,
+}
+
 pub fn run(args: &Args) -> Status {
-    let loaded = source::load(&args.path);
-    let (revision, findings, unreadable) = match &loaded {
-        Ok(policy) => (Some(policy.revision()), policy.check(SystemTime::now()), None),
-        Err(LoadError::Invalid { revision, findings }) => (Some(revision), findings.clone(), None),
-        Err(LoadError::Unreadable(why)) => (None, Findings::default(), Some(why)),
+    let (revision, (policy, findings), unreadable) = match source::read(&args.path) {
+        Ok(Revision { id, sources }) => {
+            (Some(id.clone()), Policy::review(sources, &id, SystemTime::now()), None)
+        }
+        Err(why) => (None, (None, Findings::default()), Some(why)),
     };
     let (errors, warnings) = (findings.count(Severity::Error), findings.count(Severity::Warning));
-    let is_ok = loaded.is_ok() && errors == 0 && !(args.strict && warnings > 0);
+    let passed = policy.filter(|_| errors == 0 && !(args.strict && warnings > 0));
+    let (path, warnings) = (args.path.display(), counted(warnings, "warning"));
+    let verdict = match &passed {
+        Some(policy) => format!("{path}: ok: {}, {warnings}", contents(policy)),
+        None => format!("{path}: failed: {}, {warnings}", counted(errors, "error")),
+    };
     match (args.format, unreadable) {
-        (Format::Json, _) => {
+        (Format::Json, error) => {
             print(
-                json!({"ok": is_ok, "revision": revision, "error": unreadable, "findings": findings.0}),
+                json!({"ok": passed.is_some(), "revision": revision, "error": error, "findings": findings.0}),
             );
         }
         (Format::Text, Some(why)) => console::error(why),
         (Format::Text, None) => {
             findings.0.iter().for_each(|finding| print(format_args!("{}\n", finding.render())));
-            let (path, warnings) = (args.path.display(), counted(warnings, "warning"));
-            match &loaded {
-                Ok(policy) if is_ok => {
-                    print(format_args!("{path}: ok: {}, {warnings}", contents(policy)))
-                }
-                _ => {
-                    print(format_args!("{path}: failed: {}, {warnings}", counted(errors, "error")))
-                }
-            }
+            print(verdict);
+        }
+        (Format::Github, Some(why)) => print(format_args!("::error::{}", escaped(&why))),
+        (Format::Github, None) => {
+            findings.0.iter().map(annotation).for_each(print);
+            print(escaped(&verdict));
         }
     }
-    if is_ok { Status::Success } else { Status::Finding }
+    if passed.is_some() { Status::Success } else { Status::Finding }
+}
+
+fn annotation(Finding { severity, file, line, column, message, .. }: &Finding) -> String {
+    let file = escaped(file.trim_start_matches("./")).replace(':', "%3A").replace(',', "%2C");
+    format!("::{severity} file={file},line={line},col={column}::{}", escaped(message))
+}
+
+/// A line break would let a pull request's text give the runner commands.
+fn escaped(text: &str) -> String {
+    text.replace('%', "%25").replace('\r', "%0D").replace('\n', "%0A")
 }
 
 fn contents(policy: &Policy) -> String {
@@ -63,8 +84,4 @@ fn contents(policy: &Policy) -> String {
         counted(policy.rules().count(), "rule"),
         counted(policy.expectations().len(), "test"),
     )
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

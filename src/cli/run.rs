@@ -29,7 +29,7 @@ pub struct Args {
     #[arg(long, value_name = "RULE")]
     allow: Vec<String>,
 
-    /// Let unlisted hosts through, and record them
+    /// Let unlisted hosts through, and end by printing the rules that would allow them
     #[arg(long)]
     observe: bool,
 

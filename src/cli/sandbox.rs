@@ -8,7 +8,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::admin_client::AdminClient;
-use super::{Format, Status, invalid, print};
+use super::{Format, Status, invalid, print, table};
 use crate::gate::Sandbox;
 use crate::source::read_secret;
 
@@ -69,8 +69,8 @@ pub fn run(args: &Args) -> Status {
     match (args.format, reply["sandboxes"].as_array()) {
         _ if reply.is_null() => {}
         (Format::Json, _) => print(reply),
-        (Format::Text, Some(sandboxes)) => print(table(sandboxes)),
-        (Format::Text, None) => print(table(&[reply])),
+        (Format::Text, Some(sandboxes)) => print(listing(sandboxes)),
+        (Format::Text, None) => print(listing(&[reply])),
     }
     Status::Success
 }
@@ -99,7 +99,7 @@ fn locate(netns: &Path) -> String {
     path.to_string_lossy().into()
 }
 
-fn table(sandboxes: &[Value]) -> String {
+fn listing(sandboxes: &[Value]) -> String {
     let row = |sandbox: &Value| {
         let place = if sandbox["netns"].is_null() { "client" } else { "netns" };
         ["id", "profile", "state", place, "expires", "error"]
@@ -107,12 +107,5 @@ fn table(sandboxes: &[Value]) -> String {
     };
     let heading = ["ID", "PROFILE", "STATE", "PLACE", "EXPIRES", "ERROR"].map(String::from);
     let rows: Vec<_> = [heading].into_iter().chain(sandboxes.iter().map(row)).collect();
-    let widths: Vec<_> = (0..rows[0].len())
-        .map(|at| rows.iter().map(|row| row[at].len()).fold(0, usize::max))
-        .collect();
-    let lines = rows.iter().map(|row| {
-        let cells = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  "));
-        cells.collect::<String>().trim_end().to_owned()
-    });
-    lines.collect::<Vec<_>>().join("\n")
+    table(&rows, "")
 }

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use super::Status;
 use super::gate_args::{GateArgs, report};
+use super::git_args::GitArgs;
 use crate::model::parse_duration;
 use crate::server::{self, Config};
+use crate::source::Location;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,7 +17,7 @@ pub struct Args {
     #[arg(long, value_name = "PATH", env = "SANDGATE_POLICY")]
     policy: Option<PathBuf>,
 
-    /// A folder in which to keep the registered sandboxes
+    /// A folder in which to keep the last good commit and the registered sandboxes
     #[arg(long, value_name = "DIR", env = "SANDGATE_STATE_DIR")]
     state_dir: Option<PathBuf>,
 
@@ -56,6 +58,9 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", env = "SANDGATE_DRAIN", default_value = "30s")]
     #[arg(value_parser = parse_duration)]
     drain: Duration,
+
+    #[command(flatten)]
+    git: GitArgs,
 }
 
 pub fn run(args: Args) -> Status {
@@ -68,7 +73,12 @@ pub fn run(args: Args) -> Status {
 fn configure(args: Args) -> Result<Config, server::Error> {
     Ok(Config {
         settings: args.gate.settings(Some(args.audit_log))?,
-        policy: args.policy,
+        policy: args
+            .git
+            .remote()
+            .map(Location::Git)
+            .or(args.policy.map(Location::Path))
+            .unwrap_or(Location::Nowhere),
         state_dir: args.state_dir,
         listen: args.listen,
         transparent: args.transparent,

@@ -94,6 +94,19 @@ fn embedded_ipv4(ip: Ipv6Addr) -> Option<Ipv4Addr> {
     Some(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)))
 }
 
+/// The IPv6 addresses that stand for an IPv4 address, one of each kind.
+pub fn embeddings(ip: Ipv4Addr) -> impl Iterator<Item = IpAddr> {
+    let ip = u128::from(ip.to_bits());
+    let prefixes = [0x64_ff9b << 96, 0x64_ff9b_0001 << 80, 0, 0xffff << 48];
+    let forms = prefixes.map(|prefix| prefix | ip).into_iter().chain([0x2002 << 112 | ip << 80]);
+    forms.map(|bits| Ipv6Addr::from_bits(bits).into())
+}
+
+/// The ranges at whose edges the scope changes.
+pub fn special_ranges() -> impl Iterator<Item = &'static IpNet> {
+    NON_PUBLIC.iter().chain(&*METADATA)
+}
+
 pub fn is_wholly_non_public(range: &IpNet) -> bool {
     NON_PUBLIC.iter().any(|special| special.contains(range))
 }

@@ -45,6 +45,11 @@ impl Name {
         &self.0
     }
 
+    /// A name that may hold characters which no host has, for reasoning about patterns.
+    pub fn symbolic(text: &str) -> Self {
+        Self(text.into())
+    }
+
     /// The name, and then each name above it: `a.b.c`, `b.c`, `c`.
     pub fn ancestry(&self) -> impl Iterator<Item = &str> {
         std::iter::successors(Some(self.as_str()), |name| Some(name.split_once('.')?.1))

@@ -13,7 +13,7 @@ use crate::model::{
 };
 use crate::policy::Rule;
 
-const FORMAT_VERSION: u8 = 1;
+pub(super) const FORMAT_VERSION: u8 = 1;
 
 /// Random, so that a sandbox learns nothing of other traffic from the ids that it is shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

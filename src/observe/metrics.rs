@@ -24,7 +24,7 @@ pub struct Metrics {
     pub connect_duration: Histogram,
     pub dns_duration: Histogram,
     pub audit_dropped: IntCounter,
-    registry: Registry,
+    pub(super) registry: Registry,
     requests: IntCounterVec,
     denied: IntCounterVec,
     denied_hosts: IntCounterVec,
@@ -249,6 +249,6 @@ impl Builder {
     }
 }
 
-fn opts(name: &str, help: &str) -> Opts {
+pub(super) fn opts(name: &str, help: &str) -> Opts {
     Opts::new(name, help).namespace("sandgate")
 }

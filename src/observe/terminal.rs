@@ -65,7 +65,7 @@ fn selftest(test: &Selftest) -> String {
 }
 
 /// A sandbox chooses parts of a line, and must not get to drive the terminal with them.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for symbol in text.chars() {
         match symbol {

@@ -33,13 +33,14 @@ impl Policy {
         sources.extend(flags.map(|text| Source::new("--allow", &text)));
         let Document { allow, errors, warnings, .. } =
             Document::read_from(&sources, base.sources.len());
-        let warnings = [base.warnings.clone(), locate(errors, warnings, &sources)?].concat();
+        let warnings =
+            [base.warnings.clone(), locate(errors, warnings, &sources).into_warnings()?].concat();
 
         let mut profiles = base.profiles.clone();
         if let Some(profile) =
             profiles.iter_mut().find(|profile| *profile.name == amendment.profile)
         {
-            profile.allow.push(Arc::new(RuleSet::new(allow)));
+            profile.allow.push(Arc::new(RuleSet::new(Some(&amendment.profile), allow)));
             if amendment.is_observing {
                 profile.mode = Mode::Observe;
             }

@@ -2,22 +2,46 @@
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use super::document::{At, Document, ProfileEntry, TestEntry, closest};
 use super::finding::{Position, Problem};
 use super::index::RuleSet;
 use super::prefix::PrefixMap;
 use super::{
-    DEFAULT_PROFILE, Expectation, Finding, Findings, Policy, Profile, ProfileId, Severity, Source,
-    sort_key,
+    DEFAULT_PROFILE, Expectation, Findings, Policy, Profile, ProfileId, Severity, Source, sort_key,
 };
 
 /// Finding an excerpt reads the source, and nobody reads past this many.
-const MAX_FINDINGS: usize = 200;
+const MAX_FINDINGS: usize = 1000;
 
 impl Policy {
     /// Compiles the files of one revision, or returns all that is wrong with them.
     pub fn compile(sources: Vec<Source>, revision: &str) -> Result<Self, Findings> {
+        let (policy, findings) = Self::salvage(sources, revision);
+        Ok(Self { warnings: findings.into_warnings()?, ..policy })
+    }
+
+    /// Compiles, tests and lints, and finds all that it can in one go. There is a policy only if
+    /// it compiles.
+    pub fn review(
+        sources: Vec<Source>,
+        revision: &str,
+        now: SystemTime,
+    ) -> (Option<Self>, Findings) {
+        let (policy, Findings(mut findings)) = Self::salvage(sources, revision);
+        let is_whole = findings.iter().all(|finding| finding.severity != Severity::Error);
+        // A test would fail for want of the rules that did not compile.
+        if is_whole {
+            findings.extend(policy.check(now).0);
+        }
+        findings.extend(locate(Vec::new(), policy.lint(now), &policy.sources).0);
+        findings.sort_by(|a, b| (&a.file, a.line, a.column).cmp(&(&b.file, b.line, b.column)));
+        (is_whole.then_some(policy), Findings(findings))
+    }
+
+    /// The part of a policy that is sound, which must never be enforced unless it is all of it.
+    fn salvage(sources: Vec<Source>, revision: &str) -> (Self, Findings) {
         let Document { allow, deny, profiles, tests, errors, warnings } = Document::read(&sources);
         let mut linker = Linker { sources: &sources, entries: Vec::new(), errors };
         linker.define(profiles);
@@ -25,21 +49,19 @@ impl Policy {
 
         let clients = linker.clients();
         let expectations = linker.expectations(tests);
-        let profiles = linker.profiles(Arc::new(RuleSet::new(deny)));
+        let profiles = linker.profiles(Arc::new(RuleSet::new(None, deny)));
 
-        let warnings = locate(linker.errors, warnings, &sources)?;
-        let (revision, unamended) = (revision.into(), None);
-        Ok(Self { revision, sources, profiles, clients, expectations, warnings, unamended })
+        let findings = locate(linker.errors, warnings, &sources);
+        let (revision, warnings, unamended) = (revision.into(), Vec::new(), None);
+        (Self { revision, sources, profiles, clients, expectations, warnings, unamended }, findings)
     }
 
     /// The policy that denies everything.
     pub fn empty() -> Self {
-        let (id, name, mode) = (ProfileId(0), DEFAULT_PROFILE.into(), super::Mode::Enforce);
-        let (limits, allow, deny) = Default::default();
         Self {
             revision: "built-in".into(),
             sources: Vec::new(),
-            profiles: vec![Profile { id, name, mode, limits, allow, deny }],
+            profiles: vec![Profile::bare(DEFAULT_PROFILE)],
             clients: PrefixMap::default(),
             expectations: Vec::new(),
             warnings: Vec::new(),
@@ -48,19 +70,17 @@ impl Policy {
     }
 }
 
-/// Joins problems with their sources. Returns the warnings if there is no error, and else all.
-pub(super) fn locate(
-    errors: Vec<Problem>,
-    warnings: Vec<Problem>,
-    sources: &[Source],
-) -> Result<Vec<Finding>, Findings> {
-    let locate = |mut problems: Vec<Problem>, severity| -> Vec<_> {
+/// Joins problems with their sources.
+pub(super) fn locate(errors: Vec<Problem>, warnings: Vec<Problem>, sources: &[Source]) -> Findings {
+    let locate = |mut problems: Vec<Problem>, severity| {
         problems.sort_by_key(|problem| problem.position);
-        let shown = problems.into_iter().take(MAX_FINDINGS);
-        shown.map(|problem| problem.into_finding(severity, sources)).collect()
+        let left_out = problems.split_off(problems.len().min(MAX_FINDINGS));
+        problems.extend(left_out.first().map(|first| {
+            first.position.problem(format!("{} more {severity}s follow from here", left_out.len()))
+        }));
+        problems.into_iter().map(move |problem| problem.into_finding(severity, sources))
     };
-    let (errors, warnings) = (locate(errors, Severity::Error), locate(warnings, Severity::Warning));
-    if errors.is_empty() { Ok(warnings) } else { Err(Findings([errors, warnings].concat())) }
+    Findings(locate(errors, Severity::Error).chain(locate(warnings, Severity::Warning)).collect())
 }
 
 /// Resolves the names by which profiles and tests refer to each other.
@@ -143,8 +163,9 @@ impl Linker<'_> {
         let (mut parents, mut allow, mut deny) = (Vec::new(), Vec::new(), Vec::new());
         for place in 0..self.entries.len() {
             let entry = &mut self.entries[place];
-            allow.push(Arc::new(RuleSet::new(std::mem::take(&mut entry.allow))));
-            deny.push(Arc::new(RuleSet::new(std::mem::take(&mut entry.deny))));
+            let owner = Some(entry.name.value.as_str());
+            allow.push(Arc::new(RuleSet::new(owner, std::mem::take(&mut entry.allow))));
+            deny.push(Arc::new(RuleSet::new(owner, std::mem::take(&mut entry.deny))));
             let names = std::mem::take(&mut entry.extends);
             let found = names.iter().filter_map(|name| Some((self.find(name)?.0, name.position)));
             parents.push(found.collect());
@@ -159,6 +180,7 @@ impl Linker<'_> {
                 id: ProfileId(place),
                 name: self.entries[place].name.value.as_str().into(),
                 mode: self.entries[place].mode,
+                mode_at: self.entries[place].mode_at,
                 limits: self.entries[place].limits,
                 allow: inherited(&allow),
                 deny: [vec![denied_to_all.clone()], inherited(&deny)].concat(),

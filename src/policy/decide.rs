@@ -77,6 +77,17 @@ impl<'p> Verdict<'p> {
     }
 }
 
+impl Outcome {
+    /// Its rank, whatever the reason: denied, observed, allowed.
+    pub fn access(self) -> u8 {
+        match self {
+            Self::Deny(_) => 0,
+            Self::Observe(_) => 1,
+            Self::Allow => 2,
+        }
+    }
+}
+
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -94,7 +105,7 @@ impl Profile {
         }
         // The reason comes from the rule that came nearest to admitting the attempt.
         let mut nearest = (Reason::NotListed, None);
-        for rule in self.allow.iter().flat_map(|set| set.matching(&facts.target.host)) {
+        for rule in self.allowing(&facts.target.host) {
             match objection(rule, facts, now) {
                 None => return Verdict::Allow(rule),
                 Some(reason) if nearness(reason) > nearness(nearest.0) => {
@@ -115,8 +126,7 @@ impl Profile {
 
     /// A DNS question has no port, so it is judged on the one that serves it best.
     pub fn best_port(&self, host: &Host, now: SystemTime) -> u16 {
-        let rules = self.allow.iter().flat_map(|set| set.matching(host));
-        let listed = rules.flat_map(Rule::allowed_ports).copied();
+        let listed = self.allowing(host).flat_map(Rule::allowed_ports).copied();
         let unlisted = (self.mode == Mode::Observe).then_some(ANY_PORT);
         let merit = |&port: &u16| {
             self.decide(Facts::of(&Target { host: host.clone(), port }), now).outcome()
@@ -124,7 +134,12 @@ impl Profile {
         listed.chain(unlisted).max_by_key(merit).unwrap_or(ANY_PORT)
     }
 
-    fn denying(&self, facts: Facts<'_>) -> Option<&Rule> {
+    /// The allow rules whose pattern matches the host.
+    pub(super) fn allowing<'p>(&'p self, host: &Host) -> impl Iterator<Item = &'p Rule> {
+        self.allow.iter().flat_map(move |set| set.matching(host))
+    }
+
+    pub(super) fn denying(&self, facts: Facts<'_>) -> Option<&Rule> {
         self.deny.iter().find_map(|set| {
             let addresses = facts.known_address().into_iter().flat_map(Address::forms);
             set.matching(&facts.target.host)
@@ -135,7 +150,7 @@ impl Profile {
 }
 
 /// The first thing that keeps an allow rule for this host from admitting the attempt.
-fn objection(rule: &Rule, facts: Facts<'_>, now: SystemTime) -> Option<Reason> {
+pub(super) fn objection(rule: &Rule, facts: Facts<'_>, now: SystemTime) -> Option<Reason> {
     if !rule.allowed_ports().contains(&facts.target.port) {
         Some(Reason::PortNotAllowed)
     } else if rule.is_expired(now) {

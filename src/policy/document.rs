@@ -33,6 +33,7 @@ pub struct ProfileEntry {
     pub extends: Vec<At<String>>,
     pub clients: Vec<At<IpNet>>,
     pub mode: Mode,
+    pub mode_at: Option<Position>,
     pub limits: Limits,
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
@@ -52,8 +53,8 @@ pub struct At<T> {
 
 impl ProfileEntry {
     pub fn named(name: At<String>) -> Self {
-        let (extends, clients, limits, allow, deny) = Default::default();
-        Self { name, extends, clients, mode: Mode::Enforce, limits, allow, deny }
+        let (extends, clients, mode_at, limits, allow, deny) = Default::default();
+        Self { name, extends, clients, mode: Mode::Enforce, mode_at, limits, allow, deny }
     }
 }
 
@@ -103,12 +104,14 @@ impl Document {
         let [extends, clients, mode, limits, allow, deny] =
             self.fields(body, ["extends", "clients", "mode", "limits", "allow", "deny"])?;
         let limits = limits.map(|node| self.limits(node)).transpose();
+        let mode_at = mode.map(|node| node.position);
         let mode = mode.and_then(|node| self.keep(one_of(node, &Mode::ALL)));
         Ok(ProfileEntry {
             name,
             extends: self.each(extends, |_, node| profile_name(node)),
             clients: self.each(clients, |_, node| parsed(node, "an address range", parse_range)),
             mode: mode.unwrap_or(Mode::Enforce),
+            mode_at,
             limits: self.keep(limits).flatten().unwrap_or_default(),
             allow: self.each(allow, |this, node| this.rule(node, Effect::Allow)),
             deny: self.each(deny, |this, node| this.rule(node, Effect::Deny)),

@@ -145,6 +145,11 @@ impl Findings {
         self.of(severity).count()
     }
 
+    /// The warnings, if there is no error.
+    pub(super) fn into_warnings(self) -> Result<Vec<Finding>, Self> {
+        if self.count(Severity::Error) == 0 { Ok(self.0) } else { Err(self) }
+    }
+
     /// The first error, and how many follow it, on one line.
     pub fn summary(&self) -> Option<String> {
         let first = self.of(Severity::Error).next()?;

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use super::prefix::PrefixMap;
 use super::{Pattern, Rule};
@@ -10,6 +11,8 @@ use crate::model::{Host, Name};
 /// One `allow` or `deny` list. The maps hold places in `rules`.
 #[derive(Debug, Default)]
 pub struct RuleSet {
+    /// The profile that it is written in. The top-level `deny` has none.
+    pub owner: Option<Arc<str>>,
     rules: Vec<Rule>,
     by_suffix: HashMap<Box<str>, Vec<usize>>,
     by_range: PrefixMap<Vec<usize>>,
@@ -17,7 +20,7 @@ pub struct RuleSet {
 }
 
 impl RuleSet {
-    pub fn new(rules: Vec<Rule>) -> Self {
+    pub fn new(owner: Option<&str>, rules: Vec<Rule>) -> Self {
         let mut set = Self::default();
         for (place, rule) in rules.iter().enumerate() {
             let bucket = match &rule.pattern {
@@ -29,7 +32,7 @@ impl RuleSet {
             };
             bucket.push(place);
         }
-        Self { rules, ..set }
+        Self { owner: owner.map(Into::into), rules, ..set }
     }
 
     pub fn rules(&self) -> &[Rule] {

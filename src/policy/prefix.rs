@@ -21,6 +21,10 @@ impl<T> PrefixMap<T> {
         self.entries.get(range)
     }
 
+    pub fn ranges(&self) -> impl Iterator<Item = &IpNet> {
+        self.entries.keys()
+    }
+
     /// The longest prefix comes first.
     pub fn covering(&self, ip: IpAddr) -> impl Iterator<Item = &T> {
         let lengths = self.lengths.iter().rev();

@@ -1,5 +1,9 @@
+mod comparisons;
 mod format;
+mod imports;
+mod lints;
 mod properties;
+mod schema;
 mod verdicts;
 
 use std::time::SystemTime;

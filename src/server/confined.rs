@@ -3,14 +3,15 @@
 mod notices;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
+use parking_lot::Mutex;
 use tokio::net::unix::pipe;
 
 use super::{Error, Outpost, Proxy, Settings, Supervisor, Tester, raise_descriptor_limit};
 use crate::gate::Sandbox;
-use crate::observe::console;
-use crate::policy::{Amendment, Policy};
+use crate::observe::{Event, console};
+use crate::policy::{Amendment, Learner, Policy};
 use crate::sandbox::Wiring;
 use crate::sandbox::launch::{Access, Link};
 use crate::source::Watcher;
@@ -19,6 +20,9 @@ use notices::Notices;
 /// After the command has ended, what it sent still goes out, until a pause or the limit.
 const UPLOAD_PAUSE: Duration = Duration::from_millis(300);
 const UPLOAD_LIMIT: Duration = Duration::from_secs(30);
+
+/// The command chooses the hosts, and must not fill the memory with them.
+const MAX_LEARNED: usize = 10_000;
 
 pub struct Confined {
     pub settings: Settings,
@@ -35,18 +39,34 @@ impl Confined {
         console::detach();
         raise_descriptor_limit();
         let notices = Arc::new(Notices::default());
+        let learner = Learner::new(Some(self.policy.clone()), SystemTime::now());
+        let learner = self.amendment.is_observing.then(|| Arc::new(Mutex::new(learner)));
+        let tap = {
+            let (notices, learner) = (notices.clone(), learner.clone());
+            move |event: &Event<'_>| {
+                notices.take(event);
+                if let Some(mut learner) = learner.as_deref().map(Mutex::lock)
+                    && learner.destinations() < MAX_LEARNED
+                {
+                    event.sighting().iter().for_each(|sighting| learner.take(sighting));
+                }
+            }
+        };
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
         let outcome = runtime.block_on(async {
-            let tap = notices.clone();
-            let mut proxy =
-                Proxy::new(&self.settings, Some(Arc::new(move |event| tap.take(event))))?;
+            let mut proxy = Proxy::new(&self.settings, Some(Arc::new(tap)))?;
             let outcome = self.run(&mut proxy, Arc::new(link)).await;
             proxy.stop().await;
             outcome
         });
         runtime.shutdown_background();
         notices.release();
+        match learner.filter(|_| outcome.is_ok()).map(|learner| learner.lock().propose()) {
+            Some((_, 0)) => console::note("the command wanted no host that a new rule could allow"),
+            Some((policy, _)) => console::print(policy.trim_end()),
+            None => {}
+        }
         outcome
     }
 

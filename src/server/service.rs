@@ -16,13 +16,12 @@ use super::{
 };
 use crate::gate::Gate;
 use crate::observe::console;
-use crate::policy::{Amendment, Policy};
 use crate::sandbox::Here;
-use crate::source::{Nudge, StateDir, Watcher, read_secret};
+use crate::source::{Location, Nudge, StateDir, Supply, read_secret};
 
 pub struct Config {
     pub settings: Settings,
-    pub policy: Option<PathBuf>,
+    pub policy: Location,
     pub state_dir: Option<PathBuf>,
     pub listen: Vec<SocketAddr>,
     pub transparent: Option<SocketAddr>,
@@ -37,20 +36,16 @@ pub struct Config {
 pub fn serve(config: Config) -> Result<(), Error> {
     let state =
         config.state_dir.as_deref().map(StateDir::open).transpose().map_err(Error::Setup)?;
-    let mut watcher = config.policy.as_deref().map(Watcher::new);
-    let policy = match &mut watcher {
-        Some(watcher) => watcher.first()?,
-        None => {
-            console::warn("no --policy was given, so every request is denied");
-            Arc::new(Policy::empty())
-        }
-    };
+    let mut supply = Supply::open(&config.policy, state.as_ref())?;
+    if matches!(config.policy, Location::Nowhere) {
+        console::warn("no --policy was given, so every request is denied");
+    }
     console::detach();
     raise_descriptor_limit();
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         let mut proxy = Proxy::new(&config.settings, None)?;
-        let outcome = run(&mut proxy, &config, state.as_ref(), policy, watcher).await;
+        let outcome = run(&mut proxy, &config, state.as_ref(), &mut supply).await;
         proxy.stop().await;
         outcome
     });
@@ -62,8 +57,7 @@ async fn run(
     proxy: &mut Proxy,
     config: &Config,
     state: Option<&StateDir>,
-    policy: Arc<Policy>,
-    watcher: Option<Watcher>,
+    supply: &mut Supply,
 ) -> Result<(), Error> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -74,7 +68,7 @@ async fn run(
             _ = interrupt.recv() => {}
         }
     };
-    let nudge = start(proxy, config, state, policy, watcher).await?;
+    let nudge = start(proxy, config, state, supply).await?;
     let gate = proxy.gate().clone();
     loop {
         tokio::select! {
@@ -95,8 +89,7 @@ async fn start(
     proxy: &mut Proxy,
     config: &Config,
     state: Option<&StateDir>,
-    policy: Arc<Policy>,
-    watcher: Option<Watcher>,
+    supply: &mut Supply,
 ) -> Result<Option<Nudge>, Error> {
     let (gate, interval) = (proxy.gate().clone(), config.settings.selftest_interval);
     let tester = Tester::new(proxy)?;
@@ -116,8 +109,8 @@ async fn start(
 
     let (listeners, banner) = listen(proxy, config)?;
     let mut supervisor = Supervisor::new(proxy, tester, interval);
-    let (updates, nudge) =
-        watcher.map(|watcher| watcher.spawn(Amendment::default())).transpose()?.unzip();
+    supervisor.bookmark = supply.bookmark();
+    let (updates, nudge) = supply.follow(&gate.metrics)?.unzip();
     let listener = Listener::bind(config.admin, &[], "--admin")?;
     let banner = format!("{banner}, admin on {}", listener.address);
     gate.guard_listener(listener.address);
@@ -131,7 +124,16 @@ async fn start(
     };
     proxy.spawn(admin.serve(listener));
 
-    supervisor.start(policy).await?;
+    let (first, fallback) = supply.take_first();
+    match (supervisor.start(first).await, fallback) {
+        (Err(error), Some(fallback)) => {
+            console::warn(format_args!("starting from the last good commit: {error}"));
+            supervisor.start(fallback).await?;
+            // So that the failure is logged and counted like any other.
+            nudge.iter().for_each(|nudge| drop(nudge.send()));
+        }
+        (started, _) => started?,
+    }
     pool.check_all().await;
     proxy.spawn(supervisor.run(updates));
     proxy.spawn(pool.keep(interval));

@@ -7,13 +7,13 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::selftest::{Door, Grade, Plan, Report, Tester, Trial};
-use super::{Error, Proxy, memory};
+use super::{Error, Proxy, blocking, memory};
 use crate::gate::{Gate, Phase};
 use crate::observe::{
     Event, PolicyChange, PolicyResult, Selftest, Stage, TestResult, Time, console,
 };
 use crate::policy::{Findings, Mode, Policy, Severity};
-use crate::source::{LoadError, Loaded, Update, Updates};
+use crate::source::{Bookmark, LoadError, Loaded, Update, Updates};
 
 /// How soon a self-test that did not pass is run again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
@@ -25,6 +25,7 @@ pub struct Supervisor {
     doors: Vec<Door>,
     interval: Duration,
     history: Arc<Mutex<History>>,
+    pub bookmark: Option<Bookmark>,
     /// A candidate on which the self-test could not tell.
     undecided: Option<Arc<Policy>>,
     /// Probes that got through. They are sent again until they no longer do.
@@ -55,8 +56,18 @@ impl Supervisor {
     /// Tests the listeners that the proxy has by now.
     pub fn new(proxy: &Proxy, tester: Tester, interval: Duration) -> Self {
         let (gate, doors) = (proxy.gate().clone(), proxy.doors().to_vec());
-        let (history, undecided, suspects) = Default::default();
-        Self { gate, tester, doors, interval, history, undecided, suspects, is_passing: false }
+        let (history, bookmark, undecided, suspects) = Default::default();
+        Self {
+            gate,
+            tester,
+            doors,
+            interval,
+            history,
+            bookmark,
+            undecided,
+            suspects,
+            is_passing: false,
+        }
     }
 
     pub fn history(&self) -> Arc<Mutex<History>> {
@@ -165,6 +176,9 @@ impl Supervisor {
         // It has passed once, and going back on a mere doubt could reopen what it closed.
         if report.grade <= Grade::Inconclusive {
             self.conclude(report);
+            if let (Some(bookmark), commit) = (self.bookmark.clone(), policy.revision().clone()) {
+                blocking(move || bookmark.set(&commit)).await;
+            }
             return Ok(findings);
         }
         self.gate.install(last_good);

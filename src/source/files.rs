@@ -11,7 +11,7 @@ use walkdir::WalkDir;
 use super::Revision;
 use crate::policy::Source;
 
-const MAX_POLICY_MIB: u64 = 32;
+pub(super) const MAX_POLICY_MIB: u64 = 32;
 
 /// A policy's files at one moment. Any change to them makes a listing that differs.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -132,11 +132,11 @@ pub fn short_hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
     hash.finish().as_ref().iter().take(6).map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn is_hidden(path: &Path) -> bool {
+pub(super) fn is_hidden(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }
 
-fn is_yaml(path: &Path) -> bool {
+pub(super) fn is_yaml(path: &Path) -> bool {
     let is = |wanted| path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case(wanted));
     is("yaml") || is("yml")
 }

@@ -18,7 +18,7 @@ tests:
 ";
 
 /// Runs a command in a folder of files, and returns its status and all that it printed.
-fn run(files: &[(&str, &[u8])], words: &str) -> (i32, String) {
+pub fn run(files: &[(&str, &[u8])], words: &str) -> (i32, String) {
     let folder = tempfile::tempdir().unwrap();
     for (name, content) in files {
         fs::write(folder.path().join(name), content).unwrap();
@@ -36,7 +36,7 @@ fn assert_says(policy: &str, words: &str, status: i32, message: &str) {
 
 #[test]
 fn check_passes_or_fails_with_a_place_and_a_fix() {
-    assert_says(POLICY, "check p.yaml", 0, "2 profiles, 3 rules, 2 tests passed, 0 warnings");
+    assert_says(POLICY, "check p.yaml", 0, "2 profiles, 3 rules, 2 tests passed, 1 warning");
     assert_says(
         "allow:\n  - *.test\n",
         "check p.yaml",

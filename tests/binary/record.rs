@@ -87,7 +87,8 @@ fn the_series_of_a_profile_leave_with_it() {
 
 #[test]
 fn the_manual_lists_exactly_the_metrics_that_are_served() {
-    let proxy = Proxy::start("allow: []");
+    let Some(repository) = repository::Repository::new("allow: []") else { return };
+    let proxy = repository.follower(&[]);
     proxy.connect("bad.test:443");
     let metrics = proxy.admin_get("/metrics").body;
     let served =

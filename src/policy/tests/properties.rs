@@ -35,6 +35,8 @@ fn allow_rule() -> impl Strategy<Value = String> {
             ", protocol: http",
             ", protocol: tcp",
             ", expires: 2020-01-01",
+            ", expires: 2027-02-01",
+            ", expires: 2027-03-01",
         ][..],
     );
     (host_and_ports(), prop::option::of(select(RANGES)), extra).prop_map(|(host, range, extra)| {
@@ -82,6 +84,36 @@ fn requests() -> impl Strategy<Value = Vec<Request>> {
         Request(Target { host, port }, address, contents.get(content).cloned())
     });
     prop::collection::vec(request, 30)
+}
+
+/// One small change, which is the hardest kind to notice.
+#[derive(Clone, Debug)]
+struct Edit {
+    is_allow: bool,
+    removed: Option<prop::sample::Index>,
+    added: Option<String>,
+}
+
+fn edits() -> impl Strategy<Value = Edit> {
+    let rule = prop_oneof![
+        allow_rule().prop_map(|rule| (true, rule)),
+        deny_rule().prop_map(|rule| (false, rule))
+    ];
+    (rule, any::<Option<prop::sample::Index>>(), any::<bool>()).prop_map(
+        |((is_allow, rule), removed, adds)| Edit { is_allow, removed, added: adds.then_some(rule) },
+    )
+}
+
+impl Edit {
+    fn apply(self, lists: &Lists) -> Lists {
+        let mut edited = lists.clone();
+        let list = if self.is_allow { &mut edited.allow } else { &mut edited.deny };
+        if let Some(removed) = self.removed.filter(|_| !list.is_empty()) {
+            list.remove(removed.index(list.len()));
+        }
+        list.extend(self.added);
+        edited
+    }
 }
 
 impl Lists {
@@ -154,6 +186,41 @@ proptest! {
         let policy = lists.compile();
         for request in requests.iter().filter(|request| is_denied(&policy, Facts::of(&request.0))) {
             prop_assert!(is_denied(&policy, request.facts()));
+        }
+    }
+
+    #[test]
+    fn diff_misses_no_change_and_reports_it_on_the_right_side(
+        old in lists(),
+        edit in edits(),
+        requests in prop::collection::vec(requests(), 8),
+    ) {
+        let new = edit.apply(&old).compile();
+        let (old, moments) = (old.compile(), [now(), time("2027-02-15T00:00:00Z"), time("2030-01-01T00:00:00Z")]);
+        let found = diff::compare(&old, &new, now());
+        for (request, at) in requests.iter().flatten().zip(moments.iter().cycle()) {
+            let [before, after] = [&old, &new].map(|side| side.profiles()[0].decide(request.facts(), *at).outcome().access());
+            prop_assert!(after <= before || !found.opens.is_empty(), "{:?} opens", request);
+            prop_assert!(after >= before || !found.closes.is_empty(), "{:?} closes", request);
+        }
+    }
+
+    #[test]
+    fn removing_a_rule_that_the_linter_calls_useless_changes_nothing(mut lists in lists()) {
+        lists.mode = Mode::Enforce;
+        let before = lists.compile();
+        let useless = before.lint(now()).into_iter().filter(|problem| problem.message.contains(" nothing, since"));
+        for place in useless.map(|problem| problem.position) {
+            let mut after = lists.clone();
+            after.allow.retain({
+                let mut rules = before.profiles()[0].allow_rules();
+                move |_| rules.next().unwrap().position != place
+            });
+            after.deny.retain({
+                let mut rules = before.profiles()[0].deny_rules();
+                move |_| rules.next().unwrap().position != place
+            });
+            prop_assert!(diff::compare(&before, &after.compile(), now()).is_empty(), "{:?}", after);
         }
     }
 

@@ -6,6 +6,7 @@ pub mod dns;
 pub mod netns;
 pub mod origin;
 pub mod proxy;
+pub mod repository;
 pub mod tls;
 pub mod user;
 

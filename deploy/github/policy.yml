@@ -1,0 +1,65 @@
+# Checks the egress policy in a pull request, and comments with what the change opens and closes.
+# Copy it to .github/workflows/, and set the repository variables SANDGATE_REPOSITORY (a Git URL)
+# and SANDGATE_COMMIT.
+name: Egress policy
+
+on:
+  pull_request:
+    paths: ["policy/**"]
+
+permissions:
+  contents: read
+  pull-requests: write
+
+concurrency:
+  group: egress-policy-${{ github.event.number }}
+  cancel-in-progress: true
+
+env:
+  POLICY: policy
+
+jobs:
+  review:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 2 # the merge, and the branch that it goes into
+          persist-credentials: false
+
+      - id: cache
+        uses: actions/cache@v4
+        with:
+          path: ~/.cargo/bin/sandgate
+          key: sandgate-${{ runner.arch }}-${{ vars.SANDGATE_COMMIT }}
+
+      - name: Install
+        if: steps.cache.outputs.cache-hit != 'true'
+        working-directory: ${{ runner.temp }}
+        env:
+          REPOSITORY: ${{ vars.SANDGATE_REPOSITORY }}
+          COMMIT: ${{ vars.SANDGATE_COMMIT }}
+        run: cargo install --locked --git "$REPOSITORY" --rev "$COMMIT" sandgate
+
+      - name: Check
+        run: sandgate check "$POLICY" --format github
+
+      - name: Compare
+        run: |
+          git worktree add --quiet --detach "$RUNNER_TEMP/base" HEAD^1
+          old="$RUNNER_TEMP/base/$POLICY"
+          if [ ! -e "$old" ]; then
+            old="$RUNNER_TEMP/nothing.yaml"
+            echo 'allow: []' > "$old"
+          fi
+          # Status 1 only says that access changes.
+          sandgate diff "$old" "$POLICY" --format markdown > "$RUNNER_TEMP/diff.md" || [ $? -eq 1 ]
+          cat "$RUNNER_TEMP/diff.md" >> "$GITHUB_STEP_SUMMARY"
+
+      - name: Comment
+        # A fork's token cannot comment. Its diff is in the job's summary.
+        if: github.event.pull_request.head.repo.full_name == github.repository
+        env:
+          GH_TOKEN: ${{ github.token }}
+          NUMBER: ${{ github.event.number }}
+        run: gh pr comment "$NUMBER" --edit-last --create-if-none --body-file "$RUNNER_TEMP/diff.md"

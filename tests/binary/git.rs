@@ -1,0 +1,247 @@
+//! `serve --policy-git`, with real git.
+
+use std::fs;
+use std::net::TcpListener;
+
+use serde_json::{Value, json};
+
+use crate::support::repository::Repository;
+use crate::support::*;
+
+fn await_fetch(proxy: &Proxy, result: &str) {
+    let count = || proxy.metric("sandgate_policy_fetches_total", &[("result", result)]);
+    let before = count();
+    eventually(result, || (count() > before).then_some(()));
+}
+
+fn pushed(proxy: &Proxy, repository: &Repository, script: &str) -> Value {
+    proxy.after(|| drop(repository.push_after(script)))
+}
+
+#[test]
+fn from_a_denial_to_a_rule_and_back() {
+    let Some(repository) = Repository::new("allow:\n  - good.test\n") else { return };
+    let (origin, proxy) = (Origin::echo(), repository.follower(&[]));
+    let target = format!("new.test:{}", origin.port);
+    proxy.connect(&target).assert_refused(403, "not_listed");
+    proxy.event("deny");
+
+    let log = proxy.path("audit.log").display().to_string();
+    let learned = repository.shell(&format!("sandgate learn {log} --policy ."));
+    let rule = learned.lines().last().unwrap();
+    assert!(
+        rule.starts_with(&format!("  - \"{target}\"")) && rule.ends_with("# 1 attempt"),
+        "{learned}"
+    );
+    // The origin is on loopback, so the reviewer adds its network, as for any internal host.
+    let diff = repository.run(&format!(
+        "sandgate learn {log} --policy . | sed -n 's/^  - \\(\".*\"\\).*/  - {{host: \\1, networks: 127.0.0.1}}/p' > ../new
+         cat ../new >> policy.yaml && sandgate check --strict .
+         sandgate diff <(git show HEAD:policy.yaml) policy.yaml --replay {log}"
+    ));
+    assert_eq!(diff.status.code(), Some(1));
+    assert_contains(
+        &text_of(&diff),
+        &format!("Opens\n  default  {target}  new host, which may resolve to 127.0.0.1/32"),
+    );
+    assert_contains(&text_of(&diff), "1 would be let in and 0 cut off");
+
+    let applied = pushed(&proxy, &repository, "");
+    let commit = repository.shell("git rev-parse HEAD");
+    assert_fields(&applied, json!({"result": "applied", "revision": commit}));
+    assert_fields(&proxy.events("selftest", 4)[2], json!({"result": "pass", "revision": commit}));
+    assert_eq!(proxy.metric("sandgate_policy_info", &[("revision", &commit)]), 1.0);
+    let mut tunnel = proxy.tunnel(&target);
+    tunnel.assert_echoes();
+    assert_eq!(proxy.event("allow")["revision"], commit);
+
+    let reverted = pushed(&proxy, &repository, "git revert --no-commit HEAD");
+    assert_eq!(tunnel.rest(), b"");
+    let broken =
+        pushed(&proxy, &repository, "cat ../new >> policy.yaml; echo 'denny: []' >> policy.yaml");
+    assert_fields(&broken, json!({"result": "rejected", "in_force": reverted["revision"]}));
+    assert_contains(broken["error"].as_str().unwrap(), "policy.yaml:4:1");
+    proxy.connect(&target).assert_refused(403, "not_listed");
+    assert_eq!(proxy.metric("sandgate_policy_last_reload_successful", &[]), 0.0);
+}
+
+#[test]
+fn a_force_push_changes_nothing_until_it_is_merged_or_allowed() {
+    let Some(repository) = Repository::new("allow: [old.test]") else { return };
+    let good = repository.push("allow: []");
+    let (strict, lenient) =
+        (repository.follower(&[]), repository.follower(&["--git-allow-rewrites"]));
+    assert_eq!(pushed(&lenient, &repository, "git reset -q --hard HEAD~")["result"], "applied");
+    await_fetch(&strict, "rewritten");
+    assert_eq!(strict.status()["revision"], good);
+    eventually("the remedy", || {
+        strict.stderr().contains(&format!("git merge -s ours {good}")).then_some(())
+    });
+    let merged =
+        pushed(&strict, &repository, &format!("git merge -q --no-commit -s ours {good} 2>&-"));
+    assert_eq!(merged["result"], "applied");
+}
+
+#[test]
+fn it_outlasts_a_remote_that_is_gone_and_starts_from_the_last_good_commit() {
+    let Some(repository) = Repository::new("allow: [good.test]") else { return };
+    let mut proxy = repository.follower(&["--state-dir", "state"]);
+    let good = proxy.status()["revision"].clone();
+    for bad in ["alow: []", "tests: [{allow: [good.test]}]"] {
+        proxy.restart_after(|_| drop(repository.push(bad)));
+        assert_fields(
+            &proxy.events("policy", 2)[1],
+            json!({"result": "rejected", "in_force": good}),
+        );
+    }
+
+    repository.shell("mv ../remote.git ../away.git");
+    await_fetch(&proxy, "failed");
+    proxy.restart_after(|proxy| {
+        fs::write(proxy.path("state/git/refs/sandgate/fetched.lock"), "").unwrap()
+    });
+    assert_eq!(proxy.status()["revision"], good);
+    assert_eq!(proxy.metric("sandgate_policy_last_fetch_timestamp_seconds", &[]), 0.0);
+    assert_eq!(proxy.api("POST", "/v1/reload", "").status, 422);
+
+    repository.shell("git push -q ../away.git $(git commit-tree -m back -p HEAD HEAD~2^{tree}):main; mv ../away.git ../remote.git");
+    eventually("the next commit", || (proxy.status()["revision"] != good).then_some(()));
+    assert!(proxy.metric("sandgate_policy_last_fetch_timestamp_seconds", &[]) > 0.0);
+}
+
+#[test]
+fn a_remote_that_hangs_is_given_up_on() {
+    let Some(repository) = Repository::new("allow: []") else { return };
+    let silent = Origin::start(|mut client| drop(client.rest()));
+    let config = repository.path("config");
+    let proxy = Proxy::custom(|command, _| {
+        command.env("GIT_CONFIG_GLOBAL", &config).args(["--policy-git", &repository.url()]);
+        command.args(["--git-interval", "100ms", "--git-timeout", "2s"]);
+    });
+    fs::write(&config, format!("[url \"http://127.0.0.1:{}/\"]\ninsteadOf = file://", silent.port))
+        .unwrap();
+    await_fetch(&proxy, "timeout");
+    proxy.connect("bad.test:443").assert_refused(403, "not_listed");
+    fs::remove_file(config).unwrap();
+    assert_eq!(pushed(&proxy, &repository, "")["result"], "applied");
+    silent.await_all_closed();
+}
+
+#[test]
+fn it_follows_a_branch_or_a_tag_and_a_path() {
+    let Some(repository) = Repository::new("not a policy") else { return };
+    repository.push_after(
+        "git switch -qc live && mkdir -p egress/more egress/.hidden && echo 'allow: [a.test]' > egress/a.yaml
+         echo 'deny: [a.test]' > egress/more/b.yml && echo junk | tee egress/.hidden/c.yaml > egress/README",
+    );
+    repository.shell("git tag -am first v1 && git push -q origin v1");
+    let branch = repository.follower(&["--git-ref", "live", "--git-path", "./egress/"]);
+    let tag = repository.follower(&["--git-ref", "v1", "--git-path", "egress/more/b.yml"]);
+    assert_eq!(tag.status()["revision"], repository.shell("git rev-parse HEAD"));
+    branch.connect("a.test:443").assert_refused(403, "deny_rule");
+    pushed(&branch, &repository, "echo 'allow: []' > egress/a.yaml");
+    await_fetch(&tag, "ok");
+    assert_ne!(tag.status()["revision"], branch.status()["revision"]);
+}
+
+#[test]
+fn links_are_followed_only_inside_the_repository() {
+    let Some(repository) = Repository::new("allow: []") else { return };
+    fs::write(repository.path("outside.yaml"), "allow: [outside.test]").unwrap();
+    let (proxy, outside) = (repository.follower(&[]), repository.path("outside.yaml"));
+    let inside = pushed(
+        &proxy,
+        &repository,
+        "mkdir .lists; echo 'deny: [a.test]' > .lists/a.yaml; ln -s ./.lists/../.lists link",
+    );
+    assert_eq!(inside["result"], "applied");
+    proxy.connect("a.test:443").assert_refused(403, "deny_rule");
+    for (target, why) in [
+        (outside.to_str().unwrap(), "leads out of the repository"),
+        ("../outside.yaml", "leads out of the repository"),
+        ("nowhere", "broken link"),
+        (".", "loops"),
+        ("link.yaml", "loops"),
+    ] {
+        let line = pushed(&proxy, &repository, &format!("ln -sfn {target} link.yaml"));
+        assert_contains(line["error"].as_str().unwrap(), why);
+    }
+}
+
+#[test]
+fn only_commits_signed_by_a_listed_ssh_key_are_taken() {
+    let Some(repository) = Repository::new("allow: []") else { return };
+    if !requires("ssh-keygen", repository.run("command -v ssh-keygen").status.success()) {
+        return;
+    }
+    repository.push_after(
+        "for key in listed other; do ssh-keygen -qt ed25519 -N '' -f ../$key; done
+         git config gpg.format ssh; git config commit.gpgSign true; git config user.signingKey ../listed",
+    );
+    let proxy =
+        repository.follower(&["--git-verify", repository.path("listed.pub").to_str().unwrap()]);
+    for (script, result) in [
+        ("git config user.signingKey ../other", "rejected"),
+        ("git config commit.gpgSign false", "rejected"),
+        ("git config commit.gpgSign true; git config user.signingKey ../listed", "applied"),
+    ] {
+        assert_eq!(pushed(&proxy, &repository, script)["result"], result, "{script}");
+    }
+}
+
+#[test]
+fn an_openpgp_key_counts_if_it_is_listed_and_not_because_the_machine_has_it() {
+    let Some(repository) =
+        Repository::new("allow: []").filter(|_| requires_program(&["gpg", "--version"]))
+    else {
+        return;
+    };
+    repository.push_after(
+        "for key in listed other; do gpg -q --batch --passphrase '' --quick-generate-key $key@example.com ed25519; done
+         gpg --armor --export listed@example.com > ../keys.asc
+         git config commit.gpgSign true; git config user.signingKey listed@example.com",
+    );
+    let proxy = Proxy::custom(|command, _| {
+        command.env("GNUPGHOME", repository.path(".gnupg")).args(["--git-interval", "100ms"]);
+        command
+            .args(["--policy-git", &repository.url(), "--git-verify"])
+            .arg(repository.path("keys.asc"));
+    });
+    let line = pushed(&proxy, &repository, "git config user.signingKey other@example.com");
+    repository.shell("gpgconf --kill all");
+    assert_contains(line["error"].as_str().unwrap(), "is not signed by a key in");
+}
+
+#[test]
+fn credentials_in_the_url_are_never_printed() {
+    if !requires_program(&["git", "--version"]) {
+        return;
+    }
+    let demanding = Origin::replying(
+        "HTTP/1.1 401 No\r\nWWW-Authenticate: Basic\r\nContent-Length: 0\r\nConnection: close\r\n\r\n",
+    );
+    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    for port in [demanding.port, closed] {
+        for (login, query) in [
+            ("user:hunter2@", ""),
+            ("hunter2@", ""),
+            ("user:hunter2%21@", ""),
+            ("", "?token=hunter2"),
+        ] {
+            let url = format!("http://{login}127.0.0.1:{port}/policy.git{query}");
+            let output = sandgate().args(["serve", "--policy-git", &url]).output().unwrap();
+            assert_eq!(output.status.code(), Some(2));
+            assert_contains(
+                &text_of(&output),
+                &format!("cannot fetch HEAD of http://127.0.0.1:{port}/policy.git"),
+            );
+            assert!(!text_of(&output).contains("hunter2"), "{}", text_of(&output));
+        }
+    }
+    let help = sandgate()
+        .args(["serve", "--help"])
+        .env("SANDGATE_POLICY_GIT", "hunter2")
+        .output()
+        .unwrap();
+    assert!(!text_of(&help).contains("hunter2"));
+}
