@@ -112,7 +112,7 @@ components:
   securitySchemes:
     token: {type: http, scheme: bearer, description: The content of --admin-token-file.}
   schemas:
-    Id: {type: string, pattern: "^[A-Za-z0-9][A-Za-z0-9_.:@-]{0,127}$"}
+    Id: {type: string, pattern: "^[A-Za-z0-9][A-Za-z0-9_.:@-]{0,252}$"}
     Problem:
       type: object
       required: [error]

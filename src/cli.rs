@@ -6,6 +6,7 @@ mod diff;
 mod explain;
 mod gate_args;
 mod git_args;
+mod health;
 mod import;
 mod learn;
 mod logs;
@@ -58,6 +59,8 @@ enum Command {
     Sandbox(sandbox::Args),
     /// Print a signed proxy credential
     Token(token::Args),
+    /// Exit with 0 if a running proxy is ready, for a container's health check
+    Health(admin_client::AdminClient),
     /// Print the policy's JSON Schema, for editors
     Schema,
     /// Print a shell's completions
@@ -92,6 +95,7 @@ pub fn main() -> ExitCode {
         Command::Explain(args) => explain::run(&args),
         Command::Sandbox(args) => sandbox::run(&args),
         Command::Token(args) => token::run(args),
+        Command::Health(admin) => health::run(&admin),
         Command::Diff(args) => diff::run(&args),
         Command::Learn(args) => learn::run(&args),
         Command::Import(args) => import::run(&args),

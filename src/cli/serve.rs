@@ -2,12 +2,15 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Status;
 use super::gate_args::{GateArgs, report};
 use super::git_args::GitArgs;
+use crate::gate::Sandbox;
 use crate::model::parse_duration;
+use crate::policy::DEFAULT_PROFILE;
 use crate::server::{self, Config};
 use crate::source::Location;
 
@@ -59,6 +62,25 @@ pub struct Args {
     #[arg(value_parser = parse_duration)]
     drain: Duration,
 
+    /// How long SIGTERM leaves the proxy unready but still accepting, for a load balancer to notice
+    #[arg(long, value_name = "DURATION", env = "SANDGATE_SHUTDOWN_DELAY", default_value = "0s")]
+    #[arg(value_parser = parse_duration)]
+    shutdown_delay: Duration,
+
+    /// How long to wait, after the drain, for one last scrape of the metrics
+    #[arg(long, value_name = "DURATION", env = "SANDGATE_LINGER", default_value = "0s")]
+    #[arg(value_parser = parse_duration)]
+    linger: Duration,
+
+    /// Take every client for this one sandbox, as a sidecar does
+    #[arg(long, value_name = "ID", env = "SANDGATE_SANDBOX", value_parser = Sandbox::parse_id)]
+    #[arg(conflicts_with = "token_key_file")]
+    sandbox: Option<Arc<str>>,
+
+    /// The profile of that sandbox [default: default]
+    #[arg(long, value_name = "NAME", env = "SANDGATE_PROFILE", requires = "sandbox")]
+    profile: Option<Arc<str>>,
+
     #[command(flatten)]
     git: GitArgs,
 }
@@ -87,6 +109,9 @@ fn configure(args: Args) -> Result<Config, server::Error> {
         admin_token_file: args.admin_token_file,
         token_key_files: args.token_key_file,
         drain: args.drain,
+        shutdown_delay: args.shutdown_delay,
+        linger: args.linger,
+        sandbox: args.sandbox.map(|id| (id, args.profile.unwrap_or(DEFAULT_PROFILE.into()))),
     })
 }
 

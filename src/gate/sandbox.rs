@@ -12,7 +12,8 @@ use super::usage::Usage;
 use crate::model::{Host, Reason, Via};
 use crate::observe::{EventId, Time};
 
-const MAX_ID_LEN: usize = 128;
+/// As long as a pod's name may be.
+const MAX_ID_LEN: usize = 253;
 const MAX_DENIALS: usize = 20;
 
 pub struct Sandbox {

@@ -95,10 +95,6 @@ impl Gate {
         self.standing.borrow().phase
     }
 
-    pub fn life(&self) -> Life {
-        self.standing.borrow().life
-    }
-
     pub fn bulletin(&self) -> Bulletin {
         self.bulletin_for(None)
     }

@@ -1,6 +1,7 @@
 //! The admin listener. `docs/openapi.yaml` describes it.
 
 mod control;
+mod departure;
 mod health;
 mod reply;
 
@@ -16,6 +17,8 @@ use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
+
+pub use departure::Departure;
 
 use super::Listener;
 use super::pool::Pool;
@@ -35,6 +38,7 @@ pub struct Admin {
     pub pool: Arc<Pool>,
     pub nudge: Option<Nudge>,
     pub token_file: Option<PathBuf>,
+    pub departure: Arc<Departure>,
 }
 
 impl Admin {

@@ -32,8 +32,8 @@ impl Listener {
     pub fn bind_with_udp(address: SocketAddr, flag: &str) -> Result<(Self, Socket), Error> {
         let listener = Self::bind(address, &[], flag)?;
         let bind = || {
-            let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
-            if address.is_ipv6() {
+            let socket = Socket::new(Domain::for_address(listener.address), Type::DGRAM, None)?;
+            if listener.address.is_ipv6() {
                 socket.set_only_v6(false)?;
             }
             socket.bind(&listener.address.into()).map(|()| socket)
@@ -47,7 +47,16 @@ impl Listener {
     }
 
     fn try_bind(address: SocketAddr, is_v6_only: bool) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        let socket = match Socket::new(Domain::for_address(address), Type::STREAM, None) {
+            // Where the kernel has no IPv6, every address is every IPv4 address.
+            Err(error)
+                if error.raw_os_error() == Some(libc::EAFNOSUPPORT)
+                    && address.ip() == Ipv6Addr::UNSPECIFIED =>
+            {
+                return Self::try_bind((Ipv4Addr::UNSPECIFIED, address.port()).into(), false);
+            }
+            socket => socket?,
+        };
         socket.set_reuse_address(true)?;
         if address.is_ipv6() {
             socket.set_only_v6(is_v6_only)?;

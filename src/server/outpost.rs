@@ -145,9 +145,6 @@ impl Outpost {
     ) where
         Session: Future<Output = ()> + Send + 'static,
     {
-        if self.sandbox.is_none() {
-            self.host.context.gate.guard_listener(listener.address);
-        }
         let (Host { context, connections }, names) = (self.host.clone(), self.names.clone());
         self.loops.push(Box::pin(listener.accept_all(self.bulletin(), move |client, peer| {
             let caller = context.gate.welcome(&entrance, peer);

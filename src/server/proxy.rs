@@ -98,8 +98,12 @@ impl Proxy {
 
     /// Cuts what is still open, and writes out the log.
     pub async fn stop(self) {
-        self.wind_down(Life::Stopping, STOP_TIMEOUT).await;
+        self.cut().await;
         self.gate().audit.flush();
+    }
+
+    pub async fn cut(&self) {
+        self.wind_down(Life::Stopping, STOP_TIMEOUT).await;
     }
 
     async fn wind_down(&self, life: Life, patience: Duration) -> bool {

@@ -5,16 +5,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::admin::Admin;
+use super::admin::{Admin, Departure};
 use super::keys::KeyFiles;
 use super::pool::Pool;
 use super::selftest::Reach;
 use super::{
     Error, Listener, Outpost, Proxy, Settings, Supervisor, Tester, raise_descriptor_limit,
 };
-use crate::gate::Gate;
+use crate::gate::{Gate, Sandbox};
 use crate::observe::console;
 use crate::sandbox::Here;
 use crate::source::{Location, Nudge, StateDir, Supply, read_secret};
@@ -30,6 +31,10 @@ pub struct Config {
     pub admin_token_file: Option<PathBuf>,
     pub token_key_files: Vec<PathBuf>,
     pub drain: Duration,
+    pub shutdown_delay: Duration,
+    pub linger: Duration,
+    /// The id and the profile of every client, if there is only one sandbox.
+    pub sandbox: Option<(Arc<str>, Arc<str>)>,
 }
 
 /// Serves until a signal ends it.
@@ -68,7 +73,9 @@ async fn run(
             _ = interrupt.recv() => {}
         }
     };
-    let nudge = start(proxy, config, state, supply).await?;
+    let departure = Arc::new(Departure::default());
+    let nudge = start(proxy, config, state, supply, departure.clone()).await?;
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
     let gate = proxy.gate().clone();
     loop {
         tokio::select! {
@@ -77,9 +84,19 @@ async fn run(
             error = proxy.broken() => return Err(error.into()),
         }
     }
+    departure.begin();
+    let _ = sd_notify::notify(&[NotifyState::Stopping]);
     console::note("draining: a second signal stops at once");
+    let leave = async {
+        tokio::time::sleep(config.shutdown_delay).await;
+        proxy.drain(config.drain).await;
+        if !config.linger.is_zero() {
+            proxy.cut().await;
+            let _ = tokio::time::timeout(config.linger, departure.next_scrape()).await;
+        }
+    };
     tokio::select! {
-        _ = proxy.drain(config.drain) => {}
+        () = leave => {}
         () = stop_signal() => {}
     }
     Ok(())
@@ -90,6 +107,7 @@ async fn start(
     config: &Config,
     state: Option<&StateDir>,
     supply: &mut Supply,
+    departure: Arc<Departure>,
 ) -> Result<Option<Nudge>, Error> {
     let (gate, interval) = (proxy.gate().clone(), config.settings.selftest_interval);
     let tester = Tester::new(proxy)?;
@@ -121,10 +139,14 @@ async fn start(
         pool: pool.clone(),
         nudge: nudge.clone(),
         token_file: config.admin_token_file.clone(),
+        departure,
     };
     proxy.spawn(admin.serve(listener));
 
     let (first, fallback) = supply.take_first();
+    if let Some((_, profile)) = &config.sandbox {
+        first.require_profile(profile).map_err(Error::Setup)?;
+    }
     match (supervisor.start(first).await, fallback) {
         (Err(error), Some(fallback)) => {
             console::warn(format_args!("starting from the last good commit: {error}"));
@@ -143,24 +165,29 @@ async fn start(
 
 /// Opens the listeners for sandboxes. Returns the proxy's, and all of them in words.
 fn listen(proxy: &mut Proxy, config: &Config) -> Result<(Vec<SocketAddr>, String), Error> {
-    let mut outpost = Outpost::new(proxy.host().clone(), None, Arc::new(Here));
+    let sandbox = config.sandbox.clone().map(|(id, profile)| Sandbox::new(id, Some(profile)));
+    let mut outpost = Outpost::new(proxy.host().clone(), sandbox, Arc::new(Here));
+    let guarded = |listener: Listener| {
+        proxy.gate().guard_listener(listener.address);
+        listener
+    };
     let mut proxies = Vec::new();
     for &address in &config.listen {
         let listener = Listener::bind(address, &config.listen, "--listen")?;
         proxies.push(listener.address);
-        outpost.add_proxy(listener);
+        outpost.add_proxy(guarded(listener));
     }
     let addresses: Vec<_> = proxies.iter().map(ToString::to_string).collect();
     let mut banner = format!("proxy on {}", addresses.join(", "));
     if let Some(address) = config.transparent {
         let listener = Listener::bind(address, &[], "--transparent")?;
         banner += &format!(", transparent on {}", listener.address);
-        outpost.add_transparent(listener, Reach::Directly);
+        outpost.add_transparent(guarded(listener), Reach::Directly);
     }
     if let Some(address) = config.dns {
         let (streams, datagrams) = Listener::bind_with_udp(address, "--dns")?;
         banner += &format!(", DNS on {}", streams.address);
-        outpost.add_dns(datagrams, streams, Reach::Directly)?;
+        outpost.add_dns(datagrams, guarded(streams), Reach::Directly)?;
     }
     proxy.keep(outpost);
     Ok((proxies, banner))

@@ -122,7 +122,7 @@ fn sandboxes_come_and_go_and_bad_input_gets_its_cause() {
     ] {
         assert_contains(&call(&proxy, "PUT", job, body, status).body, cause);
     }
-    for id in ["", "..", "a%2Fb", "a/b", "a%0Ab", &"a".repeat(129)] {
+    for id in ["", "..", "a%2Fb", "a/b", "a%0Ab", &"a".repeat(254)] {
         call(&proxy, "PUT", &format!("/v1/sandboxes/{id}"), good, 400);
     }
     assert_eq!(proxy.sandboxes()[0]["client"], "127.0.0.2");

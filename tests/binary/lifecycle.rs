@@ -83,3 +83,54 @@ fn the_drain_ends_at_its_deadline_or_on_a_second_signal() {
         assert_fields(&proxy.event("close"), json!({"reason": "shutdown"}));
     }
 }
+
+#[test]
+fn systemd_hears_when_it_is_ready_and_when_it_stops() {
+    let mut manager = None;
+    let proxy = Proxy::custom(|command, folder| {
+        manager = std::os::unix::net::UnixDatagram::bind(folder.join("notify")).ok();
+        command.env("NOTIFY_SOCKET", folder.join("notify"));
+    });
+    let (manager, mut message) = (manager.unwrap(), [0; 64]);
+    manager.set_read_timeout(Some(PATIENCE)).unwrap();
+    proxy.signal(Signal::TERM);
+    for expected in ["READY=1\n", "STOPPING=1\n"] {
+        let length = manager.recv(&mut message).unwrap();
+        assert_eq!(&message[..length], expected.as_bytes());
+    }
+}
+
+#[test]
+fn with_a_shutdown_delay_it_goes_unready_and_still_accepts() {
+    let mut proxy = Proxy::with_flags("allow: []", &["--shutdown-delay", "1h"]);
+    let health = || {
+        sandgate()
+            .args(["health", "--admin", &proxy.admin.to_string()])
+            .output()
+            .unwrap()
+            .status
+            .code()
+    };
+    assert_eq!(health(), Some(0));
+    proxy.signal(Signal::TERM);
+    eventually("it to go unready", || (health() == Some(1)).then_some(()));
+    proxy.connect("bad.test:443").assert_refused(403, "not_listed");
+    proxy.signal(Signal::TERM);
+    assert!(proxy.exit_status().success());
+}
+
+#[test]
+fn a_sidecar_lingers_until_its_denials_are_scraped() {
+    let flags = ["--linger", "1h", "--sandbox", "pod-7", "--profile", "build"];
+    let mut proxy = Proxy::with_flags("profiles: {build: {}}", &flags);
+    proxy.client_from("127.0.0.2").connect("bad.test:443");
+    assert_fields(
+        &proxy.event("deny"),
+        serde_json::json!({"sandbox": "pod-7", "profile": "build"}),
+    );
+    proxy.signal(Signal::TERM);
+    eventually("the listener to close", || std::net::TcpStream::connect(proxy.address).err());
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    assert_eq!(proxy.metric("sandgate_denied_total", &[("profile", "build")]), 1.0);
+    assert!(proxy.exit_status().success());
+}

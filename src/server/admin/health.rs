@@ -5,10 +5,11 @@ use serde_json::json;
 
 use super::Admin;
 use super::reply::{Reply, as_json, problem, respond, text};
-use crate::gate::{Life, Phase};
+use crate::gate::Phase;
 
 impl Admin {
     pub(super) fn metrics(&self) -> Reply {
+        self.departure.note_scrape();
         match self.gate.metrics.render() {
             Ok(metrics) => respond(StatusCode::OK, prometheus::TEXT_FORMAT, metrics),
             Err(error) => problem(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
@@ -37,11 +38,11 @@ impl Admin {
     }
 
     pub(super) fn state(&self) -> &'static str {
-        match (self.gate.life(), self.gate.phase()) {
-            (Life::Draining | Life::Stopping, _) => "draining",
-            (Life::Running, Phase::Starting) => "starting",
-            (Life::Running, Phase::Enforcing) => "ready",
-            (Life::Running, Phase::Halted) => "halted",
+        match self.gate.phase() {
+            _ if self.departure.has_begun() => "draining",
+            Phase::Starting => "starting",
+            Phase::Enforcing => "ready",
+            Phase::Halted => "halted",
         }
     }
 }

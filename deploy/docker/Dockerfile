@@ -1,0 +1,43 @@
+# From the repository's root: docker build -f deploy/docker/Dockerfile -t sandgate .
+
+# Both must be Debian, and of one release.
+ARG BUILD_IMAGE=rust:1-bookworm
+ARG RUNTIME_IMAGE=debian:bookworm-slim
+
+FROM ${BUILD_IMAGE} AS build
+WORKDIR /src
+COPY Cargo.toml Cargo.lock ./
+COPY src src
+# The manifest names its benchmarks and tests, which are not built here.
+RUN sed -i '/^\[\[\(bench\|test\)\]\]/,/^$/d' Cargo.toml \
+    && cargo build --release --locked \
+    && mv target/release/sandgate /sandgate \
+    && rm -r target
+
+FROM ${RUNTIME_IMAGE} AS parts
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates git gpg netbase nftables openssh-client
+COPY deploy/docker/gather.sh /
+RUN /gather.sh /image
+
+# A sandbox to try things in, for the Compose file.
+FROM ${RUNTIME_IMAGE} AS sandbox
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates curl \
+    && rm -rf /var/lib/apt/lists/*
+COPY --from=build /sandgate /usr/bin/
+USER 1000:1000
+
+FROM scratch
+COPY --from=parts /image /
+COPY --from=parts --chown=65532:65532 /image/tmp /var/lib/sandgate
+COPY deploy/nftables /usr/share/sandgate
+COPY --from=build /sandgate /usr/bin/
+USER 65532:65532
+ENV PATH=/usr/bin:/usr/sbin HOME=/home/sandgate SANDGATE_LISTEN=[::]:3128 SANDGATE_STATE_DIR=/var/lib/sandgate
+# The one place that is written to, so the root can be read-only.
+VOLUME /var/lib/sandgate
+EXPOSE 3128
+HEALTHCHECK --interval=5s --timeout=3s --start-period=30s CMD ["sandgate", "health"]
+ENTRYPOINT ["sandgate"]
+CMD ["serve"]

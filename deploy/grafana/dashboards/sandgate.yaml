@@ -1,0 +1,6 @@
+apiVersion: 1
+providers:
+  - name: sandgate
+    folder: sandgate
+    type: file
+    options: {path: /etc/dashboards}

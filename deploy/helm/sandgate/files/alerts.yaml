@@ -1,0 +1,142 @@
+# Made by deploy/generate.py from deploy/prometheus/alerts.yaml.
+groups:
+  - name: sandgate
+    interval: 10s
+    rules:
+      - alert: SandgateBlockedEgress
+        expr: |
+          sum by (job, profile, reason) (
+            (
+              max_over_time(sandgate_denied_total{reason!="credential_required"}[5m])
+              unless last_over_time(sandgate_denied_total{reason!="credential_required"}[1h] offset 5m)
+            )
+            or increase(sandgate_denied_total{reason!="credential_required"}[5m])
+          ) > 0
+        labels: {severity: info}
+        annotations:
+          summary: "Profile {{ $labels.profile }} was denied egress: {{ $labels.reason }}"
+          runbook: docs/deploy/runbook.md#sandgateblockedegress
+
+      - alert: SandgateDenialSurge
+        expr: |
+          sum by (job, profile) (
+            (
+              max_over_time(sandgate_denied_total{reason!="credential_required"}[5m])
+              unless last_over_time(sandgate_denied_total{reason!="credential_required"}[1h] offset 5m)
+            )
+            or increase(sandgate_denied_total{reason!="credential_required"}[5m])
+          ) > 300
+        labels: {severity: warning}
+        annotations:
+          summary: "Profile {{ $labels.profile }} had over 300 denials in five minutes"
+          runbook: docs/deploy/runbook.md#sandgatedenialsurge
+
+      - alert: SandgateSuspiciousAttempt
+        expr: |
+          sum by (job, profile, reason) (
+            (
+              max_over_time(sandgate_denied_total{reason=~"private_address|sni_mismatch|host_mismatch"}[5m])
+              unless last_over_time(sandgate_denied_total{reason=~"private_address|sni_mismatch|host_mismatch"}[1h] offset 5m)
+            )
+            or increase(sandgate_denied_total{reason=~"private_address|sni_mismatch|host_mismatch"}[5m])
+          ) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Profile {{ $labels.profile }} tried a private address or a false name: {{ $labels.reason }}"
+          runbook: docs/deploy/runbook.md#sandgatesuspiciousattempt
+
+      - alert: SandgateSelftestFailing
+        expr: sandgate_selftest_passing == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} fails its self-test"
+          runbook: docs/deploy/runbook.md#sandgateselftestfailing
+
+      - alert: SandgateSelftestStale
+        expr: time() - sandgate_selftest_last_success_timestamp_seconds > 900
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has not passed a self-test for 15 minutes"
+          runbook: docs/deploy/runbook.md#sandgateselfteststale
+
+      - alert: SandgatePolicyRejected
+        expr: sandgate_policy_last_reload_successful == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} rejected the latest policy"
+          runbook: docs/deploy/runbook.md#sandgatepolicyrejected
+
+      - alert: SandgateGitStale
+        expr: time() - sandgate_policy_last_fetch_timestamp_seconds > 600
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not fetched its policy for 10 minutes"
+          runbook: docs/deploy/runbook.md#sandgategitstale
+
+      - alert: SandgateGitRewritten
+        expr: increase(sandgate_policy_fetches_total{result="rewritten"}[5m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not follow a force-push"
+          runbook: docs/deploy/runbook.md#sandgategitrewritten
+
+      - alert: SandgateRevisionsDiffer
+        expr: count by (job, namespace) (group by (job, namespace, revision) (sandgate_policy_info)) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The replicas of {{ $labels.job }} enforce different revisions"
+          runbook: docs/deploy/runbook.md#sandgaterevisionsdiffer
+
+      - alert: SandgateProfileNotEnforcing
+        expr: min by (job, profile) (sandgate_profile_enforcing) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Profile {{ $labels.profile }} lets unlisted hosts through"
+          runbook: docs/deploy/runbook.md#sandgateprofilenotenforcing
+
+      - alert: SandgateSandboxCutOff
+        expr: sandgate_sandboxes{state="cut_off"} > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has cut off a sandbox that failed its probes"
+          runbook: docs/deploy/runbook.md#sandgatesandboxcutoff
+
+      - alert: SandgateAuditDropped
+        expr: |
+          sum by (job, instance) (
+            (
+              max_over_time(sandgate_audit_dropped_total[5m])
+              unless last_over_time(sandgate_audit_dropped_total[1h] offset 5m)
+            )
+            or increase(sandgate_audit_dropped_total[5m])
+          ) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is losing audit lines"
+          runbook: docs/deploy/runbook.md#sandgateauditdropped
+
+      - alert: SandgateDown
+        expr: |
+          up{job=~".*sandgate.*"} == 0
+          or (up == 0 and on (job, instance) last_over_time(sandgate_build_info[1h]))
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is down"
+          runbook: docs/deploy/runbook.md#sandgatedown
+
+      - alert: SandgateMissing
+        expr: |
+          group by (job) (last_over_time(sandgate_build_info{job!~".*sidecar.*"}[1h]))
+          unless group by (job) (up)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No replica of {{ $labels.job }} is left"
+          runbook: docs/deploy/runbook.md#sandgatemissing

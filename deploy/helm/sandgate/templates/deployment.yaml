@@ -1,0 +1,120 @@
+{{- $git := .Values.policy.git }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "sandgate.metadata" . | nindent 2 }}
+spec:
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ .Values.replicas }}
+  {{- end }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels:
+      {{- include "sandgate.selector" . | nindent 6 }}
+  template:
+    metadata:
+      # No checksum of the policy: a change reloads, and restarts nothing.
+      annotations: {{ toJson .Values.podAnnotations }}
+      labels:
+        {{- include "sandgate.labels" . | nindent 8 }}
+    spec:
+      {{- include "sandgate.pod" . | nindent 6 }}
+      # A Service named sandgate would set SANDGATE_* variables, which are flags.
+      enableServiceLinks: false
+      # So that the pause container reaps the helpers of a git that has timed out.
+      shareProcessNamespace: true
+      terminationGracePeriodSeconds: {{ add .Values.shutdown.delaySeconds .Values.shutdown.drainSeconds 5 }}
+      containers:
+        - name: sandgate
+          {{- include "sandgate.container" . | nindent 10 }}
+          args:
+            - serve
+            - --admin=[::]:9128
+            - --shutdown-delay={{ .Values.shutdown.delaySeconds }}s
+            - --drain={{ .Values.shutdown.drainSeconds }}s
+            {{- if $git.url }}
+            - {{ print "--policy-git=" $git.url | quote }}
+            - {{ print "--git-ref=" $git.ref | quote }}
+            - {{ print "--git-path=" $git.path | quote }}
+            - --git-interval={{ $git.interval }}
+            {{- if $git.signers }}
+            - --git-verify=/etc/sandgate/config/signers
+            {{- end }}
+            {{- else }}
+            - --policy=/etc/sandgate/config
+            {{- end }}
+            {{- if .Values.tokens.secret }}
+            {{- range .Values.tokens.keys }}
+            - --token-key-file=/etc/sandgate/tokens/{{ . }}
+            {{- end }}
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            {{- if $git.credentialsSecret }}
+            - {name: GIT_CONFIG_COUNT, value: "1"}
+            - {name: GIT_CONFIG_KEY_0, value: credential.helper}
+            - name: GIT_CONFIG_VALUE_0
+              value: '!f() { for key in username password; do echo "$key=`cat /etc/sandgate/git/$key`"; done; }; f'
+            - name: GIT_SSH_COMMAND
+              value: ssh -i /etc/sandgate/git/ssh-privatekey -o UserKnownHostsFile=/etc/sandgate/git/known_hosts -o StrictHostKeyChecking=yes
+            {{- end }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: proxy, containerPort: 3128}
+            - {name: admin, containerPort: 9128}
+          startupProbe:
+            httpGet: {path: /readyz, port: admin}
+            periodSeconds: 1
+            failureThreshold: 90
+          readinessProbe:
+            httpGet: {path: /readyz, port: admin}
+            periodSeconds: 2
+            failureThreshold: 2
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.resources }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/sandgate/config, readOnly: true}
+            - {name: state, mountPath: /var/lib/sandgate}
+            {{- if $git.credentialsSecret }}
+            - {name: git, mountPath: /etc/sandgate/git, readOnly: true}
+            {{- end }}
+            {{- if .Values.tokens.secret }}
+            - {name: tokens, mountPath: /etc/sandgate/tokens, readOnly: true}
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - name: config
+          configMap:
+            name: {{ and (not $git.url) .Values.policy.existingConfigMap | default (include "sandgate.name" .) }}
+        - name: state
+          {{- toYaml .Values.stateVolume | nindent 10 }}
+        {{- with $git.credentialsSecret }}
+        - name: git
+          secret: {secretName: {{ . }}, defaultMode: 0440}
+        {{- end }}
+        {{- with .Values.tokens.secret }}
+        - name: tokens
+          secret: {secretName: {{ . }}, defaultMode: 0440}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "sandgate.selector" . | nindent 14 }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      affinity: {{ toJson .Values.affinity }}

@@ -1,0 +1,48 @@
+{{- with .Values.networkPolicy }}
+{{- if .enabled }}
+{{- $namespaces := append .sandboxNamespaces $.Release.Namespace | uniq }}
+{{- $sandboxes := dict "matchLabels" .sandboxLabels }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "sandgate.metadata" $ | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "sandgate.selector" $ | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 3128}]
+      from:
+        - podSelector: {{ toJson $sandboxes }}
+          namespaceSelector:
+            matchExpressions:
+              - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson $namespaces }}}
+    {{- with .adminFrom }}
+    - ports: [{port: 9128}]
+      from: {{ toJson . }}
+    {{- end }}
+{{- range $namespaces }}
+---
+# Not even DNS, which would carry data out. The proxy resolves names for them.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "sandgate.name" $ }}-sandboxes
+  namespace: {{ . }}
+  labels:
+    {{- include "sandgate.labels" $ | nindent 4 }}
+spec:
+  podSelector: {{ toJson $sandboxes }}
+  policyTypes: [Egress]
+  egress:
+    - ports: [{port: 3128}]
+      to:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: {{ $.Release.Namespace }}}
+          podSelector:
+            matchLabels:
+              {{- include "sandgate.selector" $ | nindent 14 }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,275 @@
+# promtool test rules alerts.test.yaml. Each case says exactly which alerts fire.
+
+rule_files: [alerts.yaml]
+evaluation_interval: 10s
+
+tests:
+  - name: a healthy proxy, and the challenge that git gets, raise nothing
+    interval: 1m
+    input_series:
+      - series: 'up{job="sandgate", instance="a"}'
+        values: 1x30
+      - series: 'sandgate_build_info{job="sandgate", instance="a"}'
+        values: 1x30
+      - series: 'sandgate_denied_total{job="sandgate", instance="a", profile="build", reason="not_listed"}'
+        values: 0x30
+      - series: 'sandgate_denied_total{job="sandgate", instance="a", profile="build", reason="credential_required"}'
+        values: 3+200x30
+      - series: 'sandgate_selftest_passing{job="sandgate", instance="a"}'
+        values: 0 1x30
+      - series: 'sandgate_selftest_last_success_timestamp_seconds{job="sandgate", instance="a"}'
+        values: 0+60x30
+      - series: 'sandgate_policy_last_reload_successful{job="sandgate", instance="a"}'
+        values: 0 1x30
+      - series: 'sandgate_policy_last_fetch_timestamp_seconds{job="sandgate", instance="a"}'
+        values: 0+60x30
+      - series: 'sandgate_policy_fetches_total{job="sandgate", instance="a", result="rewritten"}'
+        values: 0x30
+      - series: 'sandgate_policy_info{job="sandgate", instance="a", revision="1"}'
+        values: 1x30
+      - series: 'sandgate_policy_info{job="sandgate", instance="b", revision="0"}'
+        values: 1x3 stale
+      - series: 'sandgate_profile_enforcing{job="sandgate", instance="a", profile="build"}'
+        values: 1x30
+      - series: 'sandgate_sandboxes{job="sandgate", instance="a", state="cut_off"}'
+        values: 0x30
+      - series: 'sandgate_audit_dropped_total{job="sandgate", instance="a"}'
+        values: 0x30
+    promql_expr_test:
+      - expr: &firing group by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 1m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 12m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: []
+
+  - name: the very first denial fires at once, and then passes
+    interval: 1m
+    input_series:
+      - series: 'sandgate_denied_total{job="sandgate", instance="a", profile="build", reason="not_listed"}'
+        values: 0x9 1x20
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 9m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="SandgateBlockedEgress"}', value: 1}
+      - expr: *firing
+        eval_time: 16m
+        exp_samples: []
+
+  - name: a pod that was scraped only once still fires
+    interval: 1m
+    input_series:
+      - series: 'sandgate_denied_total{job="sandgate", instance="a", profile="build", reason="not_listed"}'
+        values: _x10 1 stale
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="SandgateBlockedEgress"}', value: 1}
+      - expr: *firing
+        eval_time: 16m
+        exp_samples: []
+
+  - name: a gap in the scrapes is no new denial
+    interval: 1m
+    input_series:
+      - series: 'sandgate_denied_total{job="sandgate", instance="a", profile="build", reason="private_address"}'
+        values: 7x10 _x15 7x5
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 27m
+        exp_samples: []
+
+  - name: a surge over several pods
+    interval: 1m
+    input_series:
+      - series: 'sandgate_denied_total{job="sandgate", instance="a", profile="build", reason="not_listed"}'
+        values: 0x10 200x5
+      - series: 'sandgate_denied_total{job="sandgate", instance="b", profile="build", reason="not_listed"}'
+        values: _x11 200x5
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="SandgateBlockedEgress"}', value: 1}
+          - {labels: '{alertname="SandgateDenialSurge"}', value: 1}
+
+  - name: a private address
+    interval: 1m
+    input_series:
+      - series: 'sandgate_denied_total{job="sandgate", instance="a", profile="build", reason="private_address"}'
+        values: 0 1
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1m
+        exp_samples:
+          - {labels: '{alertname="SandgateBlockedEgress"}', value: 1}
+          - {labels: '{alertname="SandgateSuspiciousAttempt"}', value: 1}
+
+  - name: a false name
+    interval: 1m
+    input_series:
+      - series: 'sandgate_denied_total{job="sandgate", instance="a", profile="build", reason="sni_mismatch"}'
+        values: 0 1
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1m
+        exp_samples:
+          - {labels: '{alertname="SandgateBlockedEgress"}', value: 1}
+          - {labels: '{alertname="SandgateSuspiciousAttempt"}', value: 1}
+
+  - name: a self-test that fails
+    interval: 1m
+    input_series:
+      - series: 'sandgate_selftest_passing{job="sandgate", instance="a"}'
+        values: 1 0x5
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{alertname="SandgateSelftestFailing"}', value: 1}
+
+  - name: a self-test that no longer runs
+    interval: 1m
+    input_series:
+      - series: 'sandgate_selftest_last_success_timestamp_seconds{job="sandgate", instance="a"}'
+        values: 0x20
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 17m
+        exp_samples:
+          - {labels: '{alertname="SandgateSelftestStale"}', value: 1}
+
+  - name: a rejected policy
+    interval: 1m
+    input_series:
+      - series: 'sandgate_policy_last_reload_successful{job="sandgate", instance="a"}'
+        values: 1 0x5
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{alertname="SandgatePolicyRejected"}', value: 1}
+
+  - name: a remote that does not answer
+    interval: 1m
+    input_series:
+      - series: 'sandgate_policy_last_fetch_timestamp_seconds{job="sandgate", instance="a"}'
+        values: 0x20
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="SandgateGitStale"}', value: 1}
+
+  - name: a force-push
+    interval: 1m
+    input_series:
+      - series: 'sandgate_policy_fetches_total{job="sandgate", instance="a", result="rewritten"}'
+        values: 0 2
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1m
+        exp_samples:
+          - {labels: '{alertname="SandgateGitRewritten"}', value: 1}
+
+  - name: replicas that stay apart
+    interval: 1m
+    input_series:
+      - series: 'sandgate_policy_info{job="sandgate", instance="a", revision="1"}'
+        values: 1x15
+      - series: 'sandgate_policy_info{job="sandgate", instance="b", revision="2"}'
+        values: 1x15
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 9m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{alertname="SandgateRevisionsDiffer"}', value: 1}
+
+  - name: observe mode
+    interval: 1m
+    input_series:
+      - series: 'sandgate_profile_enforcing{job="sandgate", instance="a", profile="build"}'
+        values: 0x10
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="SandgateProfileNotEnforcing"}', value: 1}
+
+  - name: a sandbox that is cut off
+    interval: 1m
+    input_series:
+      - series: 'sandgate_sandboxes{job="sandgate", instance="a", state="cut_off"}'
+        values: 0 1
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1m
+        exp_samples:
+          - {labels: '{alertname="SandgateSandboxCutOff"}', value: 1}
+
+  - name: lost audit lines
+    interval: 1m
+    input_series:
+      - series: 'sandgate_audit_dropped_total{job="sandgate", instance="a"}'
+        values: 0 0 40
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{alertname="SandgateAuditDropped"}', value: 1}
+
+  - name: a proxy that is down, whatever its job is called
+    interval: 1m
+    input_series:
+      - series: 'up{job="egress", instance="a"}'
+        values: 1 0x5
+      - series: 'sandgate_build_info{job="egress", instance="a"}'
+        values: 1 stale
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 2m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 4m
+        exp_samples:
+          - {labels: '{alertname="SandgateDown"}', value: 1}
+
+  - name: replicas that have all gone
+    interval: 1m
+    input_series:
+      - series: 'up{job="sandgate", instance="a"}'
+        values: 1 stale
+      - series: 'sandgate_build_info{job="sandgate", instance="a"}'
+        values: 1 stale
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 4m
+        exp_samples:
+          - {labels: '{alertname="SandgateMissing"}', value: 1}
+
+  - name: sidecars may all be gone
+    interval: 1m
+    input_series:
+      - series: 'sandgate_build_info{job="sandgate-sidecar", instance="a"}'
+        values: 1 stale
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 4m
+        exp_samples: []

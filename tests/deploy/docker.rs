@@ -1,0 +1,95 @@
+//! The real Docker engine. No network that is made here leads off this machine.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Once;
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::support::*;
+use crate::{ROOT, works};
+
+/// Builds the images, once, on the bases from `.ci/base-images`.
+#[track_caller]
+pub fn has_images() -> bool {
+    static BUILT: Once = Once::new();
+    let has_bases = requires(
+        "Docker, and `.ci/base-images` to have run",
+        works("docker image inspect sandgate-ci/build"),
+    );
+    // A build takes minutes, which work on the manifests alone need not wait for.
+    if has_bases && std::env::var_os("KEEP_IMAGES").is_none() {
+        BUILT.call_once(|| {
+            let bases = "--build-arg BUILD_IMAGE=sandgate-ci/build --build-arg RUNTIME_IMAGE=sandgate-ci/runtime";
+            for image in ["--tag sandgate", "--tag sandgate-sandbox --target sandbox"] {
+                shell(&format!("cd {ROOT} && docker build --network host -f deploy/docker/Dockerfile {bases} {image} ."));
+            }
+        });
+    }
+    has_bases
+}
+
+/// Runs a script when the test ends.
+pub struct Cleanup(pub String);
+
+impl Drop for Cleanup {
+    fn drop(&mut self) {
+        works(&self.0);
+    }
+}
+
+/// A folder that a container's user can read.
+pub fn open_folder() -> TempDir {
+    let folder = TempDir::new().unwrap();
+    fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
+    folder
+}
+
+/// Starts a container, and returns its id.
+pub fn start(arguments: &str) -> (String, Cleanup) {
+    let id = shell(&format!("docker run --detach {arguments}")).trim().to_owned();
+    (id.clone(), Cleanup(format!("docker rm --force --volumes {id}")))
+}
+
+#[test]
+fn the_image_is_not_root_and_has_roots_and_working_tools() {
+    if !has_images() {
+        return;
+    }
+    let (id, _container) = start("--network none --read-only --cap-drop ALL sandgate");
+    crate::until(&format!(
+        "docker inspect -f '{{{{.State.Health.Status}}}}' {id} | grep -x healthy"
+    ));
+    let inside = |script: &str| shell(&format!("docker exec {id} sh -ec '{script}' 2>&1"));
+    assert_contains(&inside("cat /proc/1/status"), "Uid:\t65532");
+    assert_contains(&inside("cat /etc/ssl/certs/ca-certificates.crt"), "BEGIN CERTIFICATE");
+    inside(
+        "gpg --homedir /var/lib/sandgate --version; ssh -G git.test; ssh-keygen -qN \"\" -t ed25519 -f /var/lib/sandgate/key",
+    );
+    assert_contains(&inside("git ls-remote https://127.0.0.1:1/ || true"), "onnect");
+}
+
+#[test]
+fn a_container_with_no_network_can_be_attached() {
+    if !has_images() {
+        return;
+    }
+    let origin = Origin::mirror();
+    let proxy = Proxy::start(&allowing(origin.port, "http"));
+    let (id, container) = start("--network none --cap-drop ALL sandgate-sandbox sleep 300");
+    let reaches = |host: &str| {
+        works(&format!("docker exec {id} curl -fsS -m 10 http://{host}:{}/", origin.port))
+    };
+    assert!(!reaches("good.test"));
+
+    let process = shell(&format!("docker inspect -f '{{{{.State.Pid}}}}' {id}"));
+    proxy.register(
+        "job",
+        json!({"profile": "default", "netns": format!("/proc/{}/ns/net", process.trim())}),
+    );
+    assert!(reaches("good.test") && !reaches("bad.test"));
+    assert_fields(&proxy.written("allow")[0], json!({"sandbox": "job", "via": "transparent"}));
+    drop(container);
+    assert_eq!(proxy.events("sandbox", 2)[1]["result"], "gone");
+}
