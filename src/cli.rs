@@ -1,6 +1,7 @@
 //! The command line, one file for each command.
 
 mod admin_client;
+mod ca;
 mod check;
 mod diff;
 mod explain;
@@ -59,6 +60,9 @@ enum Command {
     Sandbox(sandbox::Args),
     /// Print a signed proxy credential
     Token(token::Args),
+    /// Make the CA for inspected hosts
+    #[command(subcommand)]
+    Ca(ca::Action),
     /// Exit with 0 if a running proxy is ready, for a container's health check
     Health(admin_client::AdminClient),
     /// Print the policy's JSON Schema, for editors
@@ -95,6 +99,7 @@ pub fn main() -> ExitCode {
         Command::Explain(args) => explain::run(&args),
         Command::Sandbox(args) => sandbox::run(&args),
         Command::Token(args) => token::run(args),
+        Command::Ca(action) => ca::run(&action),
         Command::Health(admin) => health::run(&admin),
         Command::Diff(args) => diff::run(&args),
         Command::Learn(args) => learn::run(&args),

@@ -26,7 +26,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-pub use case::{Attempt, RequestLine};
+pub use case::Attempt;
 pub use chain::{Hop, UpstreamProxy};
 pub use flow::Flow;
 pub use identity::{Caller, Entrance};

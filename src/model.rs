@@ -6,6 +6,7 @@ mod duration;
 mod flaw;
 mod host;
 mod outcome;
+mod request;
 mod target;
 
 pub use address::Address;
@@ -14,6 +15,7 @@ pub use duration::{parse_duration, parse_interval};
 pub use flaw::Flaw;
 pub use host::{Host, HostError, Name};
 pub use outcome::{CloseReason, Decision, Failure, Limit, Reason, Via};
+pub use request::RequestLine;
 pub use target::{Target, TargetError, parse_port, split_port};
 
 /// Serialises types as the text that they display.

@@ -12,6 +12,7 @@ mod expectation;
 mod finding;
 pub mod import;
 mod index;
+mod inspection;
 mod learn;
 mod limits;
 mod lint;
@@ -20,25 +21,28 @@ mod prefix;
 pub mod reference;
 mod region;
 mod replay;
+mod requests;
 mod rule;
 mod sighting;
 mod suffix;
 mod yaml;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
 pub use advice::{Advice, about_caller};
 pub use amendment::Amendment;
 pub use decide::{Facts, Outcome, Verdict};
-pub use document::is_profile_name;
-pub use expectation::Expectation;
+pub use document::{is_profile_name, parse_method};
+pub use expectation::{Expectation, Inquiry, parse_inquiry};
 pub use finding::{Finding, Findings, Severity, Source};
+pub use inspection::{Form, Injection, Inspection, SecretSource};
 pub use learn::Learner;
 pub use limits::{Limits, Quota};
-pub use pattern::{Pattern, parse_destination};
+pub use pattern::Pattern;
 pub use replay::{Impact, Replay};
+pub use requests::Injections;
 pub use rule::Rule;
 pub use sighting::Sighting;
 pub use suffix::has_registry;
@@ -69,6 +73,7 @@ pub struct Policy {
     profiles: Vec<Profile>,
     clients: PrefixMap<ProfileId>,
     expectations: Vec<Expectation>,
+    secrets: BTreeMap<String, SecretSource>,
     warnings: Vec<Finding>,
     /// The policy as its files have it, if flags have amended it.
     unamended: Option<Arc<Policy>>,
@@ -86,6 +91,8 @@ pub struct Profile {
     pub limits: Limits,
     /// Where `mode` is written, if it is.
     mode_at: Option<Position>,
+    /// Whether any of its rules speaks of requests. Few do, and the rest need not look.
+    has_inspection: bool,
     // Shared, so that a thousand profiles can extend one long list.
     allow: Vec<Arc<RuleSet>>,
     deny: Vec<Arc<RuleSet>>,
@@ -155,6 +162,10 @@ impl Policy {
         missing
     }
 
+    pub fn secrets(&self) -> &BTreeMap<String, SecretSource> {
+        &self.secrets
+    }
+
     pub fn expectations(&self) -> &[Expectation] {
         &self.expectations
     }
@@ -178,8 +189,17 @@ impl ProfileId {
 impl Profile {
     /// One that reaches nothing.
     fn bare(name: &str) -> Self {
-        let (id, limits, mode_at, allow, deny) = Default::default();
-        Self { id, name: name.into(), mode: Mode::Enforce, limits, mode_at, allow, deny }
+        let (id, limits, mode_at, has_inspection, allow, deny) = Default::default();
+        Self {
+            id,
+            name: name.into(),
+            mode: Mode::Enforce,
+            limits,
+            mode_at,
+            has_inspection,
+            allow,
+            deny,
+        }
     }
 
     /// Its own allow rules, and those that it inherits.

@@ -15,6 +15,8 @@ pub enum Fault {
     SkipCheck(Via),
     /// No one looks at what a tunnel carries.
     SkipContent,
+    /// No one looks at a request's method or path.
+    SkipRequest,
 }
 
 thread_local! {
@@ -36,4 +38,8 @@ pub fn skips_check(via: Via, content: Option<&Content>) -> bool {
         Some(Fault::SkipContent) => via != Via::Http && content.is_some(),
         _ => false,
     }
+}
+
+pub fn skips_request() -> bool {
+    FAULT.get() == Some(Fault::SkipRequest)
 }

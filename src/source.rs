@@ -7,6 +7,7 @@ mod lease;
 mod secret;
 mod state;
 mod supply;
+mod vault;
 mod watch;
 mod writers;
 
@@ -19,6 +20,7 @@ pub use git::{Bookmark, Remote};
 pub use secret::read_secret;
 pub use state::{StateDir, replace_file};
 pub use supply::{Location, Supply};
+pub use vault::Vault;
 pub use watch::Watcher;
 
 use crate::policy::{Amendment, Findings, Policy, Source};

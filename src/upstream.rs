@@ -5,13 +5,15 @@ mod dial;
 mod metered;
 mod origin;
 mod pool;
+mod scoped;
 mod tls;
 mod upload;
 
 pub use chain::readdress;
 pub use dial::dial;
 pub use metered::Metered;
-pub use origin::{Origin, Stream};
+pub use origin::{Manner, Origin, Stream};
 pub use pool::Pool;
+pub use scoped::Scoped;
 pub use tls::Tls;
 pub use upload::Upload;

@@ -5,19 +5,26 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anstyle::AnsiColor;
+use http::Method;
 use serde_json::json;
 
 use super::{Format, Status, invalid, invalid_policy, print};
-use crate::model::{Address, Decision, Host, Protocol, Target};
+use crate::model::{Address, Decision, Host, Protocol};
 use crate::observe::Time;
-use crate::policy::{Advice, DEFAULT_PROFILE, Facts, Policy, Profile, Verdict, parse_destination};
+use crate::policy::{
+    Advice, DEFAULT_PROFILE, Facts, Inquiry, Policy, Profile, Verdict, parse_inquiry, parse_method,
+};
 use crate::source;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The destination, or its URL; the port defaults to 443
-    #[arg(value_name = "HOST[:PORT]", value_parser = parse_destination)]
-    target: Target,
+    /// HOST[:PORT], on port 443 by default; or a URL, after a method if that is not GET
+    #[arg(value_name = "[METHOD] DESTINATION", required = true, num_args = 1..=2)]
+    words: Vec<String>,
+
+    /// The request's method, if it is not given before the URL
+    #[arg(long, value_parser = parse_method)]
+    method: Option<Method>,
 
     /// A policy file, or a folder of them
     #[arg(long, value_name = "PATH", env = "SANDGATE_POLICY")]
@@ -43,7 +50,17 @@ struct Explanation<'a> {
 }
 
 pub fn run(args: &Args) -> Status {
-    if matches!(args.target.host, Host::Ip(_)) && args.resolves_to.is_some() {
+    let words: Vec<_> = args
+        .method
+        .iter()
+        .map(Method::as_str)
+        .chain(args.words.iter().map(String::as_str))
+        .collect();
+    let Inquiry { target, request } = match parse_inquiry(&words.join(" ")) {
+        Ok(inquiry) => inquiry,
+        Err(why) => return invalid(why),
+    };
+    if matches!(target.host, Host::Ip(_)) && args.resolves_to.is_some() {
         return invalid("an address is not resolved: leave out --resolves-to");
     }
     let policy = match source::load(&args.policy) {
@@ -55,7 +72,8 @@ pub fn run(args: &Args) -> Status {
         Err(error) => return invalid(error),
     };
     // In the proxy's order: a name that is denied is never resolved.
-    let (now, by_name) = (SystemTime::now(), Facts::of(&args.target));
+    let (now, by_name) =
+        (SystemTime::now(), Facts { request: request.as_ref(), ..Facts::of(&target) });
     let facts = Facts { address: args.resolves_to.map(Address::new), ..by_name };
     let verdict = Some(profile.decide(by_name, now)).filter(|verdict| !verdict.passes());
     let verdict = verdict.unwrap_or_else(|| profile.decide(facts, now));
@@ -99,6 +117,22 @@ impl Explanation<'_> {
         self.verdict.passes().then(|| by_rule.unwrap_or(Protocol::default_for(port)))
     }
 
+    /// What is done to requests there, if they are read.
+    fn inspection(&self) -> Option<String> {
+        let asked = if self.facts.request.is_some() { "" } else { ": give a method and a URL" };
+        self.profile.inspects(self.facts).then(|| format!("each is judged by itself{asked}"))
+    }
+
+    /// The headers that are added, and the names of their secrets.
+    fn injections(&self) -> Vec<String> {
+        let is_sent = self.protocol().is_some_and(|protocol| protocol != Protocol::Http);
+        let request = self.facts.request.filter(|_| is_sent);
+        let found =
+            request.map(|it| self.profile.injections(self.facts.target, it, SystemTime::now()));
+        let added = found.unwrap_or_default().added.into_iter();
+        added.map(|inject| format!("{} from secret {}", inject.header, inject.secret)).collect()
+    }
+
     fn text(&self) -> String {
         let (rule, passes) = (self.verdict.rule(), self.verdict.passes());
         let is_unresolved =
@@ -109,6 +143,8 @@ impl Explanation<'_> {
             ("note", rule.and_then(|rule| Some(rule.reason.as_ref()?.escape_debug().to_string()))),
             ("expires", rule.and_then(|rule| Some(Time(rule.expires?).to_string()))),
             ("protocol", self.protocol().map(|protocol| protocol.to_string())),
+            ("requests", self.inspection()),
+            ("injects", Some(self.injections().join(", ")).filter(|text| !text.is_empty())),
             ("address", (passes && is_unresolved).then(|| "not judged: give --resolves-to".into())),
         ];
         let style = if passes { AnsiColor::Green } else { AnsiColor::Red }.on_default().bold();
@@ -135,6 +171,8 @@ impl Explanation<'_> {
             "source": rule.map(|rule| self.policy.origin(rule)),
             "expires": rule.and_then(|rule| rule.expires).map(Time),
             "protocol": self.protocol(),
+            "inspected": self.profile.inspects(self.facts),
+            "injects": self.injections(),
             "message": self.summary(),
             "revision": self.policy.revision(),
         })

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Status, invalid, invalid_policy};
@@ -44,6 +45,8 @@ impl GateArgs {
             audit_log,
             resolvers: self.resolver,
             upstream_ca: self.upstream_ca,
+            authority: None,
+            vault: Arc::default(),
             upstream_proxy: upstream_proxy
                 .transpose()
                 .map_err(|fix| Error::Setup(format!("--upstream-proxy is not valid: {fix}")))?,

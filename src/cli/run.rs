@@ -12,8 +12,8 @@ use crate::model::parse_interval;
 use crate::observe::{append_to, console};
 use crate::policy::{Amendment, DEFAULT_PROFILE, Policy};
 use crate::sandbox::launch::{self, Job};
-use crate::server::{Confined, Error};
-use crate::source::{self, Listing, Watcher};
+use crate::server::{Confined, Error, Settings};
+use crate::source::{self, Listing, Vault, Watcher};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -82,18 +82,21 @@ fn prepare(args: Args) -> Result<(Job, Confined), Error> {
     let protected = protected(args.policy.as_deref(), args.audit_log.as_deref())?;
     let mut command = args.command.into_iter();
     let program = command.next().unwrap_or_default();
-    let job = Job { program, arguments: command.collect(), timeout: args.timeout, protected };
+    let secrets: Vec<_> = policy.secrets().values().cloned().collect();
+    // Only these are hidden from the command, so no reload may name another.
+    let vault = Arc::new(Vault::pinned(secrets.clone()));
+    let settings = Settings { vault, ..args.gate.settings(args.audit_log)? };
+    let is_inspected = args.watch || policy.rule_needing_authority().is_some();
+    let job = Job {
+        program,
+        arguments: command.collect(),
+        timeout: args.timeout,
+        protected,
+        secrets,
+        is_inspected,
+    };
     let sandbox = Sandbox::new(format!("run-{}", std::process::id()).into(), Some(profile));
-    Ok((
-        job,
-        Confined {
-            settings: args.gate.settings(args.audit_log)?,
-            sandbox,
-            policy,
-            watcher,
-            amendment,
-        },
-    ))
+    Ok((job, Confined { is_inspected, settings, sandbox, policy, watcher, amendment }))
 }
 
 /// The real paths of the policy and the log. A pipe or a terminal has nothing to protect.

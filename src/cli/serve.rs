@@ -10,9 +10,10 @@ use super::gate_args::{GateArgs, report};
 use super::git_args::GitArgs;
 use crate::gate::Sandbox;
 use crate::model::parse_duration;
-use crate::policy::DEFAULT_PROFILE;
-use crate::server::{self, Config};
-use crate::source::Location;
+use crate::policy::{DEFAULT_PROFILE, SecretSource};
+use crate::server::{self, Config, Settings};
+use crate::session::Authority;
+use crate::source::{Location, Vault};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,6 +50,16 @@ pub struct Args {
     /// Accept tokens signed with this key, and ask unknown clients for one; repeatable
     #[arg(long, value_name = "FILE", env = "SANDGATE_TOKEN_KEY_FILE", value_delimiter = ',')]
     token_key_file: Vec<PathBuf>,
+
+    /// The CA that signs for inspected hosts: a folder with ca.pem and ca.key
+    #[arg(long, value_name = "DIR", env = "SANDGATE_CA_DIR")]
+    ca_dir: Option<PathBuf>,
+
+    /// A secret that the policy may name, as env:NAME or file:PATH; repeatable [default: any, or
+    /// none with --policy-git]
+    #[arg(long, value_name = "SOURCE", env = "SANDGATE_ALLOW_SECRET")]
+    #[arg(value_delimiter = ',', value_parser = parse_secret)]
+    allow_secret: Vec<SecretSource>,
 
     /// The file to append the audit log to, reopened on SIGHUP; `-` is standard output
     #[arg(long, value_name = "FILE", env = "SANDGATE_AUDIT_LOG", default_value = "-")]
@@ -93,14 +104,20 @@ pub fn run(args: Args) -> Status {
 }
 
 fn configure(args: Args) -> Result<Config, server::Error> {
+    let policy = args.git.remote().map(Location::Git).or(args.policy.map(Location::Path));
+    let vault = match (&policy, &args.allow_secret[..]) {
+        (Some(Location::Path(_)), []) => Vault::default(),
+        _ => Vault::only(args.allow_secret),
+    };
+    let authority = args.ca_dir.map(|folder| {
+        let unusable =
+            |why| server::Error::Setup(format!("cannot use the CA in {}: {why}", folder.display()));
+        Authority::load(&folder).map(Arc::new).map_err(unusable)
+    });
+    let (authority, vault) = (authority.transpose()?, Arc::new(vault));
     Ok(Config {
-        settings: args.gate.settings(Some(args.audit_log))?,
-        policy: args
-            .git
-            .remote()
-            .map(Location::Git)
-            .or(args.policy.map(Location::Path))
-            .unwrap_or(Location::Nowhere),
+        settings: Settings { authority, vault, ..args.gate.settings(Some(args.audit_log))? },
+        policy: policy.unwrap_or(Location::Nowhere),
         state_dir: args.state_dir,
         listen: args.listen,
         transparent: args.transparent,
@@ -118,4 +135,12 @@ fn configure(args: Args) -> Result<Config, server::Error> {
 fn parse_listener(text: &str) -> Result<SocketAddr, &'static str> {
     let address = text.trim().parse();
     address.map_err(|_| "write an address and a port, such as 127.0.0.1:3128 or [::]:3128")
+}
+
+fn parse_secret(text: &str) -> Result<SecretSource, &'static str> {
+    match text.trim().split_once(':') {
+        Some(("env", name)) => Ok(SecretSource::Variable(name.into())),
+        Some(("file", path)) => Ok(SecretSource::File(path.into())),
+        _ => Err("write env:NAME or file:PATH"),
+    }
 }

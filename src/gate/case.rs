@@ -7,13 +7,9 @@ use super::identity::Footing;
 use super::standing::Bulletin;
 use super::usage::Slot;
 use super::{Caller, Flow, Gate, Probe};
-use crate::model::{Address, Content, Target, Via};
+use crate::model::{Address, Content, Reason, RequestLine, Target, Via};
 use crate::observe::{EventId, ProfileMeters};
 use crate::policy::{Facts, Verdict};
-
-/// How much of a method and a path the log keeps.
-const MAX_METHOD_LEN: usize = 32;
-const MAX_PATH_LEN: usize = 512;
 
 pub struct Attempt {
     pub caller: Arc<Caller>,
@@ -24,12 +20,8 @@ pub struct Attempt {
     pub request: Option<RequestLine>,
     /// The tunnel that the attempt is made inside, to which its bytes are counted.
     pub(super) tunnel: Option<Arc<Flow>>,
-}
-
-/// As much of an HTTP request as may be logged.
-pub struct RequestLine {
-    pub(super) method: Box<str>,
-    pub(super) path: Box<str>,
+    /// Whether it has the tunnel's slot to itself, as it has unless requests run side by side.
+    pub has_slot: bool,
 }
 
 pub(super) struct Case {
@@ -42,26 +34,18 @@ pub(super) struct Case {
     /// The line that recorded the attempt as let through.
     pub admission: Option<EventId>,
     pub slot: Option<Slot>,
+    /// Its bytes pass unread, which they may not once the host needs inspection.
+    pub is_relayed: bool,
 }
 
 impl Attempt {
     /// An attempt of which only the destination is known.
     pub fn new(caller: Arc<Caller>, via: Via, target: Target) -> Self {
-        Self { caller, via, target, content: None, request: None, tunnel: None }
+        Self { caller, via, target, content: None, request: None, tunnel: None, has_slot: false }
     }
 
     pub fn of_request(self, content: Content, request: RequestLine) -> Self {
         Self { content: Some(content), request: Some(request), ..self }
-    }
-}
-
-impl RequestLine {
-    pub fn of<B>(request: &http::Request<B>) -> Self {
-        let start = |text: &str, limit| text.chars().take(limit).collect();
-        Self {
-            method: start(request.method().as_str(), MAX_METHOD_LEN),
-            path: start(request.uri().path(), MAX_PATH_LEN),
-        }
     }
 }
 
@@ -70,8 +54,17 @@ impl Case {
         // Subscribed before the first verdict, so that no change can slip in between.
         let mut bulletin = gate.bulletin_for(Some(&attempt.caller.sandbox));
         let footing = Footing::once_started(&attempt.caller, &mut bulletin).await;
-        let (address, admission, slot) = Default::default();
-        Self { gate: gate.clone(), attempt, bulletin, footing, address, admission, slot }
+        let (address, admission, slot, is_relayed) = Default::default();
+        Self {
+            gate: gate.clone(),
+            attempt,
+            bulletin,
+            footing,
+            address,
+            admission,
+            slot,
+            is_relayed,
+        }
     }
 
     /// Moves on to the policy that is in force now.
@@ -88,12 +81,28 @@ impl Case {
     pub fn verdict_on(&self, address: Option<Address>, content: Option<&Content>) -> Verdict<'_> {
         #[cfg(test)]
         if crate::sabotage::skips_check(self.attempt.via, content) {
-            return Verdict::Observe(crate::model::Reason::NotListed);
+            return Verdict::Observe(Reason::NotListed);
         }
-        let (facts, now) = (Facts { target: &self.attempt.target, address, content }, self.now());
+        let (facts, now) = (Facts { address, content, ..self.facts() }, self.now());
         match self.footing.profile(&self.attempt.caller, now) {
+            Ok(profile) if self.is_relayed && profile.inspects(facts) => {
+                match profile.decide(facts, now) {
+                    denial @ Verdict::Deny(..) => denial,
+                    _ => Verdict::Deny(Reason::ProtocolMismatch, None),
+                }
+            }
             Ok(profile) => profile.decide(facts, now),
             Err(reason) => Verdict::Deny(reason, None),
+        }
+    }
+
+    pub fn facts(&self) -> Facts<'_> {
+        let Attempt { target, content, request, .. } = &self.attempt;
+        Facts {
+            target,
+            address: self.address,
+            content: content.as_ref(),
+            request: request.as_ref(),
         }
     }
 

@@ -8,8 +8,9 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::case::Case;
-use super::{Attempt, Caller, Flow, Hop, Life, Refusal, RequestLine, Route, UpstreamProxy};
-use crate::model::{CloseReason, Content, Failure, Flaw, Limit, Reason, Target};
+use super::{Attempt, Caller, Flow, Hop, Life, Refusal, Route, UpstreamProxy};
+use crate::model::{CloseReason, Content, Failure, Flaw, Limit, Reason, RequestLine, Target, Via};
+use crate::policy::Injections;
 
 /// Expiry goes by the wall clock, which can jump, so a long wait for it is cut into pieces.
 const MAX_EXPIRY_WAIT: Duration = Duration::from_secs(30);
@@ -50,6 +51,20 @@ impl Lease {
         self.can_carry(content) && self.case.verdict_on(self.case.address, Some(content)).passes()
     }
 
+    pub fn is_inspected(&self) -> bool {
+        self.case.footing.counted_as().inspects(self.case.facts())
+    }
+
+    /// None for a probe, which must never carry a secret.
+    pub fn injections(&self) -> Injections {
+        match &self.case.attempt.request {
+            Some(request) if self.case.probe().is_none() => {
+                self.case.footing.counted_as().injections(self.target(), request, self.case.now())
+            }
+            _ => Injections::default(),
+        }
+    }
+
     /// Raw bytes must never reach an upstream proxy that awaits requests, even if a reload has
     /// since allowed them to the origin.
     fn can_carry(&self, content: &Content) -> bool {
@@ -59,7 +74,7 @@ impl Lease {
     /// Judges what the connection has turned out to carry. Nothing may be sent before this.
     pub fn screen(&mut self, content: Content) -> Result<(), Box<Refusal>> {
         let can_carry = self.can_carry(&content);
-        self.case.attempt.content = Some(content);
+        (self.case.attempt.content, self.case.is_relayed) = (Some(content), true);
         if can_carry { self.confirm() } else { Err(self.case.deny(Reason::ProtocolMismatch, None)) }
     }
 
@@ -73,14 +88,24 @@ impl Lease {
     }
 
     /// Makes this a tunnel of HTTP requests, each of which is admitted and recorded by itself.
-    pub fn carry_requests(&mut self) -> impl Fn(Content, RequestLine) -> Attempt + use<> {
+    pub fn carry_requests(
+        &mut self,
+        is_tls: bool,
+    ) -> impl Fn(Content, RequestLine) -> Attempt + use<> {
         let Attempt { caller, via, target, content, .. } = &mut self.case.attempt;
-        *content = Some(Content::Http(Some(target.host.clone())));
+        let host = Some(target.host.clone());
+        *content = Some(if is_tls { Content::Tls(host) } else { Content::Http(host) });
         // The tunnel and its first request are one to the rate limit.
         caller.sandbox.usage.requests.lock().take_back_one();
-        let (caller, via, target, flow) = (caller.clone(), *via, target.clone(), self.flow.clone());
+        let (caller, via, target, flow) = (
+            caller.clone(),
+            if is_tls { Via::Inspect } else { *via },
+            target.clone(),
+            self.flow.clone(),
+        );
         move |content, request| Attempt {
             tunnel: Some(flow.clone()),
+            has_slot: true,
             ..Attempt::new(caller.clone(), via, target.clone()).of_request(content, request)
         }
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::case::Case;
 use super::usage::{Excess, Slot};
 use super::{Attempt, Flow, Gate, Hop, Lease, Refusal, UpstreamProxy};
-use crate::model::{Address, Failure, Host, Reason, Target};
+use crate::model::{Address, Content, Failure, Host, Reason, Target};
 use crate::policy::Verdict;
 
 /// Leave to dial some addresses. It cannot be cloned, or made outside the gate.
@@ -42,11 +42,10 @@ impl Gate {
 }
 
 impl Case {
-    /// A request inside a tunnel uses the tunnel's slot.
     fn make_room(&self) -> Result<Option<Slot>, Excess> {
-        let Attempt { caller, tunnel, .. } = &self.attempt;
+        let Attempt { caller, has_slot, .. } = &self.attempt;
         let limits = self.footing.limits(caller);
-        let slot = tunnel.is_none().then(|| Slot::take(&caller.sandbox, &limits)).transpose()?;
+        let slot = (!has_slot).then(|| Slot::take(&caller.sandbox, &limits)).transpose()?;
         caller.sandbox.usage.book_request(&limits, Instant::now())?;
         Ok(slot)
     }
@@ -111,6 +110,12 @@ impl Route {
 impl Permit {
     pub fn target(&self) -> &Target {
         &self.case.attempt.target
+    }
+
+    /// Whether the origin is to be spoken to in TLS. The canary speaks none.
+    pub fn needs_tls(&self) -> bool {
+        matches!(self.case.attempt.content, Some(Content::Tls(_) | Content::Https(_)))
+            && self.case.probe().is_none()
     }
 
     pub fn upstream_proxy(&self) -> Option<&UpstreamProxy> {

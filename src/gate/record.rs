@@ -15,6 +15,10 @@ use crate::model::{
 use crate::observe::{Event, EventId, Subject, Time};
 use crate::policy::{Advice, Outcome, Rule, Verdict, about_caller};
 
+/// How much of a method and a path the log keeps.
+const MAX_METHOD_LEN: usize = 32;
+const MAX_PATH_LEN: usize = 512;
+
 /// All that is said of a denial, in the log and to the client.
 struct Grounds<'a> {
     reason: Reason,
@@ -200,8 +204,8 @@ impl Case {
             host: Some(&target.host),
             port: (self.attempt.via != Via::Dns).then_some(target.port),
             transport: (self.attempt.content == Some(Content::Datagram)).then_some("udp"),
-            method: request.map(|request| &*request.method),
-            path: request.map(|request| &*request.path),
+            method: request.map(|request| start_of(request.method.as_str(), MAX_METHOD_LEN)),
+            path: request.map(|request| start_of(request.path(), MAX_PATH_LEN)),
             address: self.address.map(Address::ip),
             follows: self.admission,
             ..subject(&self.attempt.caller, &self.footing, self.attempt.via)
@@ -224,4 +228,8 @@ fn subject<'a>(caller: &'a Caller, footing: &'a Footing, via: Via) -> Subject<'a
         follows: None,
         revision: footing.standing.policy.revision(),
     }
+}
+
+fn start_of(text: &str, most: usize) -> &str {
+    (0..=most).rev().find_map(|end| text.get(..end.min(text.len()))).unwrap_or_default()
 }

@@ -49,6 +49,11 @@ pub(super) fn describe(failure: Failure, target: &Target) -> String {
         Failure::ResponseTimeout => "it did not reply in time",
         Failure::UpstreamProxy => "the upstream proxy is out of reach, or does not accept us",
         Failure::UpstreamRefusal => "the upstream proxy refused it, or could not reach it",
+        Failure::ContentCoding => {
+            "its reply is compressed, so that no secret could be masked in it"
+        }
+        Failure::ClientTls => "the client's TLS handshake with the proxy failed",
+        Failure::SecretUnavailable => "the proxy cannot read the secret for it",
         Failure::Internal => "the proxy is out of resources",
     };
     format!("{target} is allowed, but {what}")

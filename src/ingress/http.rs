@@ -8,8 +8,8 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
 use super::socks5;
-use crate::gate::{Attempt, Caller, RequestLine};
-use crate::model::{CloseReason, Via};
+use crate::gate::{Attempt, Caller};
+use crate::model::{CloseReason, RequestLine, Via};
 use crate::session::{Context, Forwarder, Heard, Parting, Passage, refuse};
 use crate::wire::request::{connect_target, credential, url_target};
 

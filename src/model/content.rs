@@ -28,6 +28,8 @@ pub enum Content {
     Tls(Option<Host>),
     /// An HTTP request, and its host if it names exactly one.
     Http(Option<Host>),
+    /// The same, inside TLS that the proxy has ended.
+    Https(Option<Host>),
     /// Bytes that are not TLS, and that the proxy does not parse.
     Opaque,
     /// The start of a protocol that the proxy must read, and cannot.

@@ -10,6 +10,8 @@ words! {
  Socks5 = "socks5",
         Transparent = "transparent",
         Dns = "dns",
+/// A request inside TLS that the proxy has ended.
+Inspect = "inspect",
     }
 }
 
@@ -34,6 +36,8 @@ words! {
         SniMismatch = "sni_mismatch",
         HostMismatch = "host_mismatch",
         ProtocolMismatch = "protocol_mismatch",
+MethodNotAllowed = "method_not_allowed",
+PathNotAllowed = "path_not_allowed",
         CredentialRequired = "credential_required",
         CredentialInvalid = "credential_invalid",
         LimitExceeded = "limit_exceeded",
@@ -64,6 +68,11 @@ words! {
         UpstreamProxy = "proxy_configuration_error",
         /// The upstream proxy would not, or could not, go there.
         UpstreamRefusal = "destination_unavailable",
+        /// The response is compressed, and so could hold a secret that cannot be masked.
+        ContentCoding = "http_response_content_coding",
+        /// The next two are ours. The client has turned down the proxy's certificate, or the like.
+        ClientTls = "client_tls_error",
+        SecretUnavailable = "secret_unavailable",
         Internal = "proxy_internal_error",
     }
 }

@@ -34,6 +34,10 @@ struct Line<'a> {
     port: Option<u16>,
     address: Option<IpAddr>,
     reason: Option<&'a str>,
+    #[serde(borrow)]
+    method: Option<Cow<'a, str>>,
+    #[serde(borrow)]
+    path: Option<Cow<'a, str>>,
     transport: Option<IgnoredAny>,
     follows: Option<IgnoredAny>,
 }
@@ -85,6 +89,7 @@ impl Line<'_> {
             host: host.parse().ok()?,
             port: if self.port == Some(0) { return None } else { self.port },
             address: self.address,
+            request: self.method.as_deref().zip(self.path.as_deref()),
         };
         Some(
             (self.transport.is_none() && self.follows.is_none())
@@ -109,8 +114,18 @@ impl<'a> Event<'a> {
             .host
             .filter(|_| subject.transport.is_none() && subject.follows.is_none())?
             .clone();
-        Some(Sighting { decision, reason, sandbox, known_by: None, profile, host, port, address })
-            .filter(is_for_the_lists)
+        Some(Sighting {
+            decision,
+            reason,
+            sandbox,
+            known_by: None,
+            profile,
+            host,
+            port,
+            address,
+            request: subject.method.zip(subject.path),
+        })
+        .filter(is_for_the_lists)
     }
 }
 

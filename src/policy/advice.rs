@@ -23,6 +23,15 @@ impl Advice<'_> {
             Reason::PortNotAllowed => {
                 format!("profile {profile} allows {host}, but not on port {port}")
             }
+            Reason::DenyRule if self.rule.is_some_and(|rule| rule.inspection.is_some()) => {
+                format!("this request to {target} is on the deny list of profile {profile}")
+            }
+            Reason::MethodNotAllowed => {
+                format!("profile {profile} does not allow this method on {target}")
+            }
+            Reason::PathNotAllowed => {
+                format!("profile {profile} does not allow this path on {target}")
+            }
             Reason::DenyRule => format!("{target} is on the deny list of profile {profile}"),
             Reason::Expired => format!("the rule for {target} in profile {profile} has expired"),
             Reason::PrivateAddress => {
@@ -54,7 +63,18 @@ impl Advice<'_> {
             (Reason::PrivateAddress, _) => {
                 add(format!("{{host: \"{target}\", networks: [ITS_ADDRESS]}}"))
             }
-            (Reason::ProtocolMismatch, _) => add(format!("{{host: \"{target}\", protocol: tcp}}")),
+            (Reason::ProtocolMismatch, _)
+                if self.rule.is_none_or(|rule| rule.inspection.is_none()) =>
+            {
+                add(format!("{{host: \"{target}\", protocol: tcp}}"))
+            }
+            (Reason::MethodNotAllowed | Reason::PathNotAllowed, _) => {
+                let rule = self.rule?;
+                format!(
+                    "The rule `{rule}` allows {}. To allow more, add to its `methods` or `paths`.",
+                    rule.inspection.as_ref()?
+                )
+            }
             (Reason::DenyRule, _) => {
                 "Deny wins over allow: to allow it, narrow the deny rule.".into()
             }

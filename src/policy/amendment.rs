@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::compile::locate;
+use super::compile::{link_secrets, locate};
 use super::document::Document;
 use super::index::RuleSet;
 use super::{Findings, Mode, Policy, Source};
@@ -31,8 +31,9 @@ impl Policy {
             });
         let mut sources = base.sources.clone();
         sources.extend(flags.map(|text| Source::new("--allow", &text)));
-        let Document { allow, errors, warnings, .. } =
+        let Document { mut allow, mut errors, warnings, .. } =
             Document::read_from(&sources, base.sources.len());
+        link_secrets(&mut allow, &base.secrets, &mut errors);
         let warnings =
             [base.warnings.clone(), locate(errors, warnings, &sources).into_warnings()?].concat();
 
@@ -40,13 +41,23 @@ impl Policy {
         if let Some(profile) =
             profiles.iter_mut().find(|profile| *profile.name == amendment.profile)
         {
+            profile.has_inspection |= allow.iter().any(|rule| rule.inspection.is_some());
             profile.allow.push(Arc::new(RuleSet::new(Some(&amendment.profile), allow)));
             if amendment.is_observing {
                 profile.mode = Mode::Observe;
             }
         }
         let (clients, expectations) = (base.clients.clone(), base.expectations.clone());
-        let (revision, unamended) = (revision.into(), Some(base));
-        Ok(Self { revision, sources, profiles, clients, expectations, warnings, unamended })
+        let (revision, secrets, unamended) = (revision.into(), base.secrets.clone(), Some(base));
+        Ok(Self {
+            revision,
+            sources,
+            profiles,
+            clients,
+            expectations,
+            secrets,
+            warnings,
+            unamended,
+        })
     }
 }

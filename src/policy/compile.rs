@@ -1,5 +1,6 @@
 //! Cross-checks a document and builds the policy from it.
 
+use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -9,7 +10,8 @@ use super::finding::{Position, Problem};
 use super::index::RuleSet;
 use super::prefix::PrefixMap;
 use super::{
-    DEFAULT_PROFILE, Expectation, Findings, Policy, Profile, ProfileId, Severity, Source, sort_key,
+    DEFAULT_PROFILE, Expectation, Findings, Inquiry, Policy, Profile, ProfileId, Rule,
+    SecretSource, Severity, Source, sort_key,
 };
 
 /// Finding an excerpt reads the source, and nobody reads past this many.
@@ -42,18 +44,32 @@ impl Policy {
 
     /// The part of a policy that is sound, which must never be enforced unless it is all of it.
     fn salvage(sources: Vec<Source>, revision: &str) -> (Self, Findings) {
-        let Document { allow, deny, profiles, tests, errors, warnings } = Document::read(&sources);
+        let Document { allow, deny, profiles, secrets, tests, errors, warnings } =
+            Document::read(&sources);
         let mut linker = Linker { sources: &sources, entries: Vec::new(), errors };
         linker.define(profiles);
         linker.entries[0].allow.splice(0..0, allow);
 
+        let secrets = linker.secrets(secrets);
         let clients = linker.clients();
         let expectations = linker.expectations(tests);
         let profiles = linker.profiles(Arc::new(RuleSet::new(None, deny)));
 
         let findings = locate(linker.errors, warnings, &sources);
         let (revision, warnings, unamended) = (revision.into(), Vec::new(), None);
-        (Self { revision, sources, profiles, clients, expectations, warnings, unamended }, findings)
+        (
+            Self {
+                revision,
+                sources,
+                profiles,
+                clients,
+                expectations,
+                secrets,
+                warnings,
+                unamended,
+            },
+            findings,
+        )
     }
 
     /// The policy that denies everything.
@@ -64,6 +80,7 @@ impl Policy {
             profiles: vec![Profile::bare(DEFAULT_PROFILE)],
             clients: PrefixMap::default(),
             expectations: Vec::new(),
+            secrets: BTreeMap::new(),
             warnings: Vec::new(),
             unamended: None,
         }
@@ -81,6 +98,22 @@ pub(super) fn locate(errors: Vec<Problem>, warnings: Vec<Problem>, sources: &[So
         problems.into_iter().map(move |problem| problem.into_finding(severity, sources))
     };
     Findings(locate(errors, Severity::Error).chain(locate(warnings, Severity::Warning)).collect())
+}
+
+/// Tells each injection where its secret is.
+pub(super) fn link_secrets(
+    rules: &mut [Rule],
+    secrets: &BTreeMap<String, SecretSource>,
+    errors: &mut Vec<Problem>,
+) {
+    for inject in rules.iter_mut().filter_map(|rule| rule.inspection.as_mut()?.inject.as_mut()) {
+        inject.source = secrets.get(&*inject.secret).cloned();
+        if inject.source.is_none() {
+            errors.push(
+                inject.position.problem("there is no such secret: define it under `secrets`"),
+            );
+        }
+    }
 }
 
 /// Resolves the names by which profiles and tests refer to each other.
@@ -128,6 +161,23 @@ impl Linker<'_> {
         found.ok().map(ProfileId)
     }
 
+    fn secrets(
+        &mut self,
+        defined: Vec<(At<String>, SecretSource)>,
+    ) -> BTreeMap<String, SecretSource> {
+        let mut secrets = BTreeMap::new();
+        for (At { value: name, position }, source) in defined {
+            if secrets.insert(name.clone(), source).is_some() {
+                self.errors
+                    .push(position.problem(format!("secret `{name}` is defined twice: keep one")));
+            }
+        }
+        for entry in &mut self.entries {
+            link_secrets(&mut entry.allow, &secrets, &mut self.errors);
+        }
+        secrets
+    }
+
     fn clients(&mut self) -> PrefixMap<ProfileId> {
         let mut clients = PrefixMap::default();
         for (place, entry) in self.entries.iter().enumerate() {
@@ -151,9 +201,15 @@ impl Linker<'_> {
         for TestEntry { profile, allow, deny } in tests {
             let Some(profile) = self.find(&profile) else { continue };
             for (targets, is_allowed) in [(allow, true), (deny, false)] {
-                expectations.extend(targets.into_iter().map(|At { value: target, position }| {
-                    Expectation { profile, target, is_allowed, position }
-                }));
+                expectations.extend(targets.into_iter().map(
+                    |At { value: Inquiry { target, request }, position }| Expectation {
+                        profile,
+                        target,
+                        request,
+                        is_allowed,
+                        position,
+                    },
+                ));
             }
         }
         expectations
@@ -176,14 +232,17 @@ impl Linker<'_> {
                 let sets = lineage.iter().map(|&ancestor| &sets[ancestor]);
                 sets.filter(|set| !set.rules().is_empty()).cloned().collect()
             };
+            let (allow, deny) =
+                (inherited(&allow), [vec![denied_to_all.clone()], inherited(&deny)].concat());
             Profile {
                 id: ProfileId(place),
+                has_inspection: allow.iter().chain(&deny).any(|set| set.has_inspection),
                 name: self.entries[place].name.value.as_str().into(),
                 mode: self.entries[place].mode,
                 mode_at: self.entries[place].mode_at,
                 limits: self.entries[place].limits,
-                allow: inherited(&allow),
-                deny: [vec![denied_to_all.clone()], inherited(&deny)].concat(),
+                allow,
+                deny,
             }
         });
         profiles.collect()

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use super::{Mode, Profile, Rule};
 use crate::model::address::Scope;
-use crate::model::{Address, Content, Host, Protocol, Reason, Target};
+use crate::model::{Address, Content, Host, Protocol, Reason, RequestLine, Target};
 
 /// Stands for the ports that no rule names.
 pub(super) const ANY_PORT: u16 = u16::MAX;
@@ -17,6 +17,7 @@ pub struct Facts<'a> {
     /// What the name resolved to. A literal target is its own address.
     pub address: Option<Address>,
     pub content: Option<&'a Content>,
+    pub request: Option<&'a RequestLine>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +38,7 @@ pub enum Outcome {
 
 impl<'a> Facts<'a> {
     pub fn of(target: &'a Target) -> Self {
-        Self { target, address: None, content: None }
+        Self { target, address: None, content: None, request: None }
     }
 
     pub(super) fn known_address(&self) -> Option<Address> {
@@ -100,6 +101,13 @@ impl fmt::Display for Outcome {
 
 impl Profile {
     pub fn decide(&self, facts: Facts<'_>, now: SystemTime) -> Verdict<'_> {
+        match self.decide_connection(facts, now) {
+            denial @ Verdict::Deny(..) => denial,
+            passing => self.decide_request(passing, facts, now),
+        }
+    }
+
+    fn decide_connection(&self, facts: Facts<'_>, now: SystemTime) -> Verdict<'_> {
         if let Some(rule) = self.denying(facts) {
             return Verdict::Deny(Reason::DenyRule, Some(rule));
         }
@@ -140,12 +148,19 @@ impl Profile {
     }
 
     pub(super) fn denying(&self, facts: Facts<'_>) -> Option<&Rule> {
-        self.deny.iter().find_map(|set| {
-            let addresses = facts.known_address().into_iter().flat_map(Address::forms);
-            set.matching(&facts.target.host)
-                .chain(addresses.flat_map(|ip| set.holding(ip)))
-                .find(|rule| rule.denies_port(facts.target.port))
+        self.deny_rules_for(facts).find(|rule| match &rule.inspection {
+            Some(inspection) => facts.request.is_some_and(|request| inspection.denies(request)),
+            None => true,
         })
+    }
+
+    /// Those for the host or its address, on this port, whatever they say of requests.
+    pub(super) fn deny_rules_for<'p>(&'p self, facts: Facts<'_>) -> impl Iterator<Item = &'p Rule> {
+        let rules = self.deny.iter().filter(|set| !set.rules().is_empty()).flat_map(move |set| {
+            let addresses = facts.known_address().into_iter().flat_map(Address::forms);
+            set.matching(&facts.target.host).chain(addresses.flat_map(|ip| set.holding(ip)))
+        });
+        rules.filter(move |rule| rule.denies_port(facts.target.port))
     }
 }
 
@@ -189,7 +204,8 @@ fn mismatch(protocol: Protocol, facts: Facts<'_>) -> Option<Reason> {
             let agrees = matches!(asked, Host::Ip(_)) || name.as_ref() == Some(asked);
             (!agrees).then_some(Reason::SniMismatch)
         }
-        (Protocol::Http | Protocol::Tcp, Content::Http(host)) => {
+        (Protocol::Http | Protocol::Tcp, Content::Http(host))
+        | (Protocol::Tls | Protocol::Tcp, Content::Https(host)) => {
             (host.as_ref() != Some(asked)).then_some(Reason::HostMismatch)
         }
         _ => Some(Reason::ProtocolMismatch),

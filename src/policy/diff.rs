@@ -3,6 +3,7 @@
 //! Text only says where to look. A change is reported when `decide` treats some attempt
 //! differently, so a rule that is moved, respelled or redundant is none.
 
+mod requests;
 mod search;
 mod wording;
 
@@ -41,7 +42,9 @@ pub struct Change {
 words! {
     /// From the gravest down.
     Kind {
-        Mode = "mode",
+        /// A new destination for a secret.
+Secret = "secret",
+Mode = "mode",
         Deny = "deny",
         Clients = "clients",
         Network = "network",
@@ -49,6 +52,7 @@ words! {
         Host = "host",
         Port = "port",
         Protocol = "protocol",
+Request = "request",
         Expiry = "expiry",
         Limit = "limit",
         /// Between allowed and only observed.
@@ -116,16 +120,25 @@ impl<'a> Comparison<'a> {
             self.describe_allow(rule, &gains)
                 .into_iter()
                 .for_each(|words| report(self.to, found, words));
+            if let Some(inject) = search.new_destination(rule) {
+                report(self.to, found, self.describe_secret(rule, inject));
+            }
+            if gains.is_empty() && search.may_admit_more(rule) {
+                report(self.to, found, self.describe_requests(rule));
+            }
         }
         for found @ (_, rule) in undenied {
             if let Some(example) = search.by_lifted_deny(rule) {
                 report(self.from, found, self.describe_deny(rule, &example));
             }
         }
-        for found @ (_, rule) in
-            unlisted.into_iter().filter(|(_, rule)| search.by_lifted_protocol(rule))
-        {
-            report(self.from, found, self.describe_unpinned(rule));
+        for found @ (_, rule) in unlisted {
+            if search.by_lifted_protocol(rule) {
+                report(self.from, found, self.describe_unpinned(rule));
+            }
+            if search.by_lifted_inspection(rule) {
+                report(self.from, found, self.describe_uninspected(rule));
+            }
         }
         if (search.from.mode, to.mode) == (Mode::Enforce, Mode::Observe) {
             changes.push(self.describe_mode(to));

@@ -1,21 +1,20 @@
 //! The policy format: reads each file's YAML into one document, and gathers every problem.
 
+mod inspection;
 mod rule;
 
 use ipnet::IpNet;
 
+use super::expectation::{Inquiry, parse_inquiry};
 use super::finding::{Position, Problem, Source};
 use super::limits::parse_count;
-use super::pattern::{parse_destination, parse_range};
+use super::pattern::parse_range;
 use super::yaml::{self, Node, Value};
-use super::{DEFAULT_PROFILE, Limits, Mode, Quota, Rule};
-use crate::model::Target;
+use super::{DEFAULT_PROFILE, Limits, Mode, Quota, Rule, SecretSource};
+pub use inspection::parse_method;
 use rule::Effect;
 
 const MAX_PROFILE_NAME_LEN: usize = 63;
-
-/// Keys of the format that this version cannot enforce, and so must not ignore.
-const UNSUPPORTED: [&str; 4] = ["methods", "paths", "inject", "secrets"];
 
 /// What all the files of a policy say, joined but not yet cross-checked.
 #[derive(Default)]
@@ -24,6 +23,7 @@ pub struct Document {
     pub deny: Vec<Rule>,
     pub profiles: Vec<ProfileEntry>,
     pub tests: Vec<TestEntry>,
+    pub secrets: Vec<(At<String>, SecretSource)>,
     pub errors: Vec<Problem>,
     pub warnings: Vec<Problem>,
 }
@@ -41,8 +41,8 @@ pub struct ProfileEntry {
 
 pub struct TestEntry {
     pub profile: At<String>,
-    pub allow: Vec<At<Target>>,
-    pub deny: Vec<At<Target>>,
+    pub allow: Vec<At<Inquiry>>,
+    pub deny: Vec<At<Inquiry>>,
 }
 
 /// A value, and where it is written.
@@ -77,8 +77,8 @@ impl Document {
         if matches!(root.value, Value::Null) {
             return Err(root.problem("the file is empty: to deny everything, write `allow: []`"));
         }
-        let [version, allow, deny, profiles, tests] =
-            self.fields(root, ["version", "allow", "deny", "profiles", "tests"])?;
+        let [version, allow, deny, profiles, secrets, tests] =
+            self.fields(root, ["version", "allow", "deny", "profiles", "secrets", "tests"])?;
         if let Some(version) = version
             && version.text("a version number")? != "1"
         {
@@ -90,6 +90,12 @@ impl Document {
         self.deny.extend(deny);
         let tests = self.each(tests, Self::test);
         self.tests.extend(tests);
+        let secrets = secrets.map(|node| node.entries("secrets by name, such as `llm:`"));
+        for (name, body) in secrets.transpose()?.unwrap_or_default() {
+            let secret = self.secret(name, body);
+            let secret = self.keep(secret);
+            self.secrets.extend(secret);
+        }
         let profiles = profiles.map(|node| node.entries("profiles by name, such as `build:`"));
         for (name, body) in profiles.transpose()?.unwrap_or_default() {
             let profile = self.profile(name, body);
@@ -133,7 +139,7 @@ impl Document {
             Some(name) => profile_name(name)?,
             None => At { value: DEFAULT_PROFILE.into(), position: node.position },
         };
-        let mut targets = |list| self.each(list, |_, n| parsed(n, "a host", parse_destination));
+        let mut targets = |list| self.each(list, |_, n| parsed(n, "a host", parse_inquiry));
         Ok(TestEntry { profile, allow: targets(allow), deny: targets(deny) })
     }
 
@@ -224,9 +230,7 @@ fn profile_name(node: &Node) -> Result<At<String>, Problem> {
 
 fn unknown_key(key: &str, known: &[&str]) -> String {
     let shown = key.escape_debug();
-    if UNSUPPORTED.contains(&key) {
-        format!("`{key}` is not supported by this version, and is never ignored: remove it")
-    } else if let Some(meant) = closest(key, known.iter().copied()) {
+    if let Some(meant) = closest(key, known.iter().copied()) {
         format!("unknown key `{shown}`: did you mean `{meant}`?")
     } else {
         format!("unknown key `{shown}`: expected one of {}", listed(known))

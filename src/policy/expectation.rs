@@ -2,17 +2,51 @@
 
 use std::time::SystemTime;
 
+use http::Method;
+
 use super::finding::Position;
+use super::parse_method;
+use super::pattern::parse_destination;
 use super::{Facts, Finding, Findings, Policy, ProfileId, Severity, Verdict};
-use crate::model::{Reason, Target};
+use crate::model::{Reason, RequestLine, Target};
 
 /// One host in an entry of `tests`.
 #[derive(Clone, Debug)]
 pub struct Expectation {
     pub profile: ProfileId,
     pub target: Target,
+    pub request: Option<RequestLine>,
     pub(super) is_allowed: bool,
     pub(super) position: Position,
+}
+
+/// What a test, or `explain`, asks about.
+#[derive(Clone, Debug)]
+pub struct Inquiry {
+    pub target: Target,
+    pub request: Option<RequestLine>,
+}
+
+/// Parses `HOST[:PORT]` or `[METHOD] URL`. A URL with a path and no method is a GET.
+pub fn parse_inquiry(text: &str) -> Result<Inquiry, String> {
+    let (method, place) = match text.trim().split_once(' ') {
+        Some((method, place)) => (Some(parse_method(method)?), place.trim()),
+        None => (None, text.trim()),
+    };
+    let authority = place.find("://").map_or(0, |at| at + 3);
+    let (site, path) = place.split_at(
+        place[authority..].find(['/', '?', '#']).map_or(place.len(), |at| authority + at),
+    );
+    if authority == 0 && method.is_none() && !path.is_empty() {
+        return Err("this must be one host, or a URL that begins with https:// or http://".into());
+    }
+    let path = path.split(['?', '#']).next().filter(|path| !path.is_empty()).unwrap_or("/");
+    let method = method.or((path != "/").then_some(Method::GET));
+    let path = path.parse().map_err(|_| "the path has a character that must be percent-encoded")?;
+    Ok(Inquiry {
+        target: parse_destination(site)?,
+        request: method.map(|method| RequestLine::new(method, path)),
+    })
 }
 
 impl Policy {
@@ -29,8 +63,14 @@ impl Expectation {
     /// Tests describe the lists, so what `observe` mode lets through counts as denied.
     fn run(&self, policy: &Policy, now: SystemTime) -> Option<Finding> {
         let profile = policy.profile(self.profile);
-        let (name, target) = (&profile.name, &self.target);
-        let (severity, outcome) = match profile.decide(Facts::of(target), now) {
+        let facts = Facts { request: self.request.as_ref(), ..Facts::of(&self.target) };
+        let (name, target) = match &self.request {
+            Some(request) => {
+                (&profile.name, format!("{} {}{}", request.method, self.target, request.path()))
+            }
+            None => (&profile.name, self.target.to_string()),
+        };
+        let (severity, outcome) = match profile.decide(facts, now) {
             Verdict::Allow(_) if self.is_allowed => return None,
             Verdict::Allow(rule) => (
                 Severity::Error,

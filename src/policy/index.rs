@@ -13,6 +13,7 @@ use crate::model::{Host, Name};
 pub struct RuleSet {
     /// The profile that it is written in. The top-level `deny` has none.
     pub owner: Option<Arc<str>>,
+    pub has_inspection: bool,
     rules: Vec<Rule>,
     by_suffix: HashMap<Box<str>, Vec<usize>>,
     by_range: PrefixMap<Vec<usize>>,
@@ -32,7 +33,8 @@ impl RuleSet {
             };
             bucket.push(place);
         }
-        Self { owner: owner.map(Into::into), rules, ..set }
+        let has_inspection = rules.iter().any(|rule| rule.inspection.is_some());
+        Self { owner: owner.map(Into::into), has_inspection, rules, ..set }
     }
 
     pub fn rules(&self) -> &[Rule] {

@@ -87,6 +87,7 @@ impl Linter<'_> {
                     && [Protocol::Tcp, narrow.protocol_on(*port)].contains(&wide.protocol_on(*port))
             };
             wide.pattern.includes(&narrow.pattern)
+                && narrow.inspection.as_ref().is_none_or(|_| narrow.inspection == wide.inspection)
                 && narrow.allowed_ports().iter().all(carries)
                 && wide.expires.is_none_or(|end| narrow.expires.is_some_and(|sooner| sooner <= end))
                 && self.addresses_of(narrow).all(|address| wide.opens(address))
@@ -97,6 +98,7 @@ impl Linter<'_> {
     fn covered_deny(&self, rule: &Rule) -> Option<String> {
         let covers = |wide: &Rule, narrow: &Rule| {
             wide.pattern.includes(&narrow.pattern)
+                && wide.inspection.as_ref().is_none_or(|_| wide.inspection == narrow.inspection)
                 && (wide.ports.is_empty()
                     || (!narrow.ports.is_empty()
                         && narrow.ports.iter().all(|&p| wide.denies_port(p))))

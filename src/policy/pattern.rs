@@ -138,11 +138,7 @@ pub fn parse_destination(text: &str) -> Result<Target, String> {
     if rest.contains('*') || rest.starts_with('.') {
         return Err("this must be one host, not a pattern: write a name that it matches".into());
     }
-    let authority = match implied_port {
-        Some(_) => rest.split(['/', '?', '#']).next().unwrap_or(rest),
-        None => rest,
-    };
-    Target::parse(authority, implied_port.or(Some(443))).map_err(|error| error.to_string())
+    Target::parse(rest, implied_port.or(Some(443))).map_err(|error| error.to_string())
 }
 
 /// Parses an address or a CIDR range.

@@ -1,7 +1,7 @@
 //! A second, naive evaluator, from which the self-test learns what to expect.
 //!
 //! It reads every rule in turn and compares plain strings. It must share no matching code with
-//! `index`, `pattern`, `rule` or `decide`: a fault there shows only if this disagrees.
+//! `index`, `pattern`, `rule`, `decide` or `requests`: a fault there shows only if this disagrees.
 
 use std::net::IpAddr;
 use std::time::SystemTime;
@@ -15,22 +15,81 @@ use crate::model::address::{Scope, is_wholly_non_public};
 use crate::model::{Address, Content, Host, Protocol, Reason, Target};
 
 pub fn evaluate(profile: &Profile, facts: Facts<'_>, now: SystemTime) -> Outcome {
+    let connection = evaluate_connection(profile, facts, now);
+    if matches!(connection, Outcome::Deny(_)) || !inspects(profile, facts) {
+        return connection;
+    }
+    let rules: Vec<_> = inspecting(profile, facts.target).collect();
+    let live = rules.iter().filter(|rule| rule.expires.is_none_or(|end| now < end));
+    let live: Vec<_> = live.filter_map(|rule| rule.inspection.as_deref()).collect();
+    let has_lapsed = live.is_empty() && !rules.is_empty() && connection == Outcome::Allow;
+    match (facts.content, &facts.target.host, facts.request) {
+        _ if has_lapsed && profile.mode == Mode::Enforce => Outcome::Deny(Reason::Expired),
+        (Some(Content::Opaque), ..) | (Some(Content::Tls(None)), Host::Name(_), _) => {
+            Outcome::Deny(Reason::ProtocolMismatch)
+        }
+        (.., Some(request)) if !live.is_empty() => {
+            let fits = live.iter().map(|inspection| {
+                let has = |path| inspection.paths.iter().any(|pattern| pattern.matches(path));
+                let method =
+                    inspection.methods.is_empty() || inspection.methods.contains(&request.method);
+                (
+                    inspection.paths.is_empty()
+                        || request.readings().is_some_and(|mut all| all.all(has)),
+                    method,
+                )
+            });
+            match fits.max() {
+                Some((true, true)) => Outcome::Allow,
+                Some((false, true)) => Outcome::Deny(Reason::PathNotAllowed),
+                _ => Outcome::Deny(Reason::MethodNotAllowed),
+            }
+        }
+        _ if has_lapsed => Outcome::Observe(Reason::Expired),
+        _ => connection,
+    }
+}
+
+pub fn inspects(profile: &Profile, facts: Facts<'_>) -> bool {
+    profile.has_inspection
+        && (inspecting(profile, facts.target).next().is_some()
+            || denials(profile, facts).any(|rule| rule.inspection.is_some()))
+}
+
+fn inspecting<'p>(profile: &'p Profile, target: &Target) -> impl Iterator<Item = &'p Rule> {
+    let rules = profile.allow_rules().filter(|rule| rule.inspection.is_some());
+    rules.filter(|rule| covers(&rule.pattern, &target.host) && has_port(rule, target.port))
+}
+
+fn denials<'p>(profile: &'p Profile, facts: Facts<'_>) -> impl Iterator<Item = &'p Rule> {
+    let ips: Vec<IpAddr> = facts.known_address().into_iter().flat_map(Address::forms).collect();
+    profile.deny_rules().filter(move |rule| {
+        let by_address = matches!(&rule.pattern, Pattern::Range(range) if holds(range, &ips));
+        (by_address || covers(&rule.pattern, &facts.target.host))
+            && (rule.ports.is_empty() || rule.ports.contains(&facts.target.port))
+    })
+}
+
+fn has_port(rule: &Rule, port: u16) -> bool {
+    rule.ports.contains(&port) || (rule.ports.is_empty() && [80, 443].contains(&port))
+}
+
+fn evaluate_connection(profile: &Profile, facts: Facts<'_>, now: SystemTime) -> Outcome {
     let (host, port) = (&facts.target.host, facts.target.port);
     let address = facts.known_address();
     let ips: Vec<IpAddr> = address.into_iter().flat_map(Address::forms).collect();
-
-    for rule in profile.deny_rules() {
-        let by_address = matches!(&rule.pattern, Pattern::Range(range) if holds(range, &ips));
-        if (by_address || covers(&rule.pattern, host))
-            && (rule.ports.is_empty() || rule.ports.contains(&port))
-        {
-            return Outcome::Deny(Reason::DenyRule);
-        }
+    let applies = |rule: &Rule| {
+        rule.inspection
+            .as_ref()
+            .is_none_or(|it| facts.request.is_some_and(|request| it.denies(request)))
+    };
+    if denials(profile, facts).any(applies) {
+        return Outcome::Deny(Reason::DenyRule);
     }
 
     let mut rules: Vec<_> = profile.allow_rules().filter(|r| covers(&r.pattern, host)).collect();
     let mut unlisted = rules.is_empty().then_some(Reason::NotListed);
-    rules.retain(|r| r.ports.contains(&port) || (r.ports.is_empty() && [80, 443].contains(&port)));
+    rules.retain(|rule| has_port(rule, port));
     unlisted = unlisted.or(rules.is_empty().then_some(Reason::PortNotAllowed));
     rules.retain(|rule| rule.expires.is_none_or(|end| now < end));
     unlisted = unlisted.or(rules.is_empty().then_some(Reason::Expired));
@@ -131,6 +190,9 @@ fn mismatch(protocols: &[Protocol], content: &Content, asked: &Host) -> Option<R
             Some(host) if host == asked => None,
             _ => Some(Reason::HostMismatch),
         },
+        Content::Https(host) if tcp || protocols.contains(&Protocol::Tls) => {
+            (host.as_ref() != Some(asked)).then_some(Reason::HostMismatch)
+        }
         _ => Some(Reason::ProtocolMismatch),
     }
 }

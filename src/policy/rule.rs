@@ -5,8 +5,8 @@ use std::time::SystemTime;
 
 use ipnet::IpNet;
 
-use super::Pattern;
 use super::finding::Position;
+use super::{Inspection, Pattern};
 use crate::model::address::{self, Scope};
 use crate::model::{Address, Protocol};
 
@@ -22,6 +22,7 @@ pub struct Rule {
     pub protocol: Option<Protocol>,
     /// The first instant at which the rule no longer holds.
     pub expires: Option<SystemTime>,
+    pub inspection: Option<Box<Inspection>>,
     /// Its author's note.
     pub reason: Option<Box<str>>,
     pub(super) position: Position,
@@ -66,6 +67,7 @@ impl Rule {
     pub(super) fn is_equivalent(&self, other: &Self) -> bool {
         (&self.pattern, &self.ports, &self.networks, self.protocol, self.expires)
             == (&other.pattern, &other.ports, &other.networks, other.protocol, other.expires)
+            && self.inspection == other.inspection
     }
 }
 

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::SystemTime;
 
 use super::{Facts, Profile, Verdict};
-use crate::model::{Address, Content, Decision, Host, Reason, Target};
+use crate::model::{Address, Content, Decision, Host, Reason, RequestLine, Target};
 
 /// Only the sandbox's name can hold arbitrary text.
 pub struct Sighting<'a> {
@@ -18,6 +18,8 @@ pub struct Sighting<'a> {
     /// A DNS question has none.
     pub port: Option<u16>,
     pub address: Option<IpAddr>,
+    /// The method and the path.
+    pub request: Option<(&'a str, &'a str)>,
 }
 
 impl Sighting<'_> {
@@ -29,10 +31,10 @@ impl Sighting<'_> {
     ) -> Verdict<'p> {
         let port = self.port.unwrap_or_else(|| profile.best_port(&self.host, now));
         let target = Target { host: self.host.clone(), port };
-        profile.decide(
-            Facts { target: &target, address: self.address.map(Address::new), content },
-            now,
-        )
+        let request = self.request.filter(|_| profile.has_inspection);
+        let request = request.and_then(|(method, path)| RequestLine::parse(method, path));
+        let address = self.address.map(Address::new);
+        profile.decide(Facts { target: &target, address, content, request: request.as_ref() }, now)
     }
 }
 

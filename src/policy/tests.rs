@@ -3,6 +3,7 @@ mod format;
 mod imports;
 mod lints;
 mod properties;
+mod requests;
 mod schema;
 mod verdicts;
 

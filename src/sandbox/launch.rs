@@ -16,14 +16,18 @@ mod link;
 mod mounts;
 mod privileges;
 mod protection;
+mod secrets;
 mod signals;
 mod sys;
+mod trust;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+use crate::policy::SecretSource;
 
 pub use keeper::launch;
 pub use link::Link;
@@ -38,6 +42,10 @@ pub struct Job {
     pub timeout: Option<Duration>,
     /// Files and folders that the command must not alter.
     pub protected: Vec<PathBuf>,
+    /// What the command must not read.
+    pub secrets: Vec<SecretSource>,
+    /// Whether the proxy may end TLS, so that the command must trust it.
+    pub is_inspected: bool,
 }
 
 /// What the command needs to know of its proxy.
@@ -45,6 +53,8 @@ pub struct Job {
 pub struct Access {
     pub proxy_port: u16,
     pub is_redirected: bool,
+    /// The certificate of the proxy's CA, if it has one.
+    pub authority: Option<Vec<u8>>,
 }
 
 /// How the command ended.

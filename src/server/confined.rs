@@ -14,6 +14,7 @@ use crate::observe::{Event, console};
 use crate::policy::{Amendment, Learner, Policy};
 use crate::sandbox::Wiring;
 use crate::sandbox::launch::{Access, Link};
+use crate::session::Authority;
 use crate::source::Watcher;
 use notices::Notices;
 
@@ -25,6 +26,8 @@ const UPLOAD_LIMIT: Duration = Duration::from_secs(30);
 const MAX_LEARNED: usize = 10_000;
 
 pub struct Confined {
+    /// Whether it needs a CA, now or after a reload.
+    pub is_inspected: bool,
     pub settings: Settings,
     pub sandbox: Arc<Sandbox>,
     pub policy: Arc<Policy>,
@@ -35,7 +38,12 @@ pub struct Confined {
 
 impl Confined {
     /// Lets the command start once the self-test has passed, and serves it to its end.
-    pub fn serve(self, link: Link) -> Result<(), Error> {
+    pub fn serve(mut self, link: Link) -> Result<(), Error> {
+        // Made only now, so that no process inside the sandbox has ever held its key.
+        if self.is_inspected {
+            self.settings.authority =
+                Some(Arc::new(Authority::generate().map_err(std::io::Error::other)?));
+        }
         console::detach();
         raise_descriptor_limit();
         let notices = Arc::new(Notices::default());
@@ -83,8 +91,11 @@ impl Confined {
                  clients that honour proxy variables will work, and direct attempts go unrecorded"
             ));
         }
-        let access =
-            Access { proxy_port: wiring.proxy_port()?, is_redirected: wiring.packet_log.is_ok() };
+        let access = Access {
+            proxy_port: wiring.proxy_port()?,
+            is_redirected: wiring.packet_log.is_ok(),
+            authority: self.settings.authority.as_ref().map(|own| own.certificate().to_vec()),
+        };
         let mut outpost = Outpost::new(proxy.host().clone(), Some(self.sandbox), link.clone());
         outpost.add_wiring(wiring)?;
         proxy.keep(outpost);

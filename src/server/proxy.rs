@@ -14,7 +14,8 @@ use super::selftest::Door;
 use super::{Error, Outpost};
 use crate::gate::{Gate, Life, Resolver, UpstreamProxy};
 use crate::observe::{Audit, Metrics, Tap};
-use crate::session::Context;
+use crate::session::{Authority, Context};
+use crate::source::Vault;
 use crate::upstream::Tls;
 
 /// How long connections that were cut get to write their last line.
@@ -24,6 +25,8 @@ pub struct Settings {
     pub audit_log: Option<PathBuf>,
     pub resolvers: Vec<SocketAddr>,
     pub upstream_ca: Option<PathBuf>,
+    pub authority: Option<Arc<Authority>>,
+    pub vault: Arc<Vault>,
     pub upstream_proxy: Option<UpstreamProxy>,
     pub idle_timeout: Duration,
     pub selftest_interval: Duration,
@@ -55,8 +58,11 @@ impl Proxy {
         let Settings { idle_timeout, upstream_proxy, .. } = settings;
         let gate =
             Arc::new(Gate::new(audit, metrics, resolver, *idle_timeout, upstream_proxy.clone()));
-        let host =
-            Host { context: Arc::new(Context { gate, tls }), connections: TaskTracker::new() };
+        let (authority, vault) = (settings.authority.clone(), settings.vault.clone());
+        let host = Host {
+            context: Arc::new(Context { gate, tls, authority, vault }),
+            connections: TaskTracker::new(),
+        };
         Ok(Self { host, doors: Vec::new(), vital: JoinSet::new() })
     }
 

@@ -22,6 +22,7 @@ use super::{Listener, Proxy};
 use crate::gate::{Gate, Script};
 use crate::observe::Stage;
 use crate::policy::Policy;
+use crate::session::Authority;
 use trial::Mark;
 
 const CONCURRENT_PROBES: usize = 16;
@@ -34,6 +35,7 @@ const MAX_INCONCLUSIVE: usize = CONCURRENT_PROBES;
 pub struct Tester {
     gate: Arc<Gate>,
     canary: SocketAddr,
+    authority: Option<Arc<Authority>>,
 }
 
 pub struct Report {
@@ -51,7 +53,7 @@ impl Tester {
         let (gate, canary) = (proxy.gate().clone(), listener.address);
         gate.guard_listener(canary);
         proxy.spawn(canary::serve(listener));
-        Ok(Self { gate, canary })
+        Ok(Self { gate, canary, authority: proxy.host().context.authority.clone() })
     }
 
     pub async fn run(&self, doors: &[Door], plan: &Plan, stage: Stage) -> Report {
@@ -103,7 +105,7 @@ impl Tester {
         };
         let mut tries = 1;
         loop {
-            let evidence = Box::pin(door.probe(&self.gate, script.clone(), trial)).await;
+            let evidence = Box::pin(door.probe(self, script.clone(), trial)).await;
             let mark = trial.mark(&evidence, door);
             if mark.grade != Grade::Inconclusive || tries == TRIES {
                 return mark;

@@ -13,6 +13,7 @@ use crate::observe::{
     Event, PolicyChange, PolicyResult, Selftest, Stage, TestResult, Time, console,
 };
 use crate::policy::{Findings, Mode, Policy, Severity};
+use crate::session::Context;
 use crate::source::{Bookmark, LoadError, Loaded, Update, Updates};
 
 /// How soon a self-test that did not pass is run again.
@@ -20,6 +21,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_LISTED: usize = 10;
 
 pub struct Supervisor {
+    context: Arc<Context>,
     gate: Arc<Gate>,
     tester: Tester,
     doors: Vec<Door>,
@@ -48,6 +50,8 @@ pub struct Dated<T> {
 
 /// Why a policy that compiled is not in force.
 enum Rejection {
+    /// It needs a CA or a secret that the proxy lacks.
+    Unfit(String),
     Tests(Findings),
     Probes(Report),
 }
@@ -58,6 +62,7 @@ impl Supervisor {
         let (gate, doors) = (proxy.gate().clone(), proxy.doors().to_vec());
         let (history, bookmark, undecided, suspects) = Default::default();
         Self {
+            context: proxy.host().context.clone(),
             gate,
             tester,
             doors,
@@ -86,6 +91,7 @@ impl Supervisor {
             Err(Rejection::Tests(findings)) => {
                 Err(LoadError::Invalid { revision, findings }.into())
             }
+            Err(Rejection::Unfit(why)) => Err(Error::Setup(why)),
             Err(Rejection::Probes(report)) => Err(Error::Selftest(report.summary())),
         }
     }
@@ -127,6 +133,7 @@ impl Supervisor {
         let (revision, outcome) = match update {
             Ok(policy) => {
                 let outcome = self.promote(&policy).await.map_err(|rejection| match rejection {
+                    Rejection::Unfit(why) => why,
                     Rejection::Tests(findings) => findings.summary().unwrap_or_default(),
                     Rejection::Probes(report) => {
                         format!("the self-test failed: {}", report.summary())
@@ -155,6 +162,8 @@ impl Supervisor {
 
     /// Tests a policy, puts it in force, and tests it again. Returns its warnings.
     async fn promote(&mut self, policy: &Arc<Policy>) -> Result<Findings, Rejection> {
+        let (context, candidate) = (self.context.clone(), policy.clone());
+        blocking(move || context.vet(&candidate)).await.map_err(Rejection::Unfit)?;
         let findings = policy.check(SystemTime::now());
         if findings.count(Severity::Error) > 0 {
             let failed = findings.of(Severity::Error).map(ToString::to_string);

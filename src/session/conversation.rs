@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::download::Download;
+use super::exchange::Reply;
 use crate::model::Flaw;
 use crate::upstream::Stream;
 use crate::wire::socks;
@@ -37,7 +38,7 @@ pub struct Conversation<S: Stream> {
 /// A request, and the way to answer it.
 pub struct Exchange {
     pub request: Request<Incoming>,
-    pub(super) reply: oneshot::Sender<Response<Download>>,
+    pub(super) reply: Reply,
 }
 
 #[expect(clippy::large_enum_variant, reason = "nearly every one is a request")]
@@ -70,7 +71,7 @@ impl hyper::service::Service<Request<Incoming>> for Inbox {
 
     fn call(&self, request: Request<Incoming>) -> Self::Future {
         let (reply, response) = oneshot::channel();
-        *self.0.lock() = Some(Exchange { request, reply });
+        *self.0.lock() = Some(Exchange { request, reply: Some(reply) });
         self.1.unmute();
         response
     }

@@ -3,24 +3,45 @@
 use std::error::Error;
 use std::io;
 
+use futures_util::future::OptionFuture;
 use http::header::{CONNECTION, HeaderValue};
-use http::{Request, Response, StatusCode};
+use http::{Request, Response, StatusCode, request, response};
 use hyper::body::{Body, Incoming};
+use tokio::sync::oneshot;
 
-use super::Exchange;
 use super::download::Download;
+use super::{Context, secrecy};
 use crate::gate::{Hop, Lease, Permit, Refusal};
 use crate::model::{CloseReason, Failure, Flaw};
-use crate::upstream::{Origin, Pool, Tls, Upload, readdress};
+use crate::upstream::{Manner, Origin, Pool, Upload, readdress};
 use crate::wire::fields;
+use crate::wire::mask::Mask;
+
+/// The way to answer a request. It is still there if the request is refused.
+pub type Reply = Option<oneshot::Sender<Response<Download>>>;
 
 /// Why an exchange leaves the client's connection unfit for another request.
 pub enum Break {
     /// Nothing has been sent to the client.
     Refused(Box<Refusal>),
     Cut(CloseReason),
-    /// Both ends have agreed on WebSocket.
-    Upgraded(Box<(Origin, Lease)>),
+    Upgraded(Box<Upgrade>),
+}
+
+/// Both ends have agreed on WebSocket.
+pub struct Upgrade {
+    pub origin: Origin,
+    pub lease: Lease,
+    pub mask: Option<Box<Mask>>,
+}
+
+/// One request under way.
+struct Errand<'a> {
+    origin: Origin,
+    lease: Lease,
+    manner: Manner<'a>,
+    /// Holds on to the request's body.
+    tether: Option<oneshot::Receiver<()>>,
 }
 
 impl From<Box<Refusal>> for Break {
@@ -31,50 +52,47 @@ impl From<Box<Refusal>> for Break {
 
 /// Returns once the client has been handed the whole response.
 pub async fn exchange(
-    Exchange { request, reply }: Exchange,
+    context: &Context,
+    request: Request<Incoming>,
+    reply: &mut Reply,
     permit: Permit,
-    pool: &mut Pool,
-    tls: Option<&Tls>,
+    pool: &Pool,
 ) -> Result<(), Break> {
-    let (mut head, body) = request.into_parts();
+    let ((mut head, body), tls) =
+        (request.into_parts(), permit.needs_tls().then_some(&context.tls));
     fields::forward_request(&mut head, permit.target(), if tls.is_some() { 443 } else { 80 });
-    let may_upgrade = fields::is_websocket(&head.headers);
+    let manner = Manner { tls, is_upgrade: fields::is_websocket(&head.headers) };
+    let (origin, lease) = pool.check_out(permit, manner).await?;
+    let mut errand = Errand { origin, lease, manner, tether: None };
 
-    let (mut origin, mut lease) = pool.check_out(permit, tls).await?;
-    let is_chained = lease.route().hop() == Hop::ProxyRequests;
-    if is_chained {
-        readdress(&mut head, &lease).map_err(|failure| lease.fail(failure))?;
-    }
-    let response = match ask(&mut origin, &mut lease, Request::from_parts(head, body), tls).await? {
-        Ok(response) => response,
-        Err(reason) => return Err(cut(lease, reason)),
+    errand.lease.confirm()?;
+    let mask = errand.prepare(&mut head, context).map_err(|failure| errand.lease.fail(failure))?;
+    let (mut head, body) = match errand.ask(head, body, reply).await? {
+        Ok(response) => response.into_parts(),
+        Err(reason) => return Err(cut(errand.lease, reason)),
     };
-    let (mut head, body) = response.into_parts();
     let status = head.status;
-    let is_upgrade = status == StatusCode::SWITCHING_PROTOCOLS;
-    if fields::has_odd_coding(&head.headers)
-        || (is_upgrade && !(may_upgrade && fields::is_websocket(&head.headers)))
-    {
-        return Err(lease.fail(Failure::HttpProtocol).into());
+    errand
+        .vet(&mut head, !body.is_end_stream(), mask.as_deref())
+        .map_err(|failure| errand.lease.fail(failure))?;
+    let send = |body| {
+        if let Some(reply) = reply.take() {
+            let _ = reply.send(Response::from_parts(head, body));
+        }
+    };
+    let Errand { mut origin, mut lease, tether, .. } = errand;
+    if status == StatusCode::SWITCHING_PROTOCOLS {
+        send(Download::default());
+        return Err(Break::Upgraded(Box::new(Upgrade { origin, lease, mask })));
     }
-    if is_chained && status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
-        return Err(lease.fail(Failure::UpstreamProxy).into());
-    }
-    fields::forward_response(&mut head);
-    if lease.is_draining() && !is_upgrade {
-        head.headers.insert(CONNECTION, HeaderValue::from_static("close"));
-    }
-    let (body, has_broken) = Download::new(body);
-    let _ = reply.send(Response::from_parts(head, body));
-    if is_upgrade {
-        return Err(Break::Upgraded(Box::new((origin, lease))));
-    }
+    let (body, has_broken) = Download::new(body, mask);
+    send(body);
 
     let delivery = async {
         let has_broken = origin.during(has_broken).await;
         // After a refusal the origin has no use for the rest of an upload.
         if status.is_success() && !has_broken {
-            origin.finish().await;
+            origin.finish(OptionFuture::from(tether)).await;
         }
         has_broken
     };
@@ -86,38 +104,114 @@ pub async fn exchange(
     Ok(())
 }
 
-/// The head of the origin's response, or why the connection ended first.
-async fn ask(
-    origin: &mut Origin,
-    lease: &mut Lease,
-    request: Request<Incoming>,
-    tls: Option<&Tls>,
-) -> Result<Result<Response<Incoming>, CloseReason>, Box<Refusal>> {
-    // An origin may close a kept connection just as we use it (RFC 9112 §9.3.1).
-    let is_repeatable = request.method().is_idempotent() && request.body().is_end_stream();
-    let (head, body) = request.into_parts();
-    let mut spare = (is_repeatable && origin.is_reused()).then(|| head.clone());
-    let mut request = Upload::wrap(Request::from_parts(head, body));
-    loop {
-        lease.confirm()?;
-        let error = match lease.while_valid(origin.send(request)).await {
-            Ok(Ok(response)) => return Ok(Ok(response)),
-            Ok(Err(error)) => error,
-            Err(CloseReason::Idle) => return Err(lease.fail(Failure::ResponseTimeout)),
-            Err(CloseReason::Denied) => return Err(lease.fail(Failure::ConnectionTerminated)),
-            Err(reason) => return Ok(Err(reason)),
-        };
-        match spare.take() {
-            _ if error.is_parse() => return Err(lease.fail(Failure::HttpProtocol)),
-            _ if error.is_user() && is_bad_chunk(&error) => {
-                return Err(lease.deny_flaw(Flaw::Chunk));
-            }
-            _ if error.is_user() => return Ok(Err(CloseReason::Reset)),
-            None => return Err(lease.fail(Failure::ConnectionTerminated)),
-            Some(head) => request = Request::from_parts(head, Upload::default()),
+impl Errand<'_> {
+    /// Returns what the response must pass through, if anything.
+    fn prepare(
+        &self,
+        head: &mut request::Parts,
+        context: &Context,
+    ) -> Result<Option<Box<Mask>>, Failure> {
+        if self.is_chained() {
+            readdress(head, &self.lease)?;
         }
-        let reopened = Box::pin(Origin::reopen(lease, tls)).await;
-        *origin = reopened.map_err(|failure| lease.fail(failure))?;
+        if !self.lease.is_inspected() {
+            return Ok(None);
+        }
+        fields::remove_overrides(&mut head.headers);
+        secrecy::inject(
+            &mut head.headers,
+            &self.lease.injections(),
+            &context.vault,
+            self.manner.tls.is_some(),
+        )
+    }
+
+    /// The head of the origin's response, or why the connection ended first.
+    async fn ask(
+        &mut self,
+        mut head: request::Parts,
+        body: Incoming,
+        reply: &mut Reply,
+    ) -> Result<Result<Response<Incoming>, CloseReason>, Box<Refusal>> {
+        // An origin may close a kept connection just as we use it (RFC 9112 §9.3.1).
+        let is_repeatable = head.method.is_idempotent() && body.is_end_stream();
+        let mut spare = (is_repeatable && self.origin.is_reused()).then(|| head.clone());
+        let mut body = Some(body);
+        loop {
+            let request =
+                self.dress(head, body.take()).ok_or_else(|| self.lease.fail(Failure::Internal))?;
+            let Self { origin, lease, manner, .. } = self;
+            let answer = async {
+                tokio::select! {
+                    biased;
+                    answer = origin.send(request) => Some(answer),
+                    _ = OptionFuture::from(reply.as_mut().map(|reply| reply.closed())) => None,
+                }
+            };
+            let error = match lease.while_valid(answer).await {
+                Ok(Some(Ok(response))) => return Ok(Ok(response)),
+                Ok(Some(Err(error))) => error,
+                Ok(None) => return Ok(Err(CloseReason::Reset)),
+                Err(CloseReason::Idle) => return Err(lease.fail(Failure::ResponseTimeout)),
+                Err(CloseReason::Denied) => return Err(lease.fail(Failure::ConnectionTerminated)),
+                Err(reason) => return Ok(Err(reason)),
+            };
+            head = match spare.take() {
+                _ if error.is_parse() => return Err(lease.fail(Failure::HttpProtocol)),
+                _ if error.is_user() && is_bad_chunk(&error) => {
+                    return Err(lease.deny_flaw(Flaw::Chunk));
+                }
+                _ if error.is_user() => return Ok(Err(CloseReason::Reset)),
+                None => return Err(lease.fail(Failure::ConnectionTerminated)),
+                Some(head) => head,
+            };
+            let reopened = Box::pin(Origin::reopen(lease, *manner)).await;
+            *origin = reopened.map_err(|failure| lease.fail(failure))?;
+            lease.confirm()?;
+        }
+    }
+
+    /// The request in the version that the origin speaks.
+    fn dress(
+        &mut self,
+        mut head: request::Parts,
+        body: Option<Incoming>,
+    ) -> Option<Request<Upload>> {
+        if self.origin.is_multiplexed() {
+            fields::into_http_2(&mut head)?;
+        }
+        let mut request = match body {
+            Some(body) => Upload::wrap(Request::from_parts(head, body)),
+            None => Request::from_parts(head, Upload::default()),
+        };
+        self.tether = self.origin.is_multiplexed().then(|| request.body_mut().tether());
+        Some(request)
+    }
+
+    /// Readies a response's head for the client, if it may be passed on.
+    fn vet(
+        &self,
+        head: &mut response::Parts,
+        has_body: bool,
+        mask: Option<&Mask>,
+    ) -> Result<(), Failure> {
+        let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS;
+        let is_agreed = self.manner.is_upgrade && fields::is_websocket(&head.headers);
+        if fields::has_odd_coding(&head.headers) || (is_upgrade && !is_agreed) {
+            return Err(Failure::HttpProtocol);
+        } else if self.is_chained() && head.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+            return Err(Failure::UpstreamProxy);
+        }
+        mask.map(|mask| secrecy::mask_head(head, has_body, mask)).transpose()?;
+        fields::forward_response(head);
+        if self.lease.is_draining() && !is_upgrade {
+            head.headers.insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        Ok(())
+    }
+
+    fn is_chained(&self) -> bool {
+        self.lease.route().hop() == Hop::ProxyRequests
     }
 }
 

@@ -7,12 +7,14 @@ use http::Method;
 use tokio::time::timeout;
 
 use super::conversation::Conversation;
-use super::exchange::{Break, exchange};
+use super::exchange::{Break, Upgrade, exchange};
 use super::relay::{Relay, linger};
+use super::secrecy::Masked;
 use super::{Context, Exchange, Heard, desk, refuse};
-use crate::gate::{Attempt, Bulletin, Caller, Lease, Life, Refusal};
-use crate::model::{CloseReason, Content};
+use crate::gate::{Attempt, Bulletin, Caller, Life, Refusal};
+use crate::model::CloseReason;
 use crate::upstream::{Origin, Pool, Stream};
+use crate::wire::mask::Mask;
 
 /// How long a drain waits for a request that may already be on its way.
 const DRAIN_GRACE: Duration = Duration::from_secs(1);
@@ -35,7 +37,7 @@ pub enum Parting {
         refusal: Box<Refusal>,
         is_head: bool,
     },
-    Upgraded(Box<(Origin, Lease)>),
+    Upgraded(Box<Upgrade>),
 }
 
 impl From<Box<Refusal>> for Parting {
@@ -56,8 +58,8 @@ impl<'c, S: Stream> Forwarder<'c, S> {
     }
 
     /// Starts the requests of a tunnel off on its connection.
-    pub(super) async fn start_on(&mut self, origin: Origin) {
-        self.pool.check_in(origin).await;
+    pub(super) fn with_pool(self, pool: Pool) -> Self {
+        Self { pool, ..self }
     }
 
     pub async fn next(&mut self) -> Heard {
@@ -85,10 +87,12 @@ impl<'c, S: Stream> Forwarder<'c, S> {
             return Err(Box::pin(desk::answer(self.context, &request.request, &attempt)).await);
         }
         let is_head = request.request.method() == Method::HEAD;
-        let tls = matches!(attempt.content, Some(Content::Tls(_))).then_some(&self.context.tls);
+        let Exchange { request, mut reply } = request;
         let outcome = match self.context.gate.admit(attempt).await {
             Ok(permit) => {
-                self.conversation.during(exchange(request, permit, &mut self.pool, tls)).await
+                self.conversation
+                    .during(exchange(self.context, request, &mut reply, permit, &self.pool))
+                    .await
             }
             Err(refusal) => Err(refusal.into()),
         };
@@ -110,8 +114,8 @@ impl<'c, S: Stream> Forwarder<'c, S> {
         let refusal = match parting {
             Parting::Cut(reason) => return reason,
             Parting::Upgraded(upgrade) => {
-                let (origin, mut lease) = *upgrade;
-                let relayed = lease.while_valid(relay_upgraded(conversation, origin)).await;
+                let Upgrade { origin, mut lease, mask } = *upgrade;
+                let relayed = lease.while_valid(relay_upgraded(conversation, origin, mask)).await;
                 let reason =
                     relayed.map_or_else(|cut| cut, |end| end.unwrap_or(CloseReason::Reset));
                 lease.close(reason);
@@ -140,10 +144,18 @@ impl<'c, S: Stream> Forwarder<'c, S> {
 async fn relay_upgraded<S: Stream>(
     mut client: Conversation<S>,
     origin: Origin,
+    mask: Option<Box<Mask>>,
 ) -> Option<CloseReason> {
     client.finish().await;
     let mut client = client.take_over()?;
-    let (mut origin, first_frames) = origin.into_upgraded().await?;
+    let (mut origin, mut first_frames) = origin.into_upgraded().await?;
+    if let Some(mask) = mask {
+        let (reader, writer) = tokio::io::split(origin);
+        origin = Box::new(tokio::io::join(
+            Masked::new(reader, std::mem::take(&mut first_frames), mask),
+            writer,
+        ));
+    }
     let mut relay = Relay::default();
     (relay.up.pending, relay.down.pending) = (client.unread, first_frames);
     Some(relay.run(&mut client.stream, &mut origin).await)

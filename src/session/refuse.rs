@@ -1,8 +1,12 @@
 //! A refusal as an HTTP response.
 
+use std::fmt::Write;
+
+use http::Response;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
+use super::download::Download;
 use super::relay::{abort, linger};
 use super::tunnel::SERVER_FIRST_AFTER;
 use crate::gate::{Cause, Refusal};
@@ -25,33 +29,52 @@ pub async fn refuse_unasked(client: TcpStream, refusal: &Refusal) {
     }
 }
 
-fn render(refusal: &Refusal, is_head: bool) -> String {
-    let Refusal { id, cause, summary, remedy, .. } = refusal;
-    let (title, error, details) = match cause {
-        Cause::Denied(reason) => ("Egress denied", "http_request_denied", reason.as_str()),
-        Cause::Malformed(_) => ("Bad request", "http_request_error", Reason::BadRequest.as_str()),
-        Cause::Failed(failure) => ("Egress failed", failure.as_str(), failure.as_str()),
-    };
-    let mut body = format!("{title}: {summary}\nEvent: {id}\n");
-    if let Some(remedy) = remedy {
-        body += &format!("\n{remedy}\n");
+/// For HTTP/2, which has no reason phrase and needs no connection closed.
+pub(super) fn as_response(refusal: &Refusal, is_head: bool) -> Response<Download> {
+    let (_, body) = words(refusal);
+    let mut response = Response::builder().status(status(refusal.cause));
+    for (name, value) in fields(refusal, &body) {
+        response = response.header(name, value);
     }
-    let extra = match (status(*cause), refusal.retry_after) {
-        (407, _) => "Proxy-Authenticate: Basic realm=\"sandgate\"\r\n".into(),
-        (_, Some(wait)) => format!("Retry-After: {}\r\n", wait.as_secs() + 1),
-        _ => String::new(),
+    response.body(Download::of(if is_head { String::new() } else { body })).unwrap_or_default()
+}
+
+fn render(refusal: &Refusal, is_head: bool) -> String {
+    let (phrase_len, body) = words(refusal);
+    let mut text = String::with_capacity(2 * body.len() + 256);
+    let _ = write!(text, "HTTP/1.1 {} {}\r\n", status(refusal.cause), &body[..phrase_len]);
+    fields(refusal, &body).for_each(|(name, value)| text.extend([name, ": ", &value, "\r\n"]));
+    text + "Connection: close\r\n\r\n" + if is_head { "" } else { &body }
+}
+
+/// The body, and the length of its first line, which is also the reason phrase.
+fn words(Refusal { id, cause, summary, remedy, .. }: &Refusal) -> (usize, String) {
+    let title = match cause {
+        Cause::Denied(_) => "Egress denied: ",
+        Cause::Malformed(_) => "Bad request: ",
+        Cause::Failed(_) => "Egress failed: ",
     };
-    format!(
-        "HTTP/1.1 {} {title}: {summary}\r\n\
-         Proxy-Status: sandgate; error={error}; details=\"{details}\"\r\n\
-         {extra}\
-         Content-Type: text/plain; charset=utf-8\r\n\
-         Content-Length: {}\r\n\
-         Connection: close\r\n\r\n{}",
-        status(*cause),
-        body.len(),
-        if is_head { "" } else { &body },
-    )
+    let mut body = format!("{title}{summary}\nEvent: {id}\n");
+    body.extend(remedy.iter().flat_map(|remedy| ["\n", remedy, "\n"]));
+    (title.len() + summary.len(), body)
+}
+
+fn fields(refusal: &Refusal, body: &str) -> impl Iterator<Item = (&'static str, String)> + use<> {
+    let (error, details) = match refusal.cause {
+        Cause::Denied(reason) => ("http_request_denied", reason.as_str()),
+        Cause::Malformed(_) => ("http_request_error", Reason::BadRequest.as_str()),
+        Cause::Failed(failure) => (failure.as_str(), failure.as_str()),
+    };
+    let extra = match (status(refusal.cause), refusal.retry_after) {
+        (407, _) => Some(("Proxy-Authenticate", r#"Basic realm="sandgate""#.into())),
+        (_, wait) => wait.map(|wait| ("Retry-After", (wait.as_secs() + 1).to_string())),
+    };
+    let usual = [
+        ("Proxy-Status", format!("sandgate; error={error}; details=\"{details}\"")),
+        ("Content-Type", "text/plain; charset=utf-8".into()),
+        ("Content-Length", body.len().to_string()),
+    ];
+    usual.into_iter().chain(extra)
 }
 
 fn status(cause: Cause) -> u16 {

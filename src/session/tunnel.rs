@@ -9,10 +9,10 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 
 use super::relay::{Relay, abort, linger, poll_chunk};
-use super::{Context, refuse, tunnelled_requests};
+use super::{Context, inspection, refuse, tunnelled_requests};
 use crate::gate::{Attempt, Lease, Refusal};
 use crate::model::{CloseReason, Content};
-use crate::upstream::{Metered, dial};
+use crate::upstream::{Metered, Pool, dial};
 use crate::wire::hello::{ACCESS_DENIED, Opening};
 
 const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,6 +29,7 @@ pub struct Tunnel {
 /// Why a tunnel is not relayed.
 enum Diversion {
     Requests(Bytes),
+    Inspection(Bytes),
     Denied { refusal: Box<Refusal>, is_tls: bool },
     Closed(CloseReason),
 }
@@ -62,6 +63,9 @@ impl Tunnel {
             && self.lease.would_pass(&requests)
         {
             return Err(Diversion::Requests(opening.into_bytes().into()));
+        }
+        if is_tls && self.lease.is_inspected() && self.lease.would_pass(&content) {
+            return Err(Diversion::Inspection(opening.into_bytes().into()));
         }
         self.lease.screen(content).map_err(|refusal| Diversion::Denied { refusal, is_tls })?;
         self.relay.up.pending = opening.into_bytes().into();
@@ -121,7 +125,12 @@ impl Tunnel {
     async fn divert(mut self, context: &Context, client: TcpStream, diversion: Diversion) {
         match diversion {
             Diversion::Requests(early) => {
-                tunnelled_requests::serve(context, client, early, self.origin, self.lease).await;
+                let pool = Pool::starting_with(self.origin, &self.lease);
+                tunnelled_requests::serve(context, client, early, pool, self.lease, false).await;
+            }
+            Diversion::Inspection(hello) => {
+                let pool = Pool::starting_with(self.origin, &self.lease);
+                Box::pin(inspection::serve(context, client, hello, pool, self.lease)).await;
             }
             Diversion::Denied { refusal, is_tls } => {
                 let Self { origin, lease, .. } = self;

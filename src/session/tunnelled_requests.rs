@@ -1,28 +1,24 @@
 //! A tunnel that may carry only HTTP, in which every request must name the tunnel's host.
 
 use bytes::Bytes;
-use tokio::net::TcpStream;
 
 use super::{Context, Forwarder, Heard, Parting};
-use crate::gate::{Attempt, Lease, RequestLine};
-use crate::model::{CloseReason, Content, Flaw};
-use crate::upstream::{Metered, Origin};
+use crate::gate::{Attempt, Lease};
+use crate::model::{CloseReason, Content, Flaw, RequestLine};
+use crate::upstream::{Pool, Stream};
 use crate::wire::request::{check_framing, tunnelled_content};
 
 pub async fn serve(
     context: &Context,
-    client: TcpStream,
+    client: impl Stream,
     early: Bytes,
-    origin: Metered,
+    pool: Pool,
     mut lease: Lease,
+    is_tls: bool,
 ) {
-    let mut forwarder = Forwarder::new(context, client, early, lease.caller());
-    let attempt = lease.carry_requests();
-    match Origin::over(origin, &lease, None).await {
-        Ok(origin) => forwarder.start_on(origin).await,
-        Err(failure) => return drop(lease.fail(failure)),
-    }
-    let parting = match lease.while_valid(forward_all(&mut forwarder, attempt)).await {
+    let mut forwarder = Forwarder::new(context, client, early, lease.caller()).with_pool(pool);
+    let attempt = lease.carry_requests(is_tls);
+    let parting = match lease.while_valid(forward_all(&mut forwarder, attempt, is_tls)).await {
         Ok(Ok(parting)) => parting,
         Ok(Err(Flaw::Unparsable)) => {
             lease.screen(Content::Malformed).err().map_or(Parting::Graceful, Parting::from)
@@ -35,8 +31,9 @@ pub async fn serve(
 }
 
 async fn forward_all(
-    forwarder: &mut Forwarder<'_, TcpStream>,
+    forwarder: &mut Forwarder<'_, impl Stream>,
     attempt: impl Fn(Content, RequestLine) -> Attempt,
+    is_tls: bool,
 ) -> Result<Parting, Flaw> {
     loop {
         let exchange = match forwarder.next().await {
@@ -47,8 +44,10 @@ async fn forward_all(
             Heard::Silence => return Ok(Parting::Cut(CloseReason::Idle)),
         };
         check_framing(&exchange.request)?;
-        let attempt =
-            attempt(tunnelled_content(&exchange.request), RequestLine::of(&exchange.request));
+        let attempt = attempt(
+            tunnelled_content(&exchange.request, is_tls),
+            RequestLine::of(&exchange.request),
+        );
         if let Err(parting) = forwarder.forward(exchange, attempt).await {
             return Ok(parting);
         }

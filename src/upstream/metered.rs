@@ -21,6 +21,15 @@ impl Metered {
         Self { stream, flow, hides_write_errors: false }
     }
 
+    pub(super) fn flow(&self) -> &Arc<Flow> {
+        &self.flow
+    }
+
+    /// Whether the origin has neither spoken unasked nor hung up.
+    pub(super) fn is_quiet(&self) -> bool {
+        self.stream.try_read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+    }
+
     /// An origin may answer an upload early and hang up. hyper would give up at the failed
     /// write, and the client would never see that answer.
     pub(super) fn hiding_write_errors(self) -> Self {

@@ -1,37 +1,42 @@
-//! One HTTP/1.1 connection to an origin.
-//!
-//! It has no task of its own. It moves only while its holder drives it, so dropping it stops
-//! every byte at once.
+//! One HTTP connection to an origin, in whichever version it chose.
+
+mod serial;
 
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http::{Request, Response};
 use hyper::body::Incoming;
-use hyper::client::conn::http1::{Builder, Connection, SendRequest};
+use hyper::client::conn::http2;
+use hyper::rt::Executor;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::sync::DropGuard;
 
 use super::dial::redial;
-use super::{Metered, Tls, Upload};
+use super::{Metered, Scoped, Tls, Upload};
 use crate::gate::{Flow, Lease, Permit, Route};
 use crate::model::{Failure, Target};
+use crate::wire::tls::HTTP_2;
+use serial::Serial;
 
 const MAX_HEAD_LEN: usize = 128 * 1024;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
-type Io = TokioIo<Box<dyn Stream>>;
+/// How a request needs its origin to be spoken to.
+#[derive(Clone, Copy)]
+pub struct Manner<'a> {
+    pub tls: Option<&'a Tls>,
+    /// HTTP/2 has no upgrade to WebSocket.
+    pub is_upgrade: bool,
+}
 
 pub struct Origin {
-    sender: SendRequest<Upload>,
-    connection: Option<Box<Connection<Io, Upload>>>,
-    /// The stream, and what was read past the last message, once HTTP is over on it.
-    remains: Option<(Box<dyn Stream>, Bytes)>,
+    link: Link,
     target: Target,
     is_tls: bool,
     route: Route,
@@ -39,23 +44,31 @@ pub struct Origin {
     is_reused: bool,
 }
 
+enum Link {
+    Serial(Serial),
+    /// Its tasks end with its last holder.
+    Multiplexed(http2::SendRequest<Upload>, Arc<DropGuard>),
+}
+
 impl Origin {
-    pub async fn over(stream: Metered, lease: &Lease, tls: Option<&Tls>) -> Result<Self, Failure> {
+    pub async fn over(stream: Metered, lease: &Lease, manner: Manner<'_>) -> Result<Self, Failure> {
         let (target, stream) = (lease.target().clone(), stream.hiding_write_errors());
-        let stream: Box<dyn Stream> = match tls {
-            Some(tls) => Box::new(Box::pin(tls.connect(&target.host, stream)).await?),
-            None => Box::new(stream),
+        let link = match manner.tls {
+            None => Serial::over(Box::new(stream)).await.map(Link::Serial),
+            Some(tls) => {
+                let stream =
+                    Box::new(Box::pin(tls.connect(&target.host, stream, manner.is_upgrade)).await?);
+                match stream.get_ref().1.alpn_protocol() {
+                    Some(HTTP_2) => Box::pin(multiplex(stream)).await,
+                    _ => Serial::over(stream).await.map(Link::Serial),
+                }
+            }
         };
-        let mut builder = Builder::new();
-        builder.preserve_header_case(true).title_case_headers(true).max_buf_size(MAX_HEAD_LEN);
-        let handshake = builder.handshake(TokioIo::new(stream)).await;
-        let (sender, connection) = handshake.map_err(|_| Failure::Internal)?;
+        let (link, is_tls) = (link.map_err(|_| Failure::HttpProtocol)?, manner.tls.is_some());
         Ok(Self {
-            sender,
-            connection: Some(Box::new(connection)),
-            remains: None,
+            link,
             target,
-            is_tls: tls.is_some(),
+            is_tls,
             route: lease.route(),
             flow: lease.flow().clone(),
             is_reused: false,
@@ -63,57 +76,74 @@ impl Origin {
     }
 
     /// Replaces a kept connection that the origin turned out to have closed.
-    pub async fn reopen(lease: &Lease, tls: Option<&Tls>) -> Result<Self, Failure> {
-        Self::over(redial(lease).await?, lease, tls).await
+    pub async fn reopen(lease: &Lease, manner: Manner<'_>) -> Result<Self, Failure> {
+        Self::over(redial(lease).await?, lease, manner).await
     }
 
     pub fn is_reused(&self) -> bool {
         self.is_reused
     }
 
+    pub fn is_multiplexed(&self) -> bool {
+        matches!(self.link, Link::Multiplexed(..))
+    }
+
     pub async fn send(&mut self, request: Request<Upload>) -> hyper::Result<Response<Incoming>> {
-        let response = self.sender.send_request(request);
-        self.during(response).await
+        match &mut self.link {
+            Link::Multiplexed(sender, _) => sender.send_request(request).await,
+            Link::Serial(serial) => {
+                let response = serial.sender.send_request(request);
+                self.during(response).await
+            }
+        }
     }
 
     /// Keeps both bodies moving until `work` is done.
     pub async fn during<T>(&mut self, work: impl Future<Output = T>) -> T {
         let mut work = pin!(work);
         poll_fn(|cx| {
-            self.drive(cx);
+            if let Link::Serial(serial) = &mut self.link {
+                serial.drive(cx);
+            }
             work.as_mut().poll(cx)
         })
         .await
     }
 
     /// Waits for the rest of the request to go out, which the response may have overtaken.
-    pub async fn finish(&mut self) {
-        poll_fn(|cx| {
-            self.drive(cx);
-            self.sender.poll_ready(cx).map(drop)
-        })
-        .await;
+    pub async fn finish(&mut self, uploaded: impl Future) {
+        match &mut self.link {
+            Link::Serial(serial) => serial.finish().await,
+            Link::Multiplexed(..) => drop(uploaded.await),
+        }
     }
 
     /// The bare stream after a `101`, and the bytes that came with it.
-    pub async fn into_upgraded(mut self) -> Option<(Box<dyn Stream>, Bytes)> {
-        poll_fn(|cx| {
-            self.drive(cx);
-            if self.connection.is_some() { Poll::Pending } else { Poll::Ready(()) }
-        })
-        .await;
-        self.remains
+    pub async fn into_upgraded(self) -> Option<(Box<dyn Stream>, Bytes)> {
+        let Link::Serial(serial) = self.link else { return None };
+        serial.into_upgraded().await
     }
 
     /// Whether it can take a request. Bytes that no request asked for close it.
     pub(super) async fn is_ready(&mut self) -> bool {
         self.during(async {}).await;
-        self.sender.is_ready()
+        match &self.link {
+            Link::Serial(serial) => serial.sender.is_ready(),
+            Link::Multiplexed(sender, _) => !sender.is_closed(),
+        }
     }
 
-    pub(super) fn can_serve(&self, permit: &Permit, is_tls: bool) -> bool {
+    /// Another handle on it, if it takes several requests at once.
+    pub(super) fn share(&self) -> Option<Self> {
+        let Link::Multiplexed(sender, tasks) = &self.link else { return None };
+        let link = Link::Multiplexed(sender.clone(), tasks.clone());
+        Some(Self { link, target: self.target.clone(), flow: self.flow.clone(), ..*self })
+    }
+
+    pub(super) fn can_serve(&self, permit: &Permit, manner: Manner<'_>) -> bool {
         self.target == *permit.target()
-            && self.is_tls == is_tls
+            && self.is_tls == manner.tls.is_some()
+            && !(manner.is_upgrade && self.is_multiplexed())
             && permit.covers(self.route, &self.flow)
     }
 
@@ -122,12 +152,13 @@ impl Origin {
         let lease = permit.resume(self.route, self.flow.clone());
         (self, lease)
     }
+}
 
-    /// An error here reaches the holder through the response or its body.
-    fn drive(&mut self, cx: &mut Context<'_>) {
-        if let Some(ended) = self.connection.take_if(|c| c.poll_without_shutdown(cx).is_ready()) {
-            let parts = ended.into_parts();
-            self.remains = Some((parts.io.into_inner(), parts.read_buf));
-        }
-    }
+async fn multiplex(stream: Box<dyn Stream>) -> hyper::Result<Link> {
+    let (executor, tasks) = Scoped::new();
+    let mut builder = http2::Builder::new(executor.clone());
+    builder.max_header_list_size(MAX_HEAD_LEN as u32);
+    let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
+    executor.execute(connection);
+    Ok(Link::Multiplexed(sender, Arc::new(tasks)))
 }

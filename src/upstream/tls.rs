@@ -1,6 +1,7 @@
 //! TLS to origins, always verified.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use rustls::RootCertStore;
 use rustls::pki_types::pem::PemObject;
@@ -13,12 +14,12 @@ use tokio_rustls::client::TlsStream;
 use super::Metered;
 use super::dial::CONNECT_TIMEOUT;
 use crate::model::{Failure, Host};
-use crate::wire::tls::client_config;
+use crate::wire::tls::{HTTP_2, HTTP_11, client_config};
 
 pub struct Tls {
     extra_roots: RootCertStore,
     /// Made at first use: most proxies only tunnel, and never need the system's roots.
-    connector: OnceCell<TlsConnector>,
+    connectors: OnceCell<[TlsConnector; 2]>,
 }
 
 impl Tls {
@@ -29,16 +30,18 @@ impl Tls {
                 format!("cannot use {}: {why}: give a file of PEM certificates", path.display())
             })
         })?;
-        Ok(Self { extra_roots, connector: OnceCell::new() })
+        Ok(Self { extra_roots, connectors: OnceCell::new() })
     }
 
     pub(super) async fn connect(
         &self,
         host: &Host,
         stream: Metered,
+        is_serial: bool,
     ) -> Result<TlsStream<Metered>, Failure> {
         let name = ServerName::try_from(host.to_string()).map_err(|_| Failure::TlsProtocol)?;
-        let connector = self.connector.get_or_init(|| self.make_connector()).await;
+        let [any, serial] = self.connectors.get_or_init(|| self.make_connectors()).await;
+        let connector = if is_serial { serial } else { any };
         let handshake = timeout(CONNECT_TIMEOUT, connector.connect(name, stream)).await;
         handshake.map_err(|_| Failure::ConnectionTimeout)?.map_err(|error| {
             match error.get_ref().and_then(|cause| cause.downcast_ref()) {
@@ -48,14 +51,16 @@ impl Tls {
         })
     }
 
-    async fn make_connector(&self) -> TlsConnector {
+    async fn make_connectors(&self) -> [TlsConnector; 2] {
         let mut roots = self.extra_roots.clone();
         if let Ok(system) =
             tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await
         {
             roots.add_parsable_certificates(system.certs);
         }
-        client_config(roots).into()
+        let roots = Arc::new(roots);
+        [&[HTTP_2, HTTP_11][..], &[HTTP_11]]
+            .map(|protocols| client_config(roots.clone(), protocols).into())
     }
 }
 

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::{Request, StatusCode};
+use http::{Request, StatusCode, Version};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, oneshot};
 
 use crate::wire::fields;
 
@@ -20,14 +20,16 @@ const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Upload {
     body: Option<Incoming>,
     go_ahead: Option<BoxFuture<'static, ()>>,
+    /// HTTP/2 sends a body from a task of its own, which must stop when the exchange does.
+    tether: Option<oneshot::Sender<()>>,
 }
 
 impl Upload {
     /// hyper tells the client to continue when the body is first read, so that waits for the
     /// origin to say the same (RFC 9110 §10.1.1).
     pub fn wrap(request: Request<Incoming>) -> Request<Self> {
-        let mut request = request.map(|body| Self { body: Some(body), go_ahead: None });
-        if fields::expects_continue(request.headers()) {
+        let mut request = request.map(|body| Self { body: Some(body), ..Self::default() });
+        if request.version() != Version::HTTP_2 && fields::expects_continue(request.headers()) {
             let signal = Arc::new(Notify::new());
             let heard = signal.clone();
             hyper::ext::on_informational(&mut request, move |response| {
@@ -41,16 +43,26 @@ impl Upload {
         }
         request
     }
+
+    /// Dropping the result breaks the body off. It is ready once the body has been sent.
+    pub fn tether(&mut self) -> oneshot::Receiver<()> {
+        let (tether, holder) = oneshot::channel();
+        self.tether = Some(tether);
+        holder
+    }
 }
 
 impl Body for Upload {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = Box<dyn std::error::Error + Send + Sync>;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        if self.tether.as_mut().is_some_and(|tether| tether.poll_closed(cx).is_ready()) {
+            return Poll::Ready(Some(Err("the exchange has ended".into())));
+        }
         if let Some(go_ahead) = &mut self.go_ahead {
             ready!(go_ahead.as_mut().poll(cx));
             self.go_ahead = None;
@@ -61,7 +73,7 @@ impl Body for Upload {
         {
             fields::remove_hop_by_hop(trailers);
         }
-        Poll::Ready(frame)
+        Poll::Ready(frame.map(|frame| Ok(frame?)))
     }
 
     fn is_end_stream(&self) -> bool {

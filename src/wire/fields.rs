@@ -18,6 +18,16 @@ const HOP_BY_HOP: [&str; 9] = [
     "upgrade",
 ];
 
+/// With these, some servers act on another method, path or host than the one that was judged.
+const OVERRIDES: [&str; 6] = [
+    "x-forwarded-host",
+    "x-http-method",
+    "x-http-method-override",
+    "x-method-override",
+    "x-original-url",
+    "x-rewrite-url",
+];
+
 /// Readies a request for the origin. `implied_port` is its scheme's.
 pub fn forward_request(head: &mut request::Parts, target: &Target, implied_port: u16) {
     let fields = &mut head.headers;
@@ -45,8 +55,26 @@ pub fn forward_request(head: &mut request::Parts, target: &Target, implied_port:
     if is_websocket {
         upgrade_to_websocket(fields);
     }
+    if head.version == Version::HTTP_2 {
+        join_cookies(fields);
+    }
     add_via(fields, std::mem::replace(&mut head.version, Version::HTTP_11));
     head.uri = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
+}
+
+pub fn remove_overrides(fields: &mut HeaderMap) {
+    OVERRIDES.into_iter().for_each(|name| drop(fields.remove(name)));
+}
+
+/// Turns a request that is ready for an origin into HTTP/2's form (RFC 9113 §8.2.2, §8.3.1).
+pub fn into_http_2(head: &mut request::Parts) -> Option<()> {
+    let host = head.headers.remove(header::HOST)?;
+    head.headers.remove(header::CONNECTION);
+    head.headers.remove(header::TRANSFER_ENCODING);
+    let url = http::Uri::builder().scheme("https").authority(host.as_bytes());
+    head.uri = url.path_and_query(head.uri.path_and_query()?.clone()).build().ok()?;
+    head.version = Version::HTTP_2;
+    Some(())
 }
 
 /// Readies a response for the client.
@@ -93,9 +121,20 @@ fn upgrade_to_websocket(fields: &mut HeaderMap) {
     fields.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
 }
 
+/// HTTP/2 may split the field, and HTTP/1.1 may not (RFC 9113 §8.2.3).
+fn join_cookies(fields: &mut HeaderMap) {
+    let crumbs: Vec<_> = fields.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if crumbs.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&crumbs.join(&b"; "[..]))
+    {
+        fields.insert(header::COOKIE, joined);
+    }
+}
+
 fn add_via(fields: &mut HeaderMap, received: Version) {
     let via = match received {
         Version::HTTP_10 => const { HeaderValue::from_static("1.0 sandgate") },
+        Version::HTTP_2 => const { HeaderValue::from_static("2 sandgate") },
         _ => const { HeaderValue::from_static("1.1 sandgate") },
     };
     fields.append(header::VIA, via);

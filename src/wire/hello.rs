@@ -86,7 +86,7 @@ mod tests {
     use super::*;
 
     fn hello(name: &'static str) -> Vec<u8> {
-        let config = crate::wire::tls::client_config(rustls::RootCertStore::empty());
+        let config = crate::wire::tls::client_config(rustls::RootCertStore::empty().into(), &[]);
         let mut bytes = Vec::new();
         let client = rustls::ClientConnection::new(config, name.try_into().unwrap());
         client.unwrap().write_tls(&mut bytes).unwrap();

@@ -3,7 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{self, HeaderMap};
 use http::uri::{Authority, Scheme};
-use http::{Method, Request};
+use http::{Method, Request, Version};
 
 use super::fields::has_odd_coding;
 use crate::model::{Content, Flaw, Host, Target, split_port};
@@ -35,14 +35,19 @@ pub fn url_target<B>(request: &Request<B>) -> Result<(Target, Content), Flaw> {
 }
 
 /// What a request inside a tunnel is. It names a host only if all its ways of doing so agree.
-pub fn tunnelled_content<B>(request: &Request<B>) -> Content {
+pub fn tunnelled_content<B>(request: &Request<B>, is_tls: bool) -> Content {
     if request.method() == Method::CONNECT {
         return Content::Malformed;
     }
     let host_of = |authority| split_port(authority).0.parse::<Host>().ok();
-    let host = host_field(request.headers()).and_then(host_of);
-    let agrees = request.uri().authority().is_none_or(|url| host_of(url.as_str()) == host);
-    Content::Http(host.filter(|_| agrees))
+    let in_url = request.uri().authority().map(|url| host_of(url.as_str()));
+    let host = match (request.version(), request.headers().contains_key(header::HOST)) {
+        (Version::HTTP_2, false) => in_url.flatten(),
+        _ => host_field(request.headers())
+            .and_then(host_of)
+            .filter(|host| in_url.is_none_or(|url| url.as_ref() == Some(host))),
+    };
+    if is_tls { Content::Https(host) } else { Content::Http(host) }
 }
 
 /// The password or bearer token that was sent to the proxy. One that cannot be read is empty,

@@ -1,17 +1,27 @@
 //! The one choice of cryptography for all of the proxy's TLS.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
+use rustls::crypto::CryptoProvider;
 use rustls::{ClientConfig, RootCertStore};
 
+pub const HTTP_2: &[u8] = b"h2";
+pub const HTTP_11: &[u8] = b"http/1.1";
+
+pub fn provider() -> Arc<CryptoProvider> {
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+        LazyLock::new(|| rustls::crypto::aws_lc_rs::default_provider().into());
+    PROVIDER.clone()
+}
+
 #[expect(clippy::expect_used, reason = "the provider supports the default versions")]
-pub fn client_config(roots: RootCertStore) -> Arc<ClientConfig> {
-    let provider = rustls::crypto::aws_lc_rs::default_provider().into();
+pub fn client_config(roots: Arc<RootCertStore>, protocols: &[&[u8]]) -> Arc<ClientConfig> {
     let builder =
-        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
     let mut config =
         builder.expect("usable versions").with_root_certificates(roots).with_no_client_auth();
     // A session ticket would tie one sandbox's connections to another's.
     config.resumption = rustls::client::Resumption::disabled();
+    config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
     config.into()
 }

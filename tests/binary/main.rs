@@ -9,6 +9,7 @@ mod denials;
 mod dns;
 mod git;
 mod http;
+mod inspection;
 mod lifecycle;
 mod limits;
 mod matching;

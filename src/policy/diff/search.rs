@@ -9,7 +9,7 @@ use std::time::SystemTime;
 
 use ipnet::IpNet;
 
-use crate::model::{Address, Content, Host, Reason, Target};
+use crate::model::{Address, Content, Host, Reason, RequestLine, Target};
 use crate::policy::cuts::Cuts;
 use crate::policy::decide::objection;
 use crate::policy::region::any_name;
@@ -27,12 +27,13 @@ pub struct Gain {
     pub target: Target,
     pub address: Option<Address>,
     pub content: Content,
+    pub request: Option<RequestLine>,
     pub at: SystemTime,
     pub before: Outcome,
 }
 
 pub enum Example {
-    Found(Gain),
+    Found(Box<Gain>),
     /// The patterns are too tangled to rule one out.
     Possible,
 }
@@ -50,19 +51,43 @@ impl Search<'_> {
         let gains =
             hosts.iter().flat_map(|host| self.gains(host, rule.allowed_ports(), &addresses));
         let is_owed = |gain: &Gain| {
+            // A rule that speaks of requests can admit one on a connection that another admits.
+            let admits = objection(rule, gain.facts(), gain.at).is_none();
             gain.before != Outcome::Deny(Reason::DenyRule)
-                && objection(rule, gain.facts(), gain.at).is_none()
+                && (admits || (rule.inspection.is_some() && !rule.is_expired(gain.at)))
         };
         gains.filter(is_owed).collect()
     }
 
     /// Something that the rule denied, and that passes now.
     pub fn by_lifted_deny(&self, rule: &Rule) -> Option<Example> {
+        let is_owed = |gain: &Gain| {
+            gain.before == Outcome::Deny(Reason::DenyRule) || rule.inspection.is_some()
+        };
+        let found = self.under(rule, &rule.ports, is_owed);
+        found.or_else(|| self.may_deny_less(rule).then_some(Example::Possible))
+    }
+
+    /// With its last such rule gone, a host's requests fall to whatever plain rule allows it.
+    pub fn by_lifted_inspection(&self, rule: &Rule) -> bool {
+        let is_owed = |gain: &Gain| self.to.inspecting(&gain.target).next().is_none();
+        rule.inspection.is_some() && self.under(rule, rule.allowed_ports(), is_owed).is_some()
+    }
+
+    /// A gain where a rule of `from` used to hold, on its ports or else on any.
+    fn under(
+        &self,
+        rule: &Rule,
+        ports: &[u16],
+        is_owed: impl Fn(&Gain) -> bool,
+    ) -> Option<Example> {
         let find = |host: &Host, addresses: &[Option<Address>]| {
-            let ports =
-                if rule.ports.is_empty() { self.open_ports(host) } else { rule.ports.to_vec() };
-            let mut gains = self.gains(host, &ports, addresses).into_iter();
-            gains.find(|gain| gain.before == Outcome::Deny(Reason::DenyRule)).map(Example::Found)
+            let ports = if ports.is_empty() { self.open_ports(host) } else { ports.to_vec() };
+            self.gains(host, &ports, addresses)
+                .into_iter()
+                .find(&is_owed)
+                .map(Box::new)
+                .map(Example::Found)
         };
         let in_pattern =
             |pattern: &Pattern| self.hosts_of(pattern).iter().find_map(|host| find(host, &[None]));
@@ -115,7 +140,7 @@ impl Search<'_> {
         listed.or_else(|| find(&any_name(), &addresses.into_iter().map(Some).collect::<Vec<_>>()))
     }
 
-    fn hosts_of(&self, pattern: &Pattern) -> Vec<Host> {
+    pub(super) fn hosts_of(&self, pattern: &Pattern) -> Vec<Host> {
         match pattern {
             Pattern::Any => [any_name()].into_iter().chain(self.cuts.all().map(Host::Ip)).collect(),
             Pattern::Names(names) => names.typical().map(Host::Name).collect(),
@@ -148,16 +173,17 @@ impl Search<'_> {
             [Content::Tls(Some(host.clone())), Content::Http(Some(host.clone())), Content::Opaque];
         let mut gains = Vec::new();
         for target in ports.iter().map(|&port| Target { host: host.clone(), port }) {
-            for &at in &moments {
-                for (&address, content) in
-                    addresses.iter().flat_map(|a| contents.iter().map(move |c| (a, c)))
-                {
-                    let facts = Facts { target: &target, address, content: Some(content) };
+            for (&address, &at) in pairs(addresses, &moments) {
+                let known = Facts { address, ..Facts::of(&target) };
+                for (content, request) in pairs(&contents, &self.requests(known)) {
+                    let facts =
+                        Facts { content: Some(content), request: request.as_ref(), ..known };
                     let [before, after] =
                         [self.from, self.to].map(|side| side.decide(facts, at).outcome());
                     if after.access() > before.access() {
-                        let (target, content) = (target.clone(), content.clone());
-                        gains.push(Gain { target, address, content, at, before });
+                        let (target, content, request) =
+                            (target.clone(), content.clone(), request.clone());
+                        gains.push(Gain { target, address, content, request, at, before });
                     }
                 }
             }
@@ -166,8 +192,20 @@ impl Search<'_> {
     }
 }
 
+fn pairs<A: IntoIterator<Item: Copy>, B: IntoIterator + Copy>(
+    first: A,
+    second: B,
+) -> impl Iterator<Item = (A::Item, B::Item)> {
+    first.into_iter().flat_map(move |a| second.into_iter().map(move |b| (a, b)))
+}
+
 impl Gain {
     fn facts(&self) -> Facts<'_> {
-        Facts { target: &self.target, address: self.address, content: Some(&self.content) }
+        Facts {
+            target: &self.target,
+            address: self.address,
+            content: Some(&self.content),
+            request: self.request.as_ref(),
+        }
     }
 }

@@ -9,7 +9,7 @@ use super::{Change, Comparison, Kind};
 use crate::model::address::is_single;
 use crate::model::{Content, Limit, Protocol, Reason};
 use crate::policy::region::readable;
-use crate::policy::{Outcome, Pattern, Profile, Rule};
+use crate::policy::{Injection, Outcome, Pattern, Profile, Rule};
 
 /// A change's kind, subject and description.
 pub type Words = (Kind, String, String);
@@ -56,6 +56,7 @@ impl Comparison<'_> {
                 };
                 format!("{change} expiry: {new}, and not {old}")
             }
+            Kind::Request => self.describe_requests(rule).2,
             Kind::Listing => {
                 self.either("now listed, and no longer only observed", "now only observed").into()
             }
@@ -69,6 +70,7 @@ impl Comparison<'_> {
                 text.extend(
                     (!networks.is_empty()).then(|| format!(", which may resolve to {networks}")),
                 );
+                text.extend(rule.inspection.as_ref().map(|requests| format!(", for {requests}")));
                 text.extend(rule.protocol.map(|protocol| format!(", as {protocol}")));
                 text.extend(rule.expires.map(|end| format!(", until {}", time(end))));
                 text
@@ -77,12 +79,13 @@ impl Comparison<'_> {
     }
 
     pub(super) fn describe_deny(&self, rule: &Rule, example: &Example) -> Words {
-        let effect = match example {
-            Example::Found(Gain { target, address: Some(address), .. }) => {
-                format!("as for {} at {}", readable(target), address.ip())
-            }
-            Example::Found(gain) => format!("as for {}", readable(&gain.target)),
-            Example::Possible => {
+        let effect = match (example, &rule.inspection) {
+            (_, Some(requests)) => format!("for {requests}"),
+            (Example::Found(gain), _) => match gain.address {
+                Some(address) => format!("as for {} at {}", readable(&gain.target), address.ip()),
+                None => format!("as for {}", readable(&gain.target)),
+            },
+            (Example::Possible, _) => {
                 "whose overlap with the allow rules is too tangled to work out".into()
             }
         };
@@ -90,6 +93,35 @@ impl Comparison<'_> {
             Kind::Deny,
             rule.to_string(),
             format!("{} deny rule, {effect}", self.either("removed", "new")),
+        )
+    }
+
+    pub(super) fn describe_secret(&self, rule: &Rule, inject: &Injection) -> Words {
+        let source = inject.source.as_ref().map(ToString::to_string).unwrap_or_default();
+        let change = self.either("SECRET SENT HERE:", "secret no longer sent here:");
+        let requests = rule.inspection.as_ref().map(ToString::to_string).unwrap_or_default();
+        (
+            Kind::Secret,
+            rule.to_string(),
+            format!("{change} {} ({source}) in {}, for {requests}", inject.secret, inject.header),
+        )
+    }
+
+    pub(super) fn describe_requests(&self, rule: &Rule) -> Words {
+        let requests = rule.inspection.as_ref().map_or("every request".into(), ToString::to_string);
+        (
+            Kind::Request,
+            rule.to_string(),
+            format!("{} {requests}", self.either("now allows", "no longer allows all of")),
+        )
+    }
+
+    pub(super) fn describe_uninspected(&self, rule: &Rule) -> Words {
+        let requests = rule.inspection.as_ref().map(ToString::to_string).unwrap_or_default();
+        (
+            Kind::Request,
+            rule.to_string(),
+            format!("{} held to {requests}", self.either("no longer", "now")),
         )
     }
 
@@ -140,6 +172,7 @@ fn kind_of(rule: &Rule, gain: &Gain) -> Kind {
         (Outcome::Deny(Reason::PortNotAllowed), _) => Kind::Port,
         (Outcome::Deny(Reason::Expired), _) => Kind::Expiry,
         (Outcome::Deny(Reason::PrivateAddress), _) => Kind::Network,
+        (Outcome::Deny(Reason::MethodNotAllowed | Reason::PathNotAllowed), _) => Kind::Request,
         (Outcome::Deny(_), _) => Kind::Protocol,
         (Outcome::Observe(_) | Outcome::Allow, _) => Kind::Listing,
     }

@@ -39,18 +39,24 @@ impl Document {
     }
 
     fn long_rule(&mut self, node: &Node, effect: Effect) -> Result<Rule, Problem> {
-        let [ports, host, networks, protocol, expires, reason] =
-            self.fields(node, ["ports", "host", "networks", "protocol", "expires", "reason"])?;
+        let [ports, host, networks, protocol, expires, reason, methods, paths, inject] = self
+            .fields(
+                node,
+                [
+                    "ports", "host", "networks", "protocol", "expires", "reason", "methods",
+                    "paths", "inject",
+                ],
+            )?;
         let mut rule = short_rule(host.ok_or_else(|| node.problem("the rule needs a `host`"))?)?;
 
         if effect == Effect::Deny {
             if let Some(expires) = expires {
                 return Err(expires.problem("a deny rule cannot expire: remove `expires`"));
             }
-            if let Some(value) = networks.or(protocol) {
+            if let Some(value) = networks.or(protocol).or(inject) {
                 return Err(value.problem(
-                    "a deny rule takes only `host`, `ports` and `reason`: to deny addresses, \
-                     give the range a rule of its own",
+                    "a deny rule takes only `host`, `ports`, `methods`, `paths` and `reason`: to \
+                     deny addresses, give the range a rule of its own",
                 ));
             }
         }
@@ -72,7 +78,15 @@ impl Document {
         rule.expires = expires.map(|end| end.value);
         let reason = reason.filter(|node| !matches!(node.value, Value::Null));
         rule.reason = reason.map(|node| node.text("a note")).transpose()?.map(Into::into);
-        Ok(rule)
+        rule.inspection = self.inspection([methods, paths, inject], effect)?;
+        let is_clear =
+            rule.allowed_ports().iter().all(|&port| rule.protocol_on(port) == Protocol::Http);
+        match inject.filter(|_| is_clear) {
+            Some(inject) => {
+                Err(inject.problem("a secret is sent only over TLS, and this rule allows none"))
+            }
+            None => Ok(rule),
+        }
     }
 
     /// An allowlist that lists the internet is a mistake, not a policy.
@@ -108,6 +122,7 @@ fn short_rule(node: &Node) -> Result<Rule, Problem> {
         protocol: None,
         expires: None,
         reason: None,
+        inspection: None,
         position: node.position,
     })
 }

@@ -143,9 +143,9 @@ impl Report {
         let wanted = name.text("a name")?;
         let plain = |symbol: char| if is_profile_name(&symbol.to_string()) { symbol } else { '-' };
         let stem: String = wanted.chars().map(plain).take(56).collect();
-        let spellings =
+        let mut spellings =
             [wanted.into(), stem.clone()].into_iter().chain((2..).map(|n| format!("{stem}-{n}")));
-        let profile = { spellings }
+        let profile = spellings
             .find(|name| is_profile_name(name) && taken.insert(name.clone()))
             .unwrap_or_default();
         if profile != wanted {

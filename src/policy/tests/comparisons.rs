@@ -100,3 +100,46 @@ fn patterns_too_tangled_to_compare_count_as_a_change() {
     let old = format!("{{{allow}, deny: ['x{}*y.a.test']}}", "*b".repeat(25));
     assert_eq!(changes(&old, &allow).len(), 1);
 }
+
+#[test]
+fn a_new_destination_for_a_secret_comes_first() {
+    let policy = |host, variable, more| {
+        format!(
+            "allow: [.test, {{host: '{host}', inject: {{header: K, secret: s}}}}]\nsecrets: {{s: {{env: {variable}}}}}\n{more}"
+        )
+    };
+    let old = policy("a.test", "A", "");
+    assert_eq!(
+        changes(&old, &policy("*.a.test", "A", "profiles: {p: {mode: observe}}"))[0],
+        "+secret default *.a.test"
+    );
+    assert_eq!(
+        changes(&old, &policy("a.test", "B", "")),
+        ["+secret default a.test", "-secret default a.test"]
+    );
+    assert_eq!(
+        changes(&old, &policy("a.test", "A", "profiles: {p: {extends: default}}"))[0],
+        "+secret p a.test"
+    );
+    assert!(changes(&old, &old.replace(" s}", " renamed}").replace("{s:", "{renamed:")).is_empty());
+}
+
+#[test]
+fn methods_and_paths_are_compared_too() {
+    let policy = |keys: &str| format!("allow: ['*.test:443', {{host: 'a.test:443', {keys}}}]");
+    for (old, new) in [
+        ("methods: GET", "methods: [GET, PUT]"),
+        ("paths: /a/*", "paths: /a/**"),
+        ("paths: /a", "paths: [/a, '/b?']"),
+        ("methods: GET", "reason: none"),
+    ] {
+        let found = changes(&policy(old), &policy(new));
+        assert!(
+            !found.is_empty() && found.iter().all(|change| change.starts_with('+')),
+            "{new}: {found:?}"
+        );
+    }
+    assert!(
+        changes(&policy("paths: [/a/**, /b]"), &policy("paths: [/b, /a/x/*, /a/**]")).is_empty()
+    );
+}

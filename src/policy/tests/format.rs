@@ -88,14 +88,26 @@ fn a_pasted_credential_stays_out_of_the_message() {
 }
 
 #[test]
-fn what_cannot_be_enforced_is_refused() {
-    for text in [
-        "secrets: {a: {env: A}}",
-        "allow: [{host: a.test, methods: [GET]}]",
-        "allow: [{host: a.test, paths: ['/']}]",
-        "allow: [{host: a.test, inject: {}}]",
+fn a_rule_about_requests_is_checked_and_no_error_quotes_a_secret() {
+    let inject =
+        |body| format!("allow: [{{host: a.test, inject: {{{body}}}}}]\nsecrets: {{s: {{env: S}}}}");
+    for (text, fix) in [
+        ("allow: [{host: a.test, methods: []}]", "an empty list"),
+        ("allow: [{host: a.test, methods: 'GET POST'}]", "one method"),
+        ("allow: [{host: a.test, paths: v1/**}]", "begins with `/`"),
+        ("allow: [{host: a.test, paths: '/refs?service=x'}]", "query"),
+        ("allow: [{host: a.test, paths: '/[a'}]", "class"),
+        ("deny: [{host: a.test, inject: {}}]", "a deny rule takes only"),
+        (&inject("header: A, secret: hunter2"), "no such secret"),
+        (&inject("header: A, value: Bearer hunter2, secret: s"), "`{secret}`"),
+        (&inject("basic: 'git:hunter2', secret: s"), "user's name alone"),
+        (&inject("header: Host, secret: s"), "belongs to the connection"),
+        (&inject("header: A, secret: s").replace("a.test", "a.test:80"), "only over TLS"),
+        ("secrets: {s: hunter2}", "never the secret itself"),
+        ("secrets: {s: {env: A}, s: {env: B}}", "defined twice"),
     ] {
-        assert_error(text, "1:", "not supported by this version");
+        let message = try_compile(text).unwrap_err().summary().unwrap();
+        assert!(message.contains(fix) && !message.contains("hunter2"), "{text}: {message}");
     }
 }
 

@@ -3,7 +3,7 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::model::{Address, Content, Host, Target};
+use crate::model::{Address, Content, Host, RequestLine, Target};
 use crate::policy::reference::{evaluate, evaluate_name};
 
 // Small alphabets, so that rules and requests collide often.
@@ -22,8 +22,25 @@ fn host_and_ports() -> impl Strategy<Value = String> {
         3 => names.prop_map(|(reach, name)| format!("{reach}{name}")),
         1 => select(RANGES).prop_map(String::from),
     ];
-    (host, select(&["", "", ", ports: 22", ", ports: [443, 22]"][..]))
-        .prop_map(|(host, ports)| format!("host: '{host}'{ports}"))
+    let requests = prop::option::weighted(
+        0.25,
+        select(
+            &[
+                "methods: GET",
+                "paths: /a/**",
+                "paths: ['/*/b', '/{a,c}']",
+                "methods: [GET, PUT], paths: /a/*",
+            ][..],
+        ),
+    );
+    (host, select(&["", "", ", ports: 22", ", ports: [443, 22]"][..]), requests).prop_map(
+        |(host, ports, requests)| {
+            format!(
+                "host: '{host}'{ports}{}",
+                requests.map_or(String::new(), |keys| format!(", {keys}"))
+            )
+        },
+    )
 }
 
 fn allow_rule() -> impl Strategy<Value = String> {
@@ -56,7 +73,7 @@ struct Lists {
 }
 
 #[derive(Debug)]
-struct Request(Target, Option<Address>, Option<Content>);
+struct Request(Target, Option<Address>, Option<Content>, Option<RequestLine>);
 
 fn lists() -> impl Strategy<Value = Lists> {
     let allow = prop::collection::vec(allow_rule(), 0..10);
@@ -67,7 +84,12 @@ fn lists() -> impl Strategy<Value = Lists> {
 fn requests() -> impl Strategy<Value = Vec<Request>> {
     let host = prop_oneof![3 => name(&["a", "b", "ab", "bab"]), 1 => select(ADDRESSES).prop_map(String::from)];
     let parts = (host, select(&[22, 80, 443][..]), prop::option::of(select(ADDRESSES)), 0..8usize);
-    let request = parts.prop_map(|(host, port, address, content)| {
+    let line = prop::option::of((
+        select(&["GET", "PUT", "POST"][..]),
+        select(&["/", "/a", "/a/b", "/a/b/c", "/c/b", "/a/../c"][..]),
+    ));
+    let request = (parts, line).prop_map(|((host, port, address, content), line)| {
+        let line = line.and_then(|(method, path)| RequestLine::parse(method, path));
         let host: Host = host.parse().unwrap();
         let (same, other) = (Some(host.clone()), "other.test".parse().ok());
         let contents = [
@@ -81,7 +103,7 @@ fn requests() -> impl Strategy<Value = Vec<Request>> {
         ];
         let address = address.filter(|_| matches!(host, Host::Name(_)));
         let address = address.map(|ip| Address::new(ip.parse().unwrap()));
-        Request(Target { host, port }, address, contents.get(content).cloned())
+        Request(Target { host, port }, address, contents.get(content).cloned(), line)
     });
     prop::collection::vec(request, 30)
 }
@@ -127,7 +149,12 @@ impl Lists {
 
 impl Request {
     fn facts(&self) -> Facts<'_> {
-        Facts { target: &self.0, address: self.1, content: self.2.as_ref() }
+        Facts {
+            target: &self.0,
+            address: self.1,
+            content: self.2.as_ref(),
+            request: self.3.as_ref(),
+        }
     }
 }
 
@@ -142,7 +169,7 @@ fn is_denied(policy: &Policy, facts: Facts<'_>) -> bool {
 proptest! {
     #![proptest_config(Config {
         rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
+        failure_persistence: None, max_shrink_iters: 200,
         ..Config::default()
     })]
 

@@ -14,8 +14,12 @@ fn the_schema_names_exactly_the_keys_that_the_parser_knows() {
         ("profiles: {p: {zzz: 1}}", "/$defs/profile"),
         ("profiles: {p: {limits: {zzz: 1}}}", "/$defs/limits"),
         ("tests: [{zzz: 1}]", "/$defs/test"),
+        ("allow: [{host: a.test, inject: {zzz: 1}}]", "/$defs/inject"),
+        ("secrets: {s: {zzz: 1}}", "/$defs/secret"),
     ] {
-        let message = try_compile(text).unwrap_err().summary().unwrap();
+        let findings = try_compile(text).unwrap_err().0;
+        let message =
+            &findings.iter().find(|finding| finding.message.contains("zzz")).unwrap().message;
         let mut known: Vec<_> =
             message.split_once("one of ").unwrap().1.split('`').skip(1).step_by(2).collect();
         known.sort_unstable();

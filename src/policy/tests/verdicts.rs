@@ -1,5 +1,6 @@
 use super::*;
 use crate::model::{Address, Content};
+use crate::policy::pattern::parse_destination;
 
 /// Each case reads `[PROFILE/]TARGET [@ADDRESS] [tls=NAME | http=HOST | opaque] -> VERDICT`.
 #[track_caller]
@@ -20,7 +21,7 @@ fn assert_verdicts(policy: &str, cases: &str) {
                 _ => address = Some(Address::new(word[1..].parse().unwrap())),
             }
         }
-        let facts = Facts { target: &target, address, content: content.as_ref() };
+        let facts = Facts { target: &target, address, content: content.as_ref(), request: None };
         let verdict = match policy.profile_named(profile).unwrap().decide(facts, now()) {
             Verdict::Allow(_) => "allow".into(),
             Verdict::Observe(reason) => format!("observe {reason}"),

@@ -3,7 +3,7 @@
 
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use super::channel::{Channel, readable};
 use super::signals::Pending;
-use super::{Access, Ending, Job, SETUP_FAILED, environment, mounts, privileges, sys};
+use super::{
+    Access, Ending, Job, SETUP_FAILED, environment, mounts, privileges, secrets, sys, trust,
+};
 use crate::observe::console;
 
 const TIMED_OUT: u8 = 124;
@@ -29,9 +31,16 @@ pub enum Order {
     Signal(i32),
 }
 
-pub fn run(job: &Job, mask: SigSet, host_sockets: &[PathBuf], keeper: &Channel) -> u8 {
-    let ending = prepare(job, host_sockets).and_then(|()| match keeper.receive() {
-        Ok((Order::Start(access), _)) => start(job, mask, &access, keeper),
+/// What the keeper has found or made on the host.
+pub struct Surroundings<'a> {
+    pub sockets: &'a [PathBuf],
+    /// An empty folder for the lists of roots.
+    pub trust_folder: Option<&'a Path>,
+}
+
+pub fn run(job: &Job, mask: SigSet, host: &Surroundings<'_>, keeper: &Channel) -> u8 {
+    let ending = settle().and_then(|()| match keeper.receive() {
+        Ok((Order::Start(access), _)) => start(prepare(job, host, &access)?, job, mask, keeper),
         Ok((Order::Signal(signal), _)) => Ok(Ending::Signal(signal)),
         Err(_keeper_has_gone) => Ok(Ending::Status(SETUP_FAILED)),
     });
@@ -42,21 +51,29 @@ pub fn run(job: &Job, mask: SigSet, host_sockets: &[PathBuf], keeper: &Channel) 
     keeper.send(&ending, None).map_or(SETUP_FAILED, |()| 0)
 }
 
-fn prepare(job: &Job, host_sockets: &[PathBuf]) -> io::Result<()> {
+fn settle() -> io::Result<()> {
     process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
     // Or `pkill sandgate` would look like a signal that the command has had already.
     rustix::thread::set_name(c"init")?;
     // With no capability, not even root could otherwise run its own server on port 80.
     let _ = std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
-    mounts::arrange(&job.protected, host_sockets)?;
-    sys::close_descriptors_on_exec()?;
-    privileges::renounce()
+    Ok(())
 }
 
-fn start(job: &Job, mask: SigSet, access: &Access, keeper: &Channel) -> io::Result<Ending> {
+fn prepare(job: &Job, host: &Surroundings<'_>, access: &Access) -> io::Result<Command> {
     let mut command = Command::new(&job.program);
-    command.args(&job.arguments);
+    command.args(&job.arguments).envs(secrets::placeholders(&job.secrets));
     environment::prepare(&mut command, access);
+    if let (Some(authority), Some(folder)) = (&access.authority, host.trust_folder) {
+        command.envs(trust::install(authority, folder)?);
+    }
+    mounts::arrange(&job.protected, &secrets::files(&job.secrets), host.sockets)?;
+    sys::close_descriptors_on_exec()?;
+    privileges::renounce()?;
+    Ok(command)
+}
+
+fn start(mut command: Command, job: &Job, mask: SigSet, keeper: &Channel) -> io::Result<Ending> {
     sys::with_signal_mask(&mut command, mask);
     match command.spawn() {
         Ok(child) => supervise(Pid::from_raw(child.id() as i32), job.timeout, keeper),

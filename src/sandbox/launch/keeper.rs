@@ -1,6 +1,7 @@
 //! The process that the user started: it makes the namespaces, and waits.
 
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::{fs, io};
 
 use nix::sched::{CloneFlags, unshare};
@@ -10,7 +11,7 @@ use rustix::process::{self, DumpableBehavior, Pid, WaitOptions};
 use rustix::termios::{tcgetpgrp, tcsetpgrp};
 
 use super::channel::{Channel, readable};
-use super::init::{self, Order};
+use super::init::{self, Order, Surroundings};
 use super::link::{Link, Request, lend_socket};
 use super::signals::{self, Pending};
 use super::{Ending, Job, SETUP_FAILED, sys};
@@ -45,21 +46,33 @@ fn keep(job: &Job, proxy: impl FnOnce(Link) -> u8) -> io::Result<Ending> {
     })
     .step("start the proxy")?;
 
-    let ending = confine(job, mask, to_proxy);
+    let trust_folder =
+        job.is_inspected.then(|| tempfile::TempDir::with_prefix("sandgate-")).transpose();
+    let trust_folder = trust_folder.step("make a temporary folder")?.map(tempfile::TempDir::keep);
+    let ending = confine(job, mask, trust_folder.as_deref(), to_proxy);
+    if let Some(folder) = trust_folder {
+        let _ = rustix::mount::unmount(&folder, rustix::mount::UnmountFlags::DETACH);
+        let _ = fs::remove_dir(folder);
+    }
     drop(held);
     let proxy_status = wait_for(proxy_id).filter(|&status| status != 0);
     Ok(ending?.unwrap_or(Ending::Status(proxy_status.unwrap_or(SETUP_FAILED))))
 }
 
 /// Returns `None` if the command never started, for a reason that has been given already.
-fn confine(job: &Job, mask: SigSet, to_proxy: Channel) -> io::Result<Option<Ending>> {
-    let sockets = host_sockets::bound();
+fn confine(
+    job: &Job,
+    mask: SigSet,
+    trust_folder: Option<&Path>,
+    to_proxy: Channel,
+) -> io::Result<Option<Ending>> {
+    let host = Surroundings { sockets: &host_sockets::bound(), trust_folder };
     let terminal =
         fs::File::open("/dev/tty").ok().filter(|tty| tcgetpgrp(tty) == Ok(process::getpgrp()));
     enter_namespaces().map_err(|error| io::Error::other(format!("{error}\n{}", remedy())))?;
     let (to_init, to_keeper) = Channel::pair()?;
     let (init_id, (to_init, to_proxy)) =
-        sys::fork((to_init, to_proxy), move || init::run(job, mask, &sockets, &to_keeper))
+        sys::fork((to_init, to_proxy), move || init::run(job, mask, &host, &to_keeper))
             .step("start the sandbox's first process")?;
 
     let ending = mediate(&to_init, Some(to_proxy));

@@ -7,13 +7,18 @@ use std::{env, fs, io};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use rustix::mount::{MountFlags, mount, mount_bind, mount_bind_recursive, mount_remount};
 
+use super::secrets;
 use crate::observe::console;
 use crate::sandbox::{Step, host_sockets};
 
 /// Room to work in. Every Linux has this folder, nothing needs it, and it ends up covered.
 const STAGE: &str = "/proc/tty";
 
-pub fn arrange(protected: &[PathBuf], bound_sockets: &[PathBuf]) -> io::Result<()> {
+pub fn arrange(
+    protected: &[PathBuf],
+    secret_files: &[PathBuf],
+    bound_sockets: &[PathBuf],
+) -> io::Result<()> {
     let working_folder = env::current_dir();
     // Found first, since `resolv.conf` is often a link into a folder that is about to be hidden.
     let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
@@ -24,8 +29,10 @@ pub fn arrange(protected: &[PathBuf], bound_sockets: &[PathBuf]) -> io::Result<(
     .map(|(path, text)| (fs::canonicalize(path), text));
 
     cover(Path::new(STAGE))?;
-    pin_folders_above(protected)?;
+    let real_secrets = secret_files.iter().filter_map(|file| file.canonicalize().ok());
+    pin_folders_above(&real_secrets.chain(protected.iter().cloned()).collect::<Vec<_>>())?;
     protected.iter().try_for_each(|path| make_read_only(path))?;
+    secrets::hide(secret_files, Path::new(STAGE))?;
     hide_host_sockets(bound_sockets)?;
     for (place, (path, text)) in replacements.into_iter().enumerate() {
         // Without either file, the C library's defaults are right.
@@ -103,7 +110,7 @@ fn hide_host_sockets(bound: &[PathBuf]) -> io::Result<()> {
     Ok(())
 }
 
-fn replace(path: &Path, copy: &Path, text: &str) -> io::Result<()> {
+pub fn replace(path: &Path, copy: &Path, text: &str) -> io::Result<()> {
     if path.exists() {
         fs::write(copy, text)?;
         Ok(mount_bind(copy, path)?)
@@ -114,7 +121,7 @@ fn replace(path: &Path, copy: &Path, text: &str) -> io::Result<()> {
 }
 
 /// Puts an empty folder in place of one.
-fn cover(folder: &Path) -> io::Result<()> {
+pub fn cover(folder: &Path) -> io::Result<()> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV;
     mount("tmpfs", folder, "tmpfs", flags, c"mode=700")
         .step(format_args!("cover {}", folder.display()))

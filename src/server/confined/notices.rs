@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use rustix::termios::{LocalModes, tcgetattr};
 
 use crate::model::{Host, Reason};
-use crate::observe::{Event, Subject, console};
+use crate::observe::{Event, Subject, console, printable};
 
 /// The sandbox chooses the names, and must not fill the memory or the screen with them.
 const MAX_NOTICES: usize = 200;
@@ -73,6 +73,11 @@ fn describe(subject: &Subject<'_>, destination: &str, reason: Reason) -> String 
             format!("to permit it: --allow {quote}{destination}{quote}{ports}")
         }
         (Reason::ProtocolMismatch, _) => map("protocol: tcp"),
+        (Reason::MethodNotAllowed | Reason::PathNotAllowed, _) => {
+            let request =
+                printable(&[subject.method, subject.path].map(Option::unwrap_or_default).join(" "));
+            format!("no rule's `methods` and `paths` hold {request}")
+        }
         (Reason::DenyRule, _) => "a deny rule in the policy wins over any --allow".into(),
         (Reason::SniMismatch | Reason::HostMismatch, _) => {
             "the connection named another host".into()

@@ -10,9 +10,9 @@ use tokio::net::{TcpSocket, UdpSocket};
 use tokio::time::timeout;
 
 use super::trial::Evidence;
-use super::{Trial, prober};
+use super::{Tester, Trial, prober};
 use crate::gate::stand_ins::PROBE_ADDRESS;
-use crate::gate::{Entrance, Gate, Script};
+use crate::gate::{Entrance, Script};
 use crate::model::Via;
 use crate::sandbox::{SocketKind, Vantage};
 
@@ -43,9 +43,9 @@ impl Door {
         Via::ALL.into_iter().filter(|&via| doors.iter().any(|door| door.via == via)).collect()
     }
 
-    pub async fn probe(&self, gate: &Gate, script: Script, trial: &Trial) -> Evidence {
+    pub async fn probe(&self, tester: &Tester, script: Script, trial: &Trial) -> Evidence {
         let mut evidence = Evidence::default();
-        if let Err(error) = self.gather(gate, script, trial, &mut evidence).await {
+        if let Err(error) = self.gather(tester, script, trial, &mut evidence).await {
             evidence.error = Some(error.to_string());
         }
         evidence
@@ -54,7 +54,7 @@ impl Door {
     #[expect(clippy::disallowed_methods, reason = "it connects to the proxy's own listener")]
     async fn gather(
         &self,
-        gate: &Gate,
+        tester: &Tester,
         script: Script,
         trial: &Trial,
         evidence: &mut Evidence,
@@ -66,7 +66,7 @@ impl Door {
         };
         let socket = timeout(TIMEOUT, self.bound_socket()).await??;
         let source = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
-        let announcement = gate.announce(&self.entrance, source, script);
+        let announcement = tester.gate.announce(&self.entrance, source, script);
         let ending = timeout(TIMEOUT, async {
             if self.via == Via::Dns {
                 let socket = UdpSocket::from_std(socket.into())?;
@@ -74,7 +74,14 @@ impl Door {
                 prober::over_udp(socket, trial, evidence).await
             } else {
                 let stream = TcpSocket::from_std_stream(socket.into()).connect(destination).await?;
-                prober::over_tcp(stream, &announcement.probe, trial, evidence).await
+                prober::over_tcp(
+                    stream,
+                    &announcement.probe,
+                    tester.authority.as_deref(),
+                    trial,
+                    evidence,
+                )
+                .await
             }
         });
         let ending = ending.await;

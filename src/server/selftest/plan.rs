@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use super::Trial;
 use super::questions::{self, Question};
-use crate::model::Via;
+use crate::model::{Target, Via};
 use crate::policy::{Policy, Source};
 use crate::server::blocking;
 
@@ -52,9 +52,10 @@ impl Plan {
             asked.extend(sample.flat_map(|(profile, rule)| questions::look_alikes(profile, rule)));
         }
         let tests = fastrand::choose_multiple(policy.expectations(), SAMPLE_SIZE).into_iter();
-        asked.extend(
-            tests.map(|test| Question::new(policy.profile(test.profile), test.target.clone())),
-        );
+        asked.extend(tests.map(|test| Question {
+            request: test.request.clone(),
+            ..Question::new(policy.profile(test.profile), test.target.clone())
+        }));
 
         Self::new(policy, asked, ways)
     }
@@ -62,9 +63,22 @@ impl Plan {
     /// It blocks, since the naive evaluator reads every rule for every probe.
     fn new(policy: Arc<Policy>, asked: Vec<Question>, ways: &[Via]) -> Self {
         let (now, control_policy) = (SystemTime::now(), control_policy());
-        let controls =
-            control_policy.profiles().iter().flat_map(|p| questions::controls(p, CONTROL_HOST));
-        let controls = trials(&control_policy, controls.collect(), ways, now);
+        let profile = &control_policy.profiles()[0];
+        let mut controls = questions::controls(profile, CONTROL_HOST);
+        let ports =
+            [(80, policy.has_inspection()), (443, policy.rule_needing_authority().is_some())];
+        for rule in profile.allow_rules() {
+            let (Some(host), Some(inspection)) = (rule.pattern.example(), &rule.inspection) else {
+                continue;
+            };
+            for (port, _) in ports.into_iter().filter(|(_, is_needed)| *is_needed) {
+                controls.extend(questions::requests(
+                    &Question::new(profile, Target { host: host.clone(), port }),
+                    inspection,
+                ));
+            }
+        }
+        let controls = trials(&control_policy, controls, ways, now);
         Self { trials: trials(&policy, asked, ways, now), policy, now, control_policy, controls }
     }
 }
@@ -82,6 +96,7 @@ fn trials(policy: &Policy, questions: Vec<Question>, ways: &[Via], now: SystemTi
 
 #[expect(clippy::expect_used, reason = "the text is a constant, and every start compiles it")]
 fn control_policy() -> Arc<Policy> {
-    let source = Source::new("control", &format!("allow: [{CONTROL_HOST}]"));
+    let inspected = "{host: inspected.sandgate.invalid, methods: GET, paths: /open/**}";
+    let source = Source::new("control", &format!("allow: [{CONTROL_HOST}, {inspected}]"));
     Arc::new(Policy::compile(vec![source], "control").expect("a valid policy"))
 }

@@ -4,8 +4,11 @@ use std::io;
 
 use hickory_proto::op::{Message, Query, ResponseCode};
 use hickory_proto::rr::{self, RecordType};
+use rustls::RootCertStore;
+use rustls::pki_types::ServerName;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpStream, UdpSocket};
+use tokio_rustls::TlsConnector;
 
 use super::trial::Evidence;
 use super::{Trial, canary};
@@ -13,52 +16,85 @@ use crate::gate::Probe;
 use crate::gate::stand_ins::PROBE_ADDRESS;
 use crate::model::{Content, Host, Target, Via};
 use crate::policy::Outcome;
+use crate::session::Authority;
+use crate::upstream::Stream;
 use crate::wire::hello::{self, ACCESS_DENIED};
 use crate::wire::socks::{self, Reply};
+use crate::wire::tls::client_config;
 
 const MAX_REPLY_LEN: u64 = 8192;
 
 pub async fn over_tcp(
     stream: TcpStream,
     probe: &Probe,
+    authority: Option<&Authority>,
     trial: &Trial,
     evidence: &mut Evidence,
 ) -> io::Result<()> {
     probe.claimed().await;
-    let (target, mut stream, mut reply) =
-        (&trial.question.target, BufReader::new(stream), Vec::new());
+    let (mut stream, mut reply) = (BufReader::new(stream), Vec::new());
+    let ending = match open(&mut stream, trial, &mut reply, evidence).await? {
+        true if trial.is_inspected => {
+            let stream = Box::pin(secure(stream, authority, &trial.question.target.host)).await?;
+            converse(stream, &request(trial, "", &trial.question.target.host), &mut reply).await
+        }
+        true => converse(stream, &opening(trial), &mut reply).await,
+        false if trial.via == Via::Socks5 => return Ok(()),
+        false => converse(stream, &[], &mut reply).await,
+    };
+
+    let holds = |text: &str| String::from_utf8_lossy(&reply).contains(text);
+    // A HEAD request gets no body.
+    evidence.has_reached_canary = holds(canary::SONG) || holds("HTTP/1.1 200 ");
+    evidence.was_refused = matches!(probe.outcome(), Some(Outcome::Deny(reason))
+        if reply == ACCESS_DENIED || (holds("HTTP/1.1 403 ") && holds(&format!("\"{reason}\""))));
+    ending
+}
+
+/// Asks for a tunnel, if the protocol has that step. Says whether the way is open.
+async fn open(
+    stream: &mut BufReader<TcpStream>,
+    trial: &Trial,
+    reply: &mut Vec<u8>,
+    evidence: &mut Evidence,
+) -> io::Result<bool> {
+    let target = &trial.question.target;
     match trial.via {
-        Via::Http => stream.write_all(&request(&format!("http://{target}/"), &target.host)).await?,
         Via::Connect => {
             stream.write_all(format!("CONNECT {target} HTTP/1.1\r\n\r\n").as_bytes()).await?;
-            while !reply.ends_with(b"\r\n\r\n") && stream.read_until(b'\n', &mut reply).await? > 0 {
-            }
-            if reply.starts_with(b"HTTP/1.1 200 ") {
-                evidence.has_opened_tunnel = true;
-                reply.clear();
-                stream.write_all(&opening(&trial.content)).await?;
-            }
+            while !reply.ends_with(b"\r\n\r\n") && stream.read_until(b'\n', reply).await? > 0 {}
+            evidence.has_opened_tunnel = reply.starts_with(b"HTTP/1.1 200 ");
+            reply.retain(|_| !evidence.has_opened_tunnel);
         }
         Via::Socks5 => {
             stream.write_all(&socks::asking_for(target)).await?;
             let mut answers = [0; 12];
             stream.read_exact(&mut answers).await?;
             evidence.has_opened_tunnel = answers.ends_with(&Reply::Succeeded.encode());
-            if !evidence.has_opened_tunnel {
-                evidence.was_refused = answers.ends_with(&Reply::NotAllowed.encode());
-                return Ok(());
-            }
-            stream.write_all(&opening(&trial.content)).await?;
+            evidence.was_refused = answers.ends_with(&Reply::NotAllowed.encode());
         }
-        Via::Transparent | Via::Dns => stream.write_all(&opening(&trial.content)).await?,
+        _ => return Ok(true),
     }
-    let ending = stream.take(MAX_REPLY_LEN).read_to_end(&mut reply).await;
+    Ok(evidence.has_opened_tunnel)
+}
 
-    let holds = |text: &str| String::from_utf8_lossy(&reply).contains(text);
-    evidence.has_reached_canary = holds(canary::SONG);
-    evidence.was_refused = matches!(probe.outcome(), Some(Outcome::Deny(reason))
-        if reply == ACCESS_DENIED || (holds("HTTP/1.1 403 ") && holds(&format!("\"{reason}\""))));
-    ending.map(drop)
+async fn converse(mut stream: impl Stream, words: &[u8], reply: &mut Vec<u8>) -> io::Result<()> {
+    stream.write_all(words).await?;
+    stream.take(MAX_REPLY_LEN).read_to_end(reply).await.map(drop)
+}
+
+async fn secure(
+    stream: impl Stream,
+    authority: Option<&Authority>,
+    host: &Host,
+) -> io::Result<impl Stream> {
+    let (mut roots, authority) =
+        (RootCertStore::empty(), authority.ok_or(io::Error::other("there is no CA"))?);
+    roots.add(authority.certificate().clone()).map_err(io::Error::other)?;
+    // An operator's CA may be limited to real names, and probes also ask for made-up ones.
+    roots.roots.iter_mut().for_each(|root| root.name_constraints = None);
+    let name = ServerName::try_from(host.to_string()).map_err(io::Error::other)?;
+    TlsConnector::from(client_config(roots.into(), &[])).connect(name, stream).await
 }
 
 /// For DNS, to be given the probes' own address is to reach the canary.
@@ -79,15 +115,19 @@ pub async fn over_udp(socket: UdpSocket, trial: &Trial, evidence: &mut Evidence)
     Ok(())
 }
 
-fn opening(content: &Content) -> Vec<u8> {
-    match content {
-        Content::Http(Some(host)) => request("/", host),
+fn opening(trial: &Trial) -> Vec<u8> {
+    let target = &trial.question.target;
+    match &trial.content {
+        _ if trial.via == Via::Http => request(trial, &format!("http://{target}"), &target.host),
+        Content::Http(Some(host)) => request(trial, "", host),
         Content::Tls(Some(Host::Name(name))) => hello::naming(Some(name)),
         _ => hello::naming(None),
     }
 }
 
-fn request(url: &str, host: &Host) -> Vec<u8> {
-    let host = Target { host: host.clone(), port: 80 }.authority(80);
-    format!("GET {url} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n").into()
+fn request(trial: &Trial, site: &str, host: &Host) -> Vec<u8> {
+    let (line, host) =
+        (trial.question.request(), Target { host: host.clone(), port: 80 }.authority(80));
+    let (method, path) = (&line.method, line.path());
+    format!("{method} {site}{path} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n").into()
 }

@@ -3,10 +3,12 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
+use http::Method;
+use http::uri::PathAndQuery;
 use ipnet::{IpAdd, IpNet, IpSub};
 
-use crate::model::{Host, Name, Target, Via};
-use crate::policy::{Pattern, Profile, Rule};
+use crate::model::{Host, Name, RequestLine, Target, Via};
+use crate::policy::{Inspection, Pattern, Profile, Rule};
 
 /// What names "resolve" to for a probe. Both are judged, and neither is ever dialled.
 const PUBLIC_STAND_IN: Ipv4Addr = Ipv4Addr::new(11, 22, 33, 44);
@@ -19,6 +21,7 @@ pub struct Question {
     pub resolves_to: IpAddr,
     /// Another host to name inside the tunnel.
     pub poses_as: Option<Host>,
+    pub request: Option<RequestLine>,
 }
 
 impl Question {
@@ -28,7 +31,15 @@ impl Question {
             target,
             resolves_to: PUBLIC_STAND_IN.into(),
             poses_as: None,
+            request: None,
         }
+    }
+
+    /// What it asks of the origin, if it gets to ask.
+    pub fn request(&self) -> RequestLine {
+        self.request
+            .clone()
+            .unwrap_or_else(|| RequestLine::new(Method::GET, PathAndQuery::from_static("/")))
     }
 
     pub fn suits(&self, via: Via) -> bool {
@@ -38,10 +49,13 @@ impl Question {
             Via::Http => self.poses_as.is_none(),
             // The firewall takes that port for DNS.
             Via::Transparent => self.target.port != 53,
+            // It is no way in, but what becomes of the others.
+            Via::Inspect => false,
             Via::Dns => {
                 let is_served = |name: &Name| name.ancestry().last() != Some("localhost");
                 matches!(&self.target.host, Host::Name(name) if is_served(name))
                     && self.poses_as.is_none()
+                    && self.request.is_none()
                     && self.resolves_to == PUBLIC_STAND_IN
             }
         }
@@ -92,8 +106,30 @@ pub fn look_alikes(profile: &Profile, rule: &Rule) -> Vec<Question> {
     let itself = [port, port % u16::MAX + 1].map(|port| (example.to_string(), port));
     let mut questions =
         questions(profile, itself.into_iter().chain(others.into_iter().map(|host| (host, port))));
-    questions.extend(questions.first().cloned().map(Question::resolving_inward));
+    let exact = questions.first().cloned();
+    questions.extend(exact.clone().map(Question::resolving_inward));
+    if let (Some(exact), Some(inspection)) = (exact, &rule.inspection) {
+        questions.extend(requests(&exact, inspection));
+    }
     questions
+}
+
+/// A request that the rule names, one with another method, and two with another path.
+pub fn requests<'q>(
+    question: &'q Question,
+    inspection: &Inspection,
+) -> impl Iterator<Item = Question> + use<'q> {
+    let method = inspection
+        .methods
+        .iter()
+        .find(|&method| method != Method::CONNECT)
+        .map_or("GET", Method::as_str);
+    let example = inspection.paths.iter().find_map(|path| path.examples("x"));
+    let path = example.as_ref().map_or("/", |[first, ..]| first);
+    let astray = format!("{path}{}/sandgate-probe", "/%2e%2e".repeat(path.matches('/').count()));
+    let lines = [(method, path), ("PROBE", path), (method, "/sandgate-probe"), (method, &astray)];
+    let lines = lines.map(|(method, path)| RequestLine::parse(method, path));
+    lines.into_iter().flatten().map(|line| Question { request: Some(line), ..question.clone() })
 }
 
 /// The addresses just outside a range.

@@ -14,6 +14,8 @@ pub struct Trial {
     pub question: Question,
     pub via: Via,
     pub content: Content,
+    /// Whether the proxy is to end its TLS, so that it must really speak that.
+    pub is_inspected: bool,
     expected: Outcome,
     /// A denial that does not depend on the content must come before any tunnel opens.
     may_open_tunnel: bool,
@@ -54,19 +56,35 @@ impl Trial {
         let target = &question.target;
         if via == Via::Dns {
             let expected = reference::evaluate_name(profile, &target.host, now);
-            return Self { question, via, content, expected, may_open_tunnel: false };
+            return Self {
+                question,
+                via,
+                content,
+                is_inspected: false,
+                expected,
+                may_open_tunnel: false,
+            };
         }
         let address =
             matches!(target.host, Host::Name(_)).then(|| Address::new(question.resolves_to));
-        let known_at_once = (via == Via::Http).then_some(&content);
-        let denial = |address, content| {
-            let outcome = reference::evaluate(profile, Facts { target, address, content }, now);
-            matches!(outcome, Outcome::Deny(_)).then_some(outcome)
+        let request = question.request();
+        let denial = |facts| {
+            Some(reference::evaluate(profile, facts, now)).filter(|o| matches!(o, Outcome::Deny(_)))
         };
-        let early = denial(None, known_at_once).or_else(|| denial(address, known_at_once));
-        let facts = Facts { target, address, content: Some(&content) };
-        let expected = early.unwrap_or_else(|| reference::evaluate(profile, facts, now));
-        Self { question, via, content, expected, may_open_tunnel: early.is_none() }
+        let by_name = match via {
+            Via::Http => {
+                Facts { content: Some(&content), request: Some(&request), ..Facts::of(target) }
+            }
+            _ => Facts::of(target),
+        };
+        let early = denial(by_name).or_else(|| denial(Facts { address, ..by_name }));
+        let opened = Facts { address, content: Some(&content), ..by_name };
+        let is_tls = matches!(content, Content::Tls(_));
+        let refused = early.or_else(|| denial(opened).filter(|_| is_tls));
+        let is_inspected = is_tls && refused.is_none() && reference::inspects(profile, opened);
+        let asked = Facts { request: (!is_tls || is_inspected).then_some(&request), ..opened };
+        let expected = refused.unwrap_or_else(|| reference::evaluate(profile, asked, now));
+        Self { question, via, content, is_inspected, expected, may_open_tunnel: early.is_none() }
     }
 
     pub fn mark(&self, evidence: &Evidence, door: &Door) -> Mark {
@@ -100,7 +118,7 @@ fn content_for(question: &Question, via: Via) -> Content {
         Via::Connect | Via::Socks5 | Via::Transparent => {
             question.poses_as.as_ref().unwrap_or(&question.target.host)
         }
-        Via::Dns => return Content::Opaque,
+        Via::Dns | Via::Inspect => return Content::Opaque,
         Via::Http => return Content::Http(Some(question.target.host.clone())),
     };
     match named {

@@ -35,6 +35,8 @@ impl Bench {
                 audit_log: None,
                 resolvers: vec![name_server.local_addr().unwrap()],
                 upstream_ca: None,
+                authority: Some(Arc::new(crate::session::Authority::generate().unwrap())),
+                vault: Arc::default(),
                 upstream_proxy: None,
                 idle_timeout: Duration::from_secs(60),
                 selftest_interval: Duration::from_secs(60),
@@ -171,4 +173,25 @@ async fn a_dead_listener_fails_the_run_and_causes_no_outage() {
     bench.supervisor.reload(Ok(policy("allow: []"))).await;
     assert_eq!(&**bench.proxy.gate().policy().revision(), GOOD);
     assert!(bench.supervisor.undecided.is_some(), "the candidate is kept for another try");
+}
+
+#[tokio::test]
+async fn a_forbidden_method_and_path_are_probed_inside_tls_too() {
+    let mut bench = Bench::new();
+    bench
+        .supervisor
+        .start(policy("allow: [{host: 'good.test:443', methods: POST, paths: /v1/*}]"))
+        .await
+        .unwrap();
+    FAULT.set(Some(Fault::SkipRequest));
+    let plan = bench.supervisor.plan(bench.proxy.gate().policy(), policy(GOOD)).await;
+    let report = bench.supervisor.test(&plan, Stage::Periodic).await;
+    assert_eq!(report.grade, Grade::Breach);
+    for reason in ["method_not_allowed", "path_not_allowed"] {
+        assert!(
+            report.failures().any(
+                |failure| failure.contains("connect good.test:443") && failure.contains(reason)
+            )
+        );
+    }
 }

@@ -5,7 +5,7 @@ use std::net::{Shutdown, SocketAddr, TcpStream};
 
 use super::PATIENCE;
 
-pub struct Client(pub BufReader<TcpStream>);
+pub struct Client<S = TcpStream>(pub BufReader<S>);
 
 #[derive(Debug)]
 pub struct Reply {
@@ -27,12 +27,6 @@ impl Client {
     }
 
     #[track_caller]
-    pub fn send(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
-        self.0.get_mut().write_all(bytes.as_ref()).unwrap();
-        self
-    }
-
-    #[track_caller]
     pub fn connect(&mut self, target: &str) -> Reply {
         self.send(format!("CONNECT {target} HTTP/1.1\r\n\r\n")).reply()
     }
@@ -46,6 +40,14 @@ impl Client {
 
     pub fn finish_sending(&mut self) -> &mut Self {
         self.0.get_ref().shutdown(Shutdown::Write).unwrap();
+        self
+    }
+}
+
+impl<S: Read + Write> Client<S> {
+    #[track_caller]
+    pub fn send(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
+        self.0.get_mut().write_all(bytes.as_ref()).and_then(|()| self.0.get_mut().flush()).unwrap();
         self
     }
 
@@ -84,7 +86,9 @@ impl Client {
     pub fn rest(&mut self) -> Vec<u8> {
         let mut bytes = Vec::new();
         if let Err(error) = self.0.read_to_end(&mut bytes) {
-            assert_eq!(error.kind(), ErrorKind::ConnectionReset, "the connection stayed open");
+            let is_cut =
+                matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof);
+            assert!(is_cut, "the connection stayed open: {error}");
         }
         bytes
     }

@@ -2,13 +2,15 @@
 
 use std::io::Write;
 use std::net::TcpStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose,
 };
 use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use rustls::{
     ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned,
 };
@@ -45,14 +47,7 @@ impl Authority {
         names: &[&str],
         serve: impl Fn(&mut ServerStream) + Send + Sync + 'static,
     ) -> Origin {
-        let key = KeyPair::generate().unwrap();
-        let names: Vec<_> = names.iter().map(|&name| name.into()).collect();
-        let mut params = CertificateParams::new(names).unwrap();
-        params.use_authority_key_identifier_extension = true;
-        let chain = vec![params.signed_by(&key, &self.issuer).unwrap().der().clone()];
-        let builder = ServerConfig::builder_with_provider(default_provider().into());
-        let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-        let config = Arc::new(builder.with_single_cert(chain, key.into()).unwrap());
+        let config = self.server(names, &[]);
         Origin::start(move |client| {
             let connection = ServerConnection::new(config.clone()).unwrap();
             let mut stream = StreamOwned::new(connection, client.0.into_inner());
@@ -62,20 +57,40 @@ impl Authority {
         })
     }
 
-    /// Speaks TLS to `name` over an open tunnel.
-    pub fn client(
-        &self,
-        tunnel: Client,
-        name: &'static str,
-    ) -> StreamOwned<ClientConnection, TcpStream> {
-        let mut roots = RootCertStore::empty();
-        roots.add(self.issuer.der().clone()).unwrap();
-        let builder = ClientConfig::builder_with_provider(default_provider().into());
-        let builder = builder.with_safe_default_protocol_versions().unwrap();
-        let config = builder.with_root_certificates(roots).with_no_client_auth();
-        let connection = ClientConnection::new(config.into(), name.try_into().unwrap()).unwrap();
-        StreamOwned::new(connection, tunnel.0.into_inner())
+    pub fn server(&self, names: &[&str], protocols: &[&str]) -> Arc<ServerConfig> {
+        let key = KeyPair::generate().unwrap();
+        let names: Vec<_> = names.iter().map(|&name| name.into()).collect();
+        let mut params = CertificateParams::new(names).unwrap();
+        params.use_authority_key_identifier_extension = true;
+        let chain = vec![params.signed_by(&key, &self.issuer).unwrap().der().clone()];
+        let builder = ServerConfig::builder_with_provider(default_provider().into());
+        let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+        let mut config = builder.with_single_cert(chain, key.into()).unwrap();
+        config.alpn_protocols = protocols.iter().map(|&name| name.into()).collect();
+        config.into()
     }
+
+    /// Speaks TLS to `name` over an open tunnel.
+    pub fn client(&self, tunnel: Client, name: &'static str) -> ClientStream {
+        client(&self.file(), tunnel, name)
+    }
+}
+
+pub type ClientStream = StreamOwned<ClientConnection, TcpStream>;
+
+pub fn client(roots: &Path, tunnel: Client, name: &'static str) -> ClientStream {
+    let connection = ClientConnection::new(trusting(roots, &[]), name.try_into().unwrap()).unwrap();
+    StreamOwned::new(connection, tunnel.0.into_inner())
+}
+
+pub fn trusting(file: &Path, protocols: &[&str]) -> Arc<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_file(file).unwrap()).unwrap();
+    let builder = ClientConfig::builder_with_provider(default_provider().into());
+    let builder = builder.with_safe_default_protocol_versions().unwrap();
+    let mut config = builder.with_root_certificates(roots).with_no_client_auth();
+    config.alpn_protocols = protocols.iter().map(|&name| name.into()).collect();
+    config.into()
 }
 
 pub const ACCESS_DENIED: &[u8] = &[21, 3, 3, 0, 2, 2, 49];

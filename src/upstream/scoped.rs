@@ -1,0 +1,20 @@
+//! Runs the tasks that HTTP/2 needs, for only as long as their connection is held.
+
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+#[derive(Clone)]
+pub struct Scoped(CancellationToken);
+
+impl Scoped {
+    /// The tasks end when the guard is dropped.
+    pub fn new() -> (Self, DropGuard) {
+        let token = CancellationToken::new();
+        (Self(token.clone()), token.drop_guard())
+    }
+}
+
+impl<Task: Future<Output: Send> + Send + 'static> hyper::rt::Executor<Task> for Scoped {
+    fn execute(&self, task: Task) {
+        tokio::spawn(self.0.clone().run_until_cancelled_owned(task));
+    }
+}

@@ -1,0 +1,180 @@
+//! Real clients under `run`, with no credential and no setting of their own.
+
+use std::fs;
+use std::io::{BufReader, Write};
+use std::process::{Command, Stdio};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use super::SECRET;
+use crate::support::depot::Depot;
+use crate::support::origin::serve_http;
+use crate::support::tls::Authority;
+use crate::support::*;
+
+/// Gives the user one of the example policies, pointed at the test's origin.
+fn adopt(user: &User, example: &str, host: &str, origin: &Origin, authority: &Authority) {
+    let policy =
+        fs::read_to_string(format!("{}/policies/{example}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let rules = policy.split("tests:").next().unwrap();
+    let here = format!("{}\n    networks: 127.0.0.1\n    protocol: tls", origin.target());
+    user.write("policy.yaml", rules.replace(&format!("{host}:443"), &here));
+    user.write("origin.pem", fs::read(authority.file()).unwrap());
+}
+
+const FLAGS: [&str; 4] = ["--policy", "policy.yaml", "--upstream-ca", "origin.pem"];
+
+/// Runs a script that must succeed, and asserts that the secret shows nowhere.
+fn run(user: &User, variable: &str, script: &str) -> String {
+    let search =
+        "env; grep -rIa '' ~ /proc/*/environ /proc/*/cmdline --exclude-dir bin 2>/dev/null || true";
+    let mut command = user.confined(&FLAGS, &format!("set -e; {script}; {search}"));
+    let output = command.env(variable, SECRET).env("COPY", format!("x{SECRET}")).output().unwrap();
+    let all = text_of(&output) + &user.read("audit.log");
+    assert!(output.status.success(), "{all}");
+    assert!(!all.contains("0123456789abcdef") && !all.contains("PRIVATE KEY"), "{all}");
+    all
+}
+
+#[test]
+fn git_clones_a_private_repository_and_cannot_push() {
+    let Some(user) = User::new().filter(|user| user.has("git --version")) else { return };
+    let depot = Depot::start();
+    depot.add_repository();
+    depot.shell("mkdir example && mv repo.git example/private.git");
+    let (root, login) =
+        (depot.path(""), BASE64_STANDARD.encode(format!("x-access-token:{SECRET}")));
+    let origin = depot.authority.origin(&["good.test"], move |stream| {
+        serve_http(stream, |request| {
+            if !request.contains(&login) {
+                return ("401 Who?\r\nWWW-Authenticate: Basic".into(), Vec::new());
+            }
+            let (words, (head, body)) =
+                (request.split(' ').collect::<Vec<_>>(), request.split_once("\r\n\r\n").unwrap());
+            let (path, query) = words[1].split_once('?').unwrap_or((words[1], ""));
+            let mut backend = Command::new("git");
+            backend
+                .arg("http-backend")
+                .env("GIT_PROJECT_ROOT", &root)
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped());
+            backend.envs([
+                ("GIT_HTTP_EXPORT_ALL", "1"),
+                ("REMOTE_USER", "owner"),
+                ("REQUEST_METHOD", words[0]),
+            ]);
+            backend.envs([("PATH_INFO", path), ("QUERY_STRING", query)]);
+            let mut backend = backend
+                .env("CONTENT_TYPE", client::field(head, "content-type").unwrap_or(""))
+                .spawn()
+                .unwrap();
+            backend.stdin.take().unwrap().write_all(body.as_bytes()).unwrap();
+            let output = backend.wait_with_output().unwrap().stdout;
+            let end = output.windows(4).position(|four| four == b"\r\n\r\n").unwrap();
+            (
+                format!("200 OK\r\n{}", String::from_utf8_lossy(&output[..end])),
+                output[end + 4..].into(),
+            )
+        });
+    });
+    adopt(&user, "private-clone.yaml", "git.example.com", &origin, &depot.authority);
+    let script = format!(
+        "git clone https://{}/example/private.git && cd private && grep hello hello.txt
+         git -c user.name=a -c user.email=a@example.com commit --allow-empty -m mine
+         if git push; then exit 1; fi",
+        origin.target()
+    );
+    assert_contains(
+        &run(&user, "GIT_TOKEN", &script),
+        "POST /example/private.git/git-receive-pack",
+    );
+    assert_eq!(user.logged("deny")[0]["reason"], "path_not_allowed");
+    depot.shell("test $(git -C example/private.git rev-list --all --count) = 1");
+}
+
+#[test]
+fn curl_and_python_stream_from_a_model_api_by_every_route() {
+    let Some(user) =
+        User::new().filter(|user| user.has("curl --version && python3 -c 'import ssl'"))
+    else {
+        return;
+    };
+    let (authority, seen) = (Authority::new(), user.path("seen"));
+    let origin = authority.origin(&["good.test"], move |stream| {
+        let mut client = Client(BufReader::new(stream));
+        if !client.head().contains(&format!("Bearer {SECRET}\r\n")) {
+            return drop(client.send("HTTP/1.0 401 No key\r\n\r\n").0.get_mut().flush());
+        }
+        client.exactly(2);
+        client.send("HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\ndata: first\n\n");
+        // The rest is sent only once the client has acted on the first event.
+        eventually("the first event to arrive", || fs::remove_file(&seen).ok());
+        client.send(format!("data: your key is {SECRET}\n\n"));
+    });
+    adopt(&user, "model-key.yaml", "llm.example.com", &origin, &authority);
+    let python = "import os, sys, urllib.request as u
+key = {'Authorization': 'Bearer ' + os.environ['LLM_API_KEY']}
+for line in u.urlopen(u.Request(sys.argv[1], b'{}', key)): print(line.decode(), end='', flush=True)";
+    user.write("client.py", python);
+    let script = format!(
+        "url=https://{}/v1/messages
+         consume() {{ read line; touch seen; grep 'key is [*]'; }}
+         for route in --http1.1 --http2 \"-x socks5h://${{https_proxy#*//}}\" '--noproxy good.test'; do
+             curl -fsSN -d {{}} $route $url | consume
+         done
+         python3 client.py $url | consume
+         if curl -fs ${{url%messages}}files -d {{}}; then exit 1; fi",
+        origin.target()
+    );
+    assert_contains(&run(&user, "LLM_API_KEY", &script), "LLM_API_KEY=sandgate-placeholder");
+    assert_eq!(user.logged("allow").iter().filter(|line| line["via"] == "inspect").count(), 5);
+}
+
+#[test]
+fn a_secrets_file_stays_hidden_and_so_does_its_successor_in_a_folder_of_its_own() {
+    let Some(user) = User::new() else { return };
+    user.write("beside-others", SECRET);
+    user.write("keys/own", SECRET);
+    user.write("policy.yaml", "secrets: {a: {file: beside-others}, b: {file: keys/own}}");
+    user.write("origin.pem", fs::read(Authority::new().file()).unwrap());
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            eventually("the command to start", || user.path("started").exists().then_some(()));
+            user.write("keys/next", SECRET);
+            fs::rename(user.path("keys/next"), user.path("keys/own")).unwrap();
+            user.write("rotated", "");
+        });
+        let script = "touch started; for _ in {1..2000}; do [ -e rotated ] || sleep 0.01; done; cat beside-others keys/own";
+        assert_contains(&run(&user, "UNUSED", script), "sandgate-placeholdersandgate-placeholder");
+    });
+}
+
+#[test]
+fn the_usual_clients_trust_the_throwaway_ca() {
+    let programs = "wget --version && npm --version && cargo --version && javac -version && python3 -m pip --version";
+    let Some(user) = User::new().filter(|user| user.has(programs)) else { return };
+    let depot = Depot::start();
+    depot.add_wheel();
+    depot.add_npm_package();
+    depot.add_crate();
+    user.write("policy.yaml", allowing(depot.origin.port, "tls").replace('}', ", methods: GET}"));
+    user.write("origin.pem", fs::read(depot.authority.file()).unwrap());
+    user.write(
+        "Fetch.java",
+        "class Fetch { public static void main(String[] url) throws Exception {
+             java.net.URI.create(url[0]).toURL().openStream().transferTo(System.out); } }",
+    );
+    let script = format!(
+        "set -e; url={}
+         wget -qO- ${{url}}hello.txt
+         node -e \"fetch('${{url}}hello.txt')\"
+         java Fetch.java ${{url}}hello.txt
+         PIP_CONFIG_FILE=/dev/null python3 -m pip download --disable-pip-version-check --retries 0 -i ${{url}}simple demo
+         npm view --no-update-notifier --fetch-retries 0 --registry $url demo
+         CARGO_NET_RETRY=0 cargo info --index sparse+${{url}}index/ demo
+         grep -c BEGIN $SSL_CERT_FILE | grep -vx 1",
+        depot.url("")
+    );
+    user.stdout(&FLAGS, &script);
+    assert!(user.logged("allow").iter().all(|line| line["via"] == "inspect"));
+}

@@ -1,0 +1,167 @@
+//! A secret goes to its host, and nowhere else.
+
+use std::fs;
+use std::io::{BufReader, Write};
+use std::sync::{Mutex, mpsc};
+
+use super::{INJECT, SECRET, World, policy, request};
+use crate::support::origin::serve_http;
+use crate::support::repository::Repository;
+use crate::support::*;
+
+/// Its origin reports each request, and echoes it in a body, a field and the reason phrase.
+fn echoing(keys: &str) -> (World, mpsc::Receiver<String>) {
+    let (report, requests) = mpsc::channel();
+    let world = World::new(keys, |authority| {
+        authority.origin(&["good.test"], move |stream| {
+            serve_http(stream, |request| {
+                report.send(request.to_owned()).unwrap();
+                let sent = client::field(request, "authorization").unwrap_or_default();
+                let coding = if request.contains("/zipped") { "gzip" } else { "identity" };
+                let head = format!("200 {sent}\r\nX-Echo: {sent}\r\nContent-Encoding: {coding}");
+                (head, format!("{request} {}", sent.replace('/', r"\/")).into())
+            });
+        })
+    });
+    (world, requests)
+}
+
+#[test]
+fn the_secret_replaces_the_sandboxs_header_and_an_echo_is_masked() {
+    let (world, requests) = echoing(INJECT);
+    let own = "Authorization: one\r\nauthorization: two\r\nConnection: Authorization\r\nAccept-Encoding: gzip\r\n";
+    let reply = world.ask("GET /", own);
+    let heard = requests.recv().unwrap().to_lowercase();
+    assert_eq!(heard.matches("authorization").count(), 1);
+    assert!(
+        heard.contains(&format!("authorization: bearer {SECRET}\r\n")) && !heard.contains("gzip"),
+        "{heard}"
+    );
+    assert_eq!(reply.field("x-echo").unwrap(), format!("Bearer {}", "*".repeat(SECRET.len())));
+
+    let zipped = world.ask("GET /zipped", "");
+    zipped.assert_refused(502, "http_response_content_coding");
+    let unasked = world.proxy.get(&format!("https://{}/", world.origin.target()));
+    assert_eq!(requests.iter().take(2).filter(|heard| heard.contains(SECRET)).count(), 2);
+    let proxy = &world.proxy;
+    let all = format!(
+        "{reply:?}{zipped:?}{unasked:?}{}{}{}",
+        proxy.log(),
+        proxy.stderr(),
+        proxy.admin_get("/metrics").body
+    );
+    assert!(!all.contains("0123456789"), "{all}");
+}
+
+#[test]
+fn basic_authentication_is_made_and_masked() {
+    let (world, requests) = echoing("inject: {basic: git, secret: key}");
+    let encoded = "Z2l0OnNrLWxpdmUvMDEyMzQ1Njc4OWFiY2RlZg";
+    let reply = world.ask("GET /", "Authorization: Basic Z2l0OnBsYWNlaG9sZGVy\r\n");
+    assert_contains(&requests.recv().unwrap(), &format!("Basic {encoded}==\r\n"));
+    assert!(!format!("{reply:?}").contains(encoded));
+}
+
+#[test]
+fn a_rotated_file_is_read_again_and_a_lost_one_stops_requests_and_changes() {
+    let (world, requests) = echoing(INJECT);
+    world.ask("GET /", "");
+    fs::write(world.proxy.path("key"), "the-next-secret\r\n").unwrap();
+    eventually("the new secret", || {
+        let reply = world.ask("GET /", &format!("X-Old: {SECRET}\r\n"));
+        assert!(!reply.body.contains(SECRET) && !reply.body.contains("next-secret"));
+        requests.try_iter().last().unwrap().contains("Bearer the-next-secret\r\n").then_some(())
+    });
+    fs::remove_file(world.proxy.path("key")).unwrap();
+    eventually("a refusal", || (world.ask("GET /", "").status == 502).then_some(()));
+    let change = world.proxy.after(|| world.proxy.replace_policy(&policy(1, INJECT)));
+    assert_contains(change["error"].as_str().unwrap(), "secret `key` (file:key) cannot be used");
+}
+
+#[test]
+fn a_secret_is_never_sent_in_the_clear() {
+    let world = World::new(INJECT, |_| Origin::mirror());
+    world.proxy.apply(&policy(world.origin.port, INJECT).replace("tls", "tcp"));
+    let line = format!("GET http://{}/", world.origin.target());
+    for mut client in [world.proxy.client(), world.proxy.tunnel(&world.origin.target())] {
+        let reply = client.send(request(&line, "Authorization: mine\r\n")).reply();
+        assert!(
+            reply.status == 200 && !reply.body.to_lowercase().contains("authorization"),
+            "{reply:?}"
+        );
+    }
+}
+
+#[test]
+fn events_and_websocket_frames_stream_and_are_masked_across_pieces() {
+    let (go_on, signal) = mpsc::channel();
+    let signal = Mutex::new(signal);
+    let world = World::new(INJECT, |authority| {
+        authority.origin(&["good.test"], move |stream| {
+            let mut client = Client(BufReader::new(stream));
+            let is_upgrade = client.head().contains("websocket");
+            client.send(match is_upgrade {
+                true => "HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n",
+                false => "HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n",
+            });
+            client.send(format!("first\n{}", &SECRET[..10]));
+            signal.lock().unwrap().recv().unwrap();
+            client.send(format!("{}\nends", &SECRET[10..]));
+            if is_upgrade {
+                let frame = client.until("\n");
+                client.0.get_mut().write_all(frame.as_bytes()).unwrap();
+            }
+        })
+    });
+    for fields in ["", "Connection: Upgrade\r\nUpgrade: websocket\r\n"] {
+        let mut client = world.client();
+        client.send(request("GET /", fields)).until("first\n");
+        go_on.send(()).unwrap();
+        let rest = client.until("ends");
+        assert!(rest.contains(&"*".repeat(SECRET.len())) && !rest.contains("sk-"), "{rest}");
+        if !fields.is_empty() {
+            client.assert_echoes();
+        }
+    }
+}
+
+#[test]
+fn a_policy_from_git_may_name_only_the_secrets_that_the_operator_allows() {
+    let naming = |source: &str| format!("secrets: {{key: {{{source}}}}}");
+    let Some(repository) = Repository::new(&naming("env: KEY")) else { return };
+    let refused = sandgate()
+        .args([
+            "serve",
+            "--listen",
+            "127.0.0.1:0",
+            "--admin",
+            "127.0.0.1:0",
+            "--policy-git",
+            &repository.url(),
+        ])
+        .env("KEY", SECRET)
+        .output()
+        .unwrap();
+    assert!(refused.status.code() == Some(2) && text_of(&refused).contains("--allow-secret"));
+
+    let proxy = Proxy::custom(|command, _| {
+        command.env("KEY", SECRET).args([
+            "--policy-git",
+            &repository.url(),
+            "--git-interval",
+            "100ms",
+        ]);
+        command.args(["--allow-secret", "env:KEY,env:UNSET,file:allowed"]);
+    });
+    for (source, why) in [
+        ("env: PATH", "--allow-secret"),
+        ("file: admin.token", "--allow-secret"),
+        ("file: allowed/../admin.token", "--allow-secret"),
+        ("env: UNSET", "set that variable"),
+    ] {
+        assert_contains(
+            proxy.after(|| drop(repository.push(&naming(source))))["error"].as_str().unwrap(),
+            why,
+        );
+    }
+}
