@@ -32,7 +32,7 @@ paths:
       summary: Whether a policy that passed its self-test is in force
       responses:
         "200": {description: One is., content: *text}
-        "503": {description: "The proxy is starting, halted or draining.", content: *text}
+        "503": {description: "The proxy is starting, halted or draining, or lacks a log that it requires.", content: *text}
   /v1/status:
     get:
       summary: The version, the revision, and the last reload and self-test
@@ -166,7 +166,7 @@ components:
       required: [version, state, revision, listeners, last_reload, last_selftest]
       properties:
         version: {type: string}
-        state: {enum: [starting, ready, halted, draining]}
+        state: {enum: [starting, ready, halted, audit_unavailable, draining]}
         revision: {type: [string, "null"]}
         listeners: {type: array, items: {type: string}}
         last_reload: {oneOf: [{$ref: "#/components/schemas/PolicyChange"}, {type: "null"}]}

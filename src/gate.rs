@@ -1,5 +1,6 @@
 //! The only place that says yes: an `Attempt` goes in, and a `Permit` or a `Refusal` comes out.
 
+mod capacity;
 mod case;
 mod chain;
 mod desk;
@@ -26,6 +27,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
+pub use capacity::{Berth, Capacity};
 pub use case::Attempt;
 pub use chain::{Hop, UpstreamProxy};
 pub use flow::Flow;
@@ -40,45 +42,43 @@ pub use standing::{Bulletin, Life, Phase};
 pub use token::{Token, TokenKey};
 
 use crate::observe::{Audit, Metrics};
+use capacity::Tally;
 use own::OwnAddresses;
 use probe::ProbeTable;
 use roster::Roster;
 use standing::Standing;
 
+#[derive(Clone)]
+pub struct Options {
+    pub idle_timeout: Duration,
+    pub upstream_proxy: Option<UpstreamProxy>,
+    pub capacity: Capacity,
+    pub is_audit_required: bool,
+}
+
 pub struct Gate {
     pub audit: Audit,
     pub metrics: Metrics,
-    pub idle_timeout: Duration,
+    pub options: Options,
+    open: Tally,
     standing: watch::Sender<Arc<Standing>>,
     resolver: Resolver,
     own: OwnAddresses,
     probes: ProbeTable,
     roster: Roster,
-    upstream_proxy: Option<UpstreamProxy>,
 }
 
 impl Gate {
     /// A gate at which clients wait until a policy is installed.
-    pub fn new(
-        audit: Audit,
-        metrics: Metrics,
-        resolver: Resolver,
-        idle_timeout: Duration,
-        upstream_proxy: Option<UpstreamProxy>,
-    ) -> Self {
+    pub fn new(audit: Audit, metrics: Metrics, resolver: Resolver, options: Options) -> Self {
         let standing = watch::Sender::new(Arc::new(Standing::starting()));
-        let (own, probes, roster) = Default::default();
-        Self {
-            audit,
-            metrics,
-            standing,
-            resolver,
-            own,
-            probes,
-            roster,
-            idle_timeout,
-            upstream_proxy,
-        }
+        let (open, own, probes, roster) = Default::default();
+        Self { audit, metrics, options, open, standing, resolver, own, probes, roster }
+    }
+
+    /// Whether new traffic is refused, since it could not be recorded.
+    pub fn lacks_audit(&self) -> bool {
+        self.options.is_audit_required && self.audit.is_failing()
     }
 
     /// Closes one of the proxy's own listeners to every client, whatever the policy says.

@@ -4,6 +4,9 @@
 //! `observe`, `source`, `gate`, `upstream`, `session`, `ingress`, `sandbox`, `server`, `cli`.
 
 mod cli;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod gate;
 mod ingress;
 mod model;

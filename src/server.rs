@@ -2,6 +2,7 @@
 
 mod admin;
 mod confined;
+mod descriptors;
 mod keys;
 mod listener;
 mod memory;
@@ -15,9 +16,10 @@ mod supervisor;
 use std::io;
 use std::path::Path;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::runtime::{Builder, Runtime};
 
 pub use confined::Confined;
+pub use descriptors::Budget;
 pub use keys::read_token_key;
 pub use proxy::Settings;
 pub use service::{Config, serve};
@@ -51,10 +53,13 @@ impl Error {
     }
 }
 
-/// A tunnel takes two descriptors, and the usual soft limit is 1,024.
-fn raise_descriptor_limit() {
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+/// With one core, as in a sidecar, handing work between threads would only cost.
+fn runtime(most_threads: usize) -> io::Result<Runtime> {
+    descriptors::raise_limit();
+    match std::thread::available_parallelism().map_or(1, usize::from).min(most_threads) {
+        1 => Builder::new_current_thread().enable_all().build(),
+        threads => Builder::new_multi_thread().worker_threads(threads).enable_all().build(),
+    }
 }
 
 /// Does work that would hold up traffic on a thread of its own.

@@ -21,8 +21,8 @@ pub use authority::Authority;
 pub use conversation::{Exchange, Heard};
 pub use forwarder::{Forwarder, Parting};
 pub use passage::Passage;
-pub use refuse::{refuse, refuse_unasked};
-pub use relay::linger;
+pub use refuse::{refuse, refuse_at_once, refuse_unasked};
+pub use relay::{Pipes, linger};
 
 use crate::gate::Gate;
 use crate::policy::Policy;
@@ -35,6 +35,7 @@ pub struct Context {
     pub tls: Tls,
     pub authority: Option<Arc<Authority>>,
     pub vault: Arc<Vault>,
+    pub pipes: Pipes,
 }
 
 impl Context {

@@ -6,14 +6,16 @@ mod metered;
 mod origin;
 mod pool;
 mod scoped;
+mod stream;
 mod tls;
 mod upload;
 
 pub use chain::readdress;
 pub use dial::dial;
 pub use metered::Metered;
-pub use origin::{Manner, Origin, Stream};
+pub use origin::{Manner, Origin};
 pub use pool::Pool;
 pub use scoped::Scoped;
+pub use stream::{Bare, Stream};
 pub use tls::Tls;
 pub use upload::Upload;

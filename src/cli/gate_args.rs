@@ -1,14 +1,16 @@
 //! What `serve` and `run` have in common.
 
 use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Status, invalid, invalid_policy};
+use crate::gate::{Capacity, Options};
 use crate::model::parse_interval;
 use crate::observe::console;
-use crate::server::{Error, Settings};
+use crate::server::{Budget, Error, Settings};
 
 #[derive(clap::Args)]
 pub struct GateArgs {
@@ -31,6 +33,22 @@ pub struct GateArgs {
     #[arg(value_parser = parse_interval)]
     idle_timeout: Duration,
 
+    /// The most connections from clients, and again to origins [default: what the descriptors allow]
+    #[arg(long, value_name = "COUNT", env = "SANDGATE_MAX_CONNECTIONS")]
+    max_connections: Option<NonZeroUsize>,
+
+    /// The most of those for one client [default: half, or all if there is only one sandbox]
+    #[arg(long, value_name = "COUNT", env = "SANDGATE_MAX_CONNECTIONS_PER_CLIENT")]
+    max_connections_per_client: Option<NonZeroUsize>,
+
+    /// Refuse new traffic for as long as the audit log cannot be written
+    #[arg(long, env = "SANDGATE_AUDIT_REQUIRED")]
+    audit_required: bool,
+
+    /// Always copy a tunnel's bytes, and never splice them
+    #[arg(long, env = "SANDGATE_NO_SPLICE")]
+    no_splice: bool,
+
     /// How often the policy in force is probed
     #[arg(long, value_name = "DURATION", env = "SANDGATE_SELFTEST_INTERVAL", default_value = "5m")]
     #[arg(value_parser = parse_interval)]
@@ -38,19 +56,35 @@ pub struct GateArgs {
 }
 
 impl GateArgs {
-    pub fn settings(self, audit_log: Option<PathBuf>) -> Result<Settings, Error> {
+    pub fn settings(
+        self,
+        audit_log: Option<PathBuf>,
+        has_one_client: bool,
+    ) -> Result<Settings, Error> {
+        if self.audit_required && audit_log.is_none() {
+            return Err(Error::Setup("--audit-required needs a log: give --audit-log".into()));
+        }
         let upstream_proxy =
             self.upstream_proxy.filter(|url| !url.is_empty()).map(|url| url.parse());
+        let upstream_proxy = upstream_proxy
+            .transpose()
+            .map_err(|fix| Error::Setup(format!("--upstream-proxy is not valid: {fix}")))?;
+        let in_all =
+            self.max_connections.map_or_else(|| Budget::available().connections(), usize::from);
+        let share = if has_one_client { in_all } else { in_all.div_ceil(2) };
+        let capacity = Capacity {
+            in_all,
+            per_client: self.max_connections_per_client.map_or(share, usize::from),
+        };
+        let (idle_timeout, is_audit_required) = (self.idle_timeout, self.audit_required);
         Ok(Settings {
             audit_log,
             resolvers: self.resolver,
             upstream_ca: self.upstream_ca,
             authority: None,
             vault: Arc::default(),
-            upstream_proxy: upstream_proxy
-                .transpose()
-                .map_err(|fix| Error::Setup(format!("--upstream-proxy is not valid: {fix}")))?,
-            idle_timeout: self.idle_timeout,
+            gate: Options { idle_timeout, upstream_proxy, capacity, is_audit_required },
+            may_splice: !self.no_splice,
             selftest_interval: self.selftest_interval,
         })
     }

@@ -85,7 +85,7 @@ fn prepare(args: Args) -> Result<(Job, Confined), Error> {
     let secrets: Vec<_> = policy.secrets().values().cloned().collect();
     // Only these are hidden from the command, so no reload may name another.
     let vault = Arc::new(Vault::pinned(secrets.clone()));
-    let settings = Settings { vault, ..args.gate.settings(args.audit_log)? };
+    let settings = Settings { vault, ..args.gate.settings(args.audit_log, true)? };
     let is_inspected = args.watch || policy.rule_needing_authority().is_some();
     let job = Job {
         program,

@@ -116,7 +116,11 @@ fn configure(args: Args) -> Result<Config, server::Error> {
     });
     let (authority, vault) = (authority.transpose()?, Arc::new(vault));
     Ok(Config {
-        settings: Settings { authority, vault, ..args.gate.settings(Some(args.audit_log))? },
+        settings: Settings {
+            authority,
+            vault,
+            ..args.gate.settings(Some(args.audit_log), args.sandbox.is_some())?
+        },
         policy: policy.unwrap_or(Location::Nowhere),
         state_dir: args.state_dir,
         listen: args.listen,

@@ -92,7 +92,9 @@ impl Case {
     async fn addresses_of(&self, host: &Host) -> Result<Arc<[IpAddr]>, Failure> {
         match host {
             Host::Ip(ip) => Ok([*ip].into()),
-            Host::Name(name) => self.gate.resolver.resolve(name).await,
+            Host::Name(name) => {
+                self.gate.resolver.resolve(name, &self.attempt.caller.sandbox).await
+            }
         }
     }
 

@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::case::Case;
-use super::{Attempt, Caller, Flow, Hop, Life, Refusal, Route, UpstreamProxy};
+use super::{Attempt, Berth, Caller, Flow, Hop, Life, Refusal, Route, UpstreamProxy};
 use crate::model::{CloseReason, Content, Failure, Flaw, Limit, Reason, RequestLine, Target, Via};
 use crate::policy::Injections;
 
@@ -35,11 +35,15 @@ impl Lease {
     }
 
     pub fn upstream_proxy(&self) -> Option<&UpstreamProxy> {
-        self.case.gate.upstream_proxy.as_ref()
+        self.case.gate.options.upstream_proxy.as_ref()
     }
 
     pub fn flow(&self) -> &Arc<Flow> {
         &self.flow
+    }
+
+    pub fn berth(&self) -> Result<Berth, Box<Refusal>> {
+        self.case.berth()
     }
 
     pub fn is_draining(&self) -> bool {
@@ -138,7 +142,7 @@ impl Lease {
             self.case.refresh();
             self.flow.follow(&self.case);
             let verdict = self.case.verdict();
-            let mut wait = self.case.gate.idle_timeout.saturating_sub(self.flow.idle_for());
+            let mut wait = self.case.gate.options.idle_timeout.saturating_sub(self.flow.idle_for());
             if self.case.footing.standing.life == Life::Stopping {
                 return CloseReason::Shutdown;
             } else if !verdict.passes() {

@@ -4,9 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::capacity::Side;
 use super::case::Case;
 use super::usage::{Excess, Slot};
-use super::{Attempt, Flow, Gate, Hop, Lease, Refusal, UpstreamProxy};
+use super::{Attempt, Berth, Flow, Gate, Hop, Lease, Refusal, UpstreamProxy};
 use crate::model::{Address, Content, Failure, Host, Reason, Target};
 use crate::policy::Verdict;
 
@@ -32,8 +33,11 @@ impl Gate {
         if let Verdict::Deny(reason, rule) = case.verdict() {
             return Err(case.deny(reason, rule));
         }
+        if case.probe().is_none() && self.lacks_audit() {
+            return Err(case.deny(Reason::AuditUnavailable, None));
+        }
         case.slot = case.make_room().map_err(|excess| case.deny_excess(excess))?;
-        let routes = match self.upstream_proxy.as_ref().filter(|_| case.probe().is_none()) {
+        let routes = match self.options.upstream_proxy.as_ref().filter(|_| case.probe().is_none()) {
             Some(proxy) => Box::pin(case.routes_through(proxy)).await?,
             None => case.direct_routes().await?,
         };
@@ -42,6 +46,12 @@ impl Gate {
 }
 
 impl Case {
+    pub(super) fn berth(&self) -> Result<Berth, Box<Refusal>> {
+        self.gate
+            .berth(&self.attempt.caller, Side::Origin)
+            .map_err(|excess| self.deny_excess(excess))
+    }
+
     fn make_room(&self) -> Result<Option<Slot>, Excess> {
         let Attempt { caller, has_slot, .. } = &self.attempt;
         let limits = self.footing.limits(caller);
@@ -54,10 +64,12 @@ impl Case {
         let ips = match (&self.attempt.target.host, self.probe()) {
             (Host::Ip(ip), _) => Arc::from([*ip]),
             (Host::Name(_), Some(probe)) => Arc::from([probe.script.resolves_to]),
-            (Host::Name(name), None) => match self.gate.resolver.resolve(name).await {
-                Ok(ips) => ips,
-                Err(failure) => return Err(self.fail(failure)),
-            },
+            (Host::Name(name), None) => {
+                match self.gate.resolver.resolve(name, &self.attempt.caller.sandbox).await {
+                    Ok(ips) => ips,
+                    Err(failure) => return Err(self.fail(failure)),
+                }
+            }
         };
         self.refresh();
         let routes = || ips.iter().map(|&ip| self.route(ip));
@@ -119,12 +131,17 @@ impl Permit {
     }
 
     pub fn upstream_proxy(&self) -> Option<&UpstreamProxy> {
-        self.case.gate.upstream_proxy.as_ref()
+        self.case.gate.options.upstream_proxy.as_ref()
     }
 
     /// Never empty.
     pub fn routes(&self) -> &[Route] {
         &self.routes
+    }
+
+    /// Room for a new connection to the origin.
+    pub fn berth(&self) -> Result<Berth, Box<Refusal>> {
+        self.case.berth()
     }
 
     /// Records that no route led anywhere.

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use super::capacity::Side;
 use super::case::Case;
 use super::identity::{Caller, Footing};
 use super::refusal::{self, Cause, Refusal};
 use super::sandbox::Denial;
 use super::usage::Excess;
-use super::{Attempt, Flow, Gate};
+use super::{Attempt, Berth, Flow, Gate};
 use crate::model::{
     Address, CloseReason, Content, Decision, Failure, Flaw, Host, Limit, Reason, Via,
 };
 use crate::observe::{Event, EventId, Subject, Time};
-use crate::policy::{Advice, Outcome, Rule, Verdict, about_caller};
+use crate::policy::{Advice, Outcome, Profile, Rule, Verdict, about_caller};
 
 /// How much of a method and a path the log keeps.
 const MAX_METHOD_LEN: usize = 32;
@@ -37,12 +38,36 @@ impl Grounds<'_> {
         Self { reason, summary, remedy, rule, server_name, flaw, limit, retry_after }
     }
 
+    fn of_excess(Excess { limit, retry_after }: Excess, profile: &Profile) -> Self {
+        let summary = match (limit, profile.limits.spell(limit)) {
+            (_, Some(value)) => format!(
+                "the sandbox has reached the limit `{limit}: {value}` of profile {}",
+                profile.name
+            ),
+            (Limit::Client, _) => {
+                "this client has too many connections (--max-connections-per-client)".into()
+            }
+            (Limit::Proxy, _) => "the proxy has too many connections (--max-connections)".into(),
+            _ => format!("the sandbox has reached its `{limit}` limit"),
+        };
+        Self { limit: Some(limit), retry_after, ..Self::new(Reason::LimitExceeded, summary) }
+    }
+
     fn of_flaw(flaw: Flaw) -> Self {
         Self { flaw: Some(flaw), ..Self::new(Reason::BadRequest, flaw.to_string()) }
     }
 }
 
 impl Gate {
+    /// Room for a client's new connection.
+    pub fn receive(self: &Arc<Self>, caller: &Caller, via: Via) -> Result<Berth, Box<Refusal>> {
+        self.berth(caller, Side::Client).map_err(|excess| {
+            let footing = Footing::of(caller, &mut self.bulletin());
+            let grounds = Grounds::of_excess(excess, footing.counted_as());
+            self.deny(caller, &footing, subject(caller, &footing, via), grounds)
+        })
+    }
+
     /// Denies a request that cannot even be judged.
     pub async fn malformed(&self, caller: &Caller, via: Via, flaw: Flaw) -> Box<Refusal> {
         let footing = Footing::once_started(caller, &mut self.bulletin()).await;
@@ -144,15 +169,8 @@ impl Case {
         self.deny_on(Grounds::of_flaw(flaw))
     }
 
-    pub fn deny_excess(&self, Excess { limit, retry_after }: Excess) -> Box<Refusal> {
-        let profile = self.footing.counted_as();
-        let summary = format!(
-            "the sandbox has reached the limit `{limit}: {}` of profile {}",
-            profile.limits.spell(limit).unwrap_or_default(),
-            profile.name,
-        );
-        let grounds = Grounds::new(Reason::LimitExceeded, summary);
-        self.deny_on(Grounds { limit: Some(limit), retry_after, ..grounds })
+    pub fn deny_excess(&self, excess: Excess) -> Box<Refusal> {
+        self.deny_on(Grounds::of_excess(excess, self.footing.counted_as()))
     }
 
     fn deny_on(&self, grounds: Grounds<'_>) -> Box<Refusal> {

@@ -16,9 +16,10 @@ use hickory_resolver::proto::rr::{self, RecordType};
 use hickory_resolver::{Hosts, TokioResolver, system_conf};
 use parking_lot::Mutex;
 use prometheus::Histogram;
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::{OnceCell, oneshot};
 use tokio::time::timeout;
 
+use super::Sandbox;
 use crate::model::{Failure, Name};
 
 const MAX_CACHED_NAMES: usize = 4096;
@@ -37,7 +38,8 @@ pub struct Resolver {
     /// This machine's. They are never appended, but its sandboxes are likely to append them.
     pub(super) search_domains: Vec<String>,
     cache: Mutex<HashMap<Name, Arc<OnceCell<Answer>>>>,
-    in_flight: Semaphore,
+    /// Whose each is, and the way to end it. The oldest first.
+    in_flight: Mutex<Vec<(Arc<str>, oneshot::Sender<()>)>>,
     duration: Histogram,
 }
 
@@ -64,7 +66,7 @@ impl Resolver {
             TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
         let options = builder.options_mut();
         options.timeout = QUERY_TIMEOUT;
-        options.max_active_requests = 2 * MAX_LOOKUPS_IN_FLIGHT;
+        options.max_active_requests = 8 * MAX_LOOKUPS_IN_FLIGHT;
         options.use_hosts_file = ResolveHosts::Never;
         options.cache_size = 0;
         Ok(Self {
@@ -72,15 +74,19 @@ impl Resolver {
             hosts: Hosts::from_system().unwrap_or_default(),
             search_domains: search_domains.collect(),
             cache: Mutex::default(),
-            in_flight: Semaphore::new(MAX_LOOKUPS_IN_FLIGHT),
+            in_flight: Mutex::default(),
             duration,
         })
     }
 
     /// At least one address, or why there is none.
-    pub(super) async fn resolve(&self, name: &Name) -> Result<Arc<[IpAddr]>, Failure> {
+    pub(super) async fn resolve(
+        &self,
+        name: &Name,
+        asker: &Sandbox,
+    ) -> Result<Arc<[IpAddr]>, Failure> {
         let slot = self.slot(name);
-        slot.get_or_init(|| Box::pin(self.look_up(name))).await.ips.clone()
+        slot.get_or_init(|| Box::pin(self.look_up(name, asker))).await.ips.clone()
     }
 
     fn slot(&self, name: &Name) -> Arc<OnceCell<Answer>> {
@@ -98,7 +104,7 @@ impl Resolver {
         cache.entry(name.clone()).insert_entry(Arc::default()).get().clone()
     }
 
-    async fn look_up(&self, name: &Name) -> Answer {
+    async fn look_up(&self, name: &Name, asker: &Sandbox) -> Answer {
         // From labels the name is absolute, so no search domain is ever appended.
         let Ok(name) = rr::Name::from_labels(name.as_str().split('.').map(str::as_bytes)) else {
             return Answer::failed(Failure::DnsError);
@@ -109,13 +115,32 @@ impl Resolver {
             return Answer::of(listed.into_iter().flatten().map(Ok));
         }
         let _timer = self.duration.start_timer();
-        let answer = timeout(LOOKUP_TIMEOUT, self.ask_servers(name)).await;
-        answer.unwrap_or_else(|_| Answer::failed(Failure::DnsTimeout))
+        tokio::select! {
+            biased;
+            _ = timeout(LOOKUP_TIMEOUT, self.enlist(asker)) => Answer::failed(Failure::DnsTimeout),
+            answer = self.ask_servers(name) => answer,
+        }
+    }
+
+    /// Ready when the look-up must give way. That is the oldest of the sandbox that has the most,
+    /// so names that get no answer make no other name wait.
+    fn enlist(&self, asker: &Sandbox) -> oneshot::Receiver<()> {
+        let mut in_flight = self.in_flight.lock();
+        in_flight.retain(|(_, ending)| !ending.is_closed());
+        if in_flight.len() >= MAX_LOOKUPS_IN_FLIGHT {
+            let mut counts = HashMap::<&str, usize>::new();
+            in_flight.iter().for_each(|(owner, _)| *counts.entry(owner).or_default() += 1);
+            let oldest =
+                (0..in_flight.len()).rev().max_by_key(|&place| counts[&*in_flight[place].0]);
+            in_flight.remove(oldest.unwrap_or(0));
+        }
+        let (ending, ended) = oneshot::channel();
+        in_flight.push((asker.id.clone(), ending));
+        ended
     }
 
     #[expect(clippy::disallowed_methods, reason = "this is the gate's look-up")]
     async fn ask_servers(&self, name: rr::Name) -> Answer {
-        let _slot = self.in_flight.acquire().await;
         let v6 = pin!(self.servers.lookup(name.clone(), RecordType::AAAA));
         let v4 = pin!(self.servers.lookup(name, RecordType::A));
         let (Either::Left((first, other)) | Either::Right((first, other))) =

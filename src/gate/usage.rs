@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Sandbox;
+use super::capacity::Tally;
 use crate::model::Limit;
 use crate::policy::{Limits, Quota};
 
@@ -17,6 +18,7 @@ const STEPS: u32 = 64;
 #[derive(Default)]
 pub struct Usage {
     connections: AtomicU64,
+    pub(super) open: Tally,
     pub requests: Mutex<Window>,
     pub upload: Mutex<Window>,
 }

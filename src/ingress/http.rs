@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use super::socks5;
 use crate::gate::{Attempt, Caller};
 use crate::model::{CloseReason, RequestLine, Via};
-use crate::session::{Context, Forwarder, Heard, Parting, Passage, refuse};
+use crate::session::{Context, Forwarder, Heard, Parting, Passage, refuse, refuse_at_once};
 use crate::wire::request::{connect_target, credential, url_target};
 
 const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
@@ -50,6 +50,10 @@ async fn negotiate(
             // If the client is gone, the tunnel finds out and records it.
             let _ = client.write_all(ESTABLISHED).await;
             Some((passage, client, early))
+        }
+        Err(refusal) if early.is_empty() => {
+            refuse_at_once(client, &refusal);
+            None
         }
         Err(refusal) => {
             refuse(client, &refusal, false).await;

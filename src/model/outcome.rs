@@ -46,7 +46,9 @@ PathNotAllowed = "path_not_allowed",
         /// The sandbox's profile is not in the policy.
         UnknownProfile = "unknown_profile",
         BadRequest = "bad_request",
-        /// A forbidden probe got through, so no verdict can be trusted.
+        /// The audit log is required, and cannot be written.
+AuditUnavailable = "audit_unavailable",
+/// A forbidden probe got through, so no verdict can be trusted.
         SelftestFailed = "selftest_failed",
     }
 }
@@ -96,5 +98,8 @@ words! {
         Connections = "connections",
         Rate = "rate",
         Upload = "upload",
+        /// The proxy's own, on one client's connections and on all.
+        Client = "max_connections_per_client",
+        Proxy = "max_connections",
     }
 }

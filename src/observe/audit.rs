@@ -66,18 +66,23 @@ impl Audit {
         }
     }
 
+    pub fn is_failing(&self) -> bool {
+        self.log.as_ref().is_some_and(|log| log.spool.is_failing())
+    }
+
     /// Follows a rotation. On an error, lines go on to the file that is open.
     pub fn reopen(&self) -> io::Result<()> {
         if let Some(Log { spool, path: Some(path), .. }) = &self.log {
-            spool.switch_to(append_to(path)?);
+            // Opening a pipe that has no reader would wait for one.
+            spool.switch_to(open(path, libc::O_NONBLOCK)?);
         }
         Ok(())
     }
 
-    /// Waits until all lines are written, or for as long as a stuck log deserves.
-    pub fn flush(&self) {
+    /// Waits until all lines are written, or patience runs out.
+    pub fn flush(&self, patience: Duration) {
         if let Some(log) = &self.log {
-            log.spool.flush(Duration::from_secs(5));
+            log.spool.flush(patience);
         }
     }
 }
@@ -116,7 +121,12 @@ impl Format {
 
 /// Opens a log, and creates it if need be.
 pub fn append_to(path: &Path) -> io::Result<File> {
-    let mut file = OpenOptions::new().append(true).create(true).mode(0o640).open(path)?;
+    open(path, 0)
+}
+
+fn open(path: &Path, flags: i32) -> io::Result<File> {
+    let mut file =
+        OpenOptions::new().append(true).create(true).mode(0o640).custom_flags(flags).open(path)?;
     // A kill can leave half a line, which must not swallow the next one.
     if let Some(end) = file.metadata()?.len().checked_sub(1) {
         let mut last = [b'\n'];

@@ -50,7 +50,7 @@ pub fn print(text: impl Display) {
 /// Must be called before the process ends.
 pub fn flush() {
     if let Some(spool) = SPOOL.get() {
-        spool.flush(Duration::from_secs(2));
+        spool.flush(Duration::from_millis(500));
     }
 }
 

@@ -131,9 +131,19 @@ impl<'a> Event<'a> {
 
 /// Whether another policy could have made a difference.
 fn is_for_the_lists(seen: &Sighting<'_>) -> bool {
-    use Reason::{BadRequest, CredentialInvalid, CredentialRequired, SandboxEnded, SelftestFailed};
+    use Reason::{
+        AuditUnavailable, BadRequest, CredentialInvalid, CredentialRequired, SandboxEnded,
+        SelftestFailed,
+    };
     !matches!(
         seen.reason,
-        Some(BadRequest | CredentialInvalid | CredentialRequired | SandboxEnded | SelftestFailed)
+        Some(
+            AuditUnavailable
+                | BadRequest
+                | CredentialInvalid
+                | CredentialRequired
+                | SandboxEnded
+                | SelftestFailed
+        )
     )
 }

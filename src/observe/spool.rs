@@ -2,8 +2,9 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Seek, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use parking_lot::{Condvar, Mutex};
@@ -14,6 +15,8 @@ const MAX_QUEUED_BYTES: usize = 8 << 20;
 /// Lines gather for this long after a write, so that under load one call carries many.
 const BATCH_PAUSE: Duration = Duration::from_millis(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// A write that takes this long has a reader that has stopped.
+const STALL: Duration = Duration::from_secs(1);
 
 pub struct Spool(Arc<Shared>);
 
@@ -31,7 +34,7 @@ struct Queue {
     /// Lines lost that no line has yet owned up to.
     unreported: u64,
     next_file: Option<File>,
-    is_writing: bool,
+    writing_since: Option<Instant>,
     is_flushing: bool,
 }
 
@@ -52,9 +55,11 @@ impl Spool {
         let shared = Arc::new(Shared { queue, has_work, is_urgent, is_drained, dropped });
         let spool = Self(shared.clone());
         let writer = Writer { file, owed: Vec::new() };
-        thread::Builder::new()
-            .name("spool".into())
-            .spawn(move || shared.run(writer, report_loss))?;
+        thread::Builder::new().name("spool".into()).spawn(move || {
+            let _ = catch_unwind(AssertUnwindSafe(|| shared.run(writer, report_loss)));
+            // Only a panic gets here, and a proxy must not go on with nobody writing its log.
+            std::process::exit(1)
+        })?;
         Ok(spool)
     }
 
@@ -74,13 +79,19 @@ impl Spool {
         self.0.dropped.inc_by(lines);
     }
 
+    /// Whether lines are being lost, or are not moving.
+    pub fn is_failing(&self) -> bool {
+        let queue = self.0.queue.lock();
+        queue.unreported > 0 || queue.writing_since.is_some_and(|since| since.elapsed() > STALL)
+    }
+
     pub fn switch_to(&self, file: File) {
         self.0.queue.lock().next_file = Some(file);
         self.0.has_work.notify_one();
     }
 
     pub fn flush(&self, patience: Duration) {
-        let is_busy = |queue: &mut Queue| queue.is_writing || !queue.bytes.is_empty();
+        let is_busy = |queue: &mut Queue| queue.writing_since.is_some() || !queue.bytes.is_empty();
         let mut queue = self.0.queue.lock();
         queue.is_flushing = true;
         self.0.is_urgent.notify_one();
@@ -93,12 +104,12 @@ impl Shared {
     fn run(&self, mut writer: Writer, report_loss: impl Fn(u64, &mut Vec<u8>)) {
         let mut batch = Vec::new();
         loop {
-            let mut unreported = self.take(&mut batch, &mut writer);
-            if unreported > 0 {
+            let mut reported = self.take(&mut batch, &mut writer);
+            if reported > 0 {
                 let mut report = Vec::new();
-                report_loss(unreported, &mut report);
-                if writer.write(&report) == 0 {
-                    unreported = 0;
+                report_loss(reported, &mut report);
+                if writer.write(&report) > 0 {
+                    reported = 0;
                 }
             }
             let lost = writer.write(&batch);
@@ -107,8 +118,8 @@ impl Shared {
             batch.shrink_to(MAX_QUEUED_BYTES / 32);
 
             let mut queue = self.queue.lock();
-            queue.unreported += unreported + lost;
-            queue.is_writing = false;
+            queue.unreported = queue.unreported - reported + lost;
+            queue.writing_since = None;
             self.is_drained.notify_all();
             self.is_urgent.wait_while_for(&mut queue, |queue| !queue.is_flushing, BATCH_PAUSE);
         }
@@ -127,8 +138,8 @@ impl Shared {
             *writer = Writer { file, owed: Vec::new() };
         }
         mem::swap(&mut queue.bytes, batch);
-        queue.is_writing = true;
-        mem::take(&mut queue.unreported)
+        queue.writing_since = Some(Instant::now());
+        queue.unreported
     }
 }
 

@@ -99,6 +99,7 @@ pub fn about_caller(reason: Reason, profile: &str) -> String {
         Reason::CredentialRequired => "this proxy needs a token, as the password in its URL".into(),
         Reason::CredentialInvalid => "the token in the proxy's URL is wrong or has expired".into(),
         Reason::SandboxEnded => "the sandbox's registration has ended".into(),
+        Reason::AuditUnavailable => "the proxy cannot write its audit log, and refuses all".into(),
         Reason::SelftestFailed => "the proxy failed its self-test, and refuses all".into(),
         other => format!("the request is refused ({other})"),
     }

@@ -229,6 +229,7 @@ fn is_raised(limit: Limit, from: &Limits, to: &Limits) -> bool {
         Limit::Connections => {
             from.connections.is_some_and(|most| to.connections.is_none_or(|new| new > most))
         }
+        Limit::Client | Limit::Proxy => false,
         Limit::Rate => exceeds(from.rate, to.rate),
         Limit::Upload => exceeds(from.upload, to.upload),
     }

@@ -1,8 +1,9 @@
 //! The compiled matcher: a look-up costs the labels of the name, not the length of the list.
 
-use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use super::prefix::PrefixMap;
 use super::{Pattern, Rule};

@@ -29,6 +29,7 @@ impl Limits {
     pub fn spell(&self, limit: Limit) -> Option<String> {
         match limit {
             Limit::Connections => self.connections.map(|count| count.to_string()),
+            Limit::Client | Limit::Proxy => None,
             Limit::Rate => self.rate.map(|quota| quota.spell(quota.amount)),
             Limit::Upload => self.upload.map(|quota| quota.spell(exact_size(quota.amount))),
         }

@@ -17,10 +17,12 @@ use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
+use tokio::task::JoinSet;
 
 pub use departure::Departure;
 
 use super::Listener;
+use super::descriptors::Spares;
 use super::pool::Pool;
 use super::supervisor::History;
 use crate::gate::Gate;
@@ -30,6 +32,7 @@ use reply::{Reply, problem, text, with_field};
 
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD_LEN: usize = 16 * 1024;
+const MAX_CONNECTIONS: usize = 256;
 
 pub struct Admin {
     pub gate: Arc<Gate>,
@@ -50,12 +53,18 @@ impl Admin {
             .half_close(true)
             .header_read_timeout(HEAD_TIMEOUT)
             .max_buf_size(MAX_HEAD_LEN);
+        let (mut spares, mut connections) = (Spares::default(), JoinSet::new());
         loop {
-            let (stream, _) = listener.accept().await;
+            spares.refill();
+            let (stream, _) = tokio::select! {
+                biased;
+                Some(_) = connections.join_next() => continue,
+                accepted = listener.accept_using(&mut spares), if connections.len() < MAX_CONNECTIONS => accepted,
+            };
             let admin = admin.clone();
             // In a task of its own, so that a client that leaves cannot stop a change half-way.
             let service = service_fn(move |request| tokio::spawn(admin.clone().answer(request)));
-            tokio::spawn(builder.serve_connection(TokioIo::new(stream), service));
+            connections.spawn(builder.serve_connection(TokioIo::new(stream), service));
         }
     }
 

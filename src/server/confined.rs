@@ -8,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::Mutex;
 use tokio::net::unix::pipe;
 
-use super::{Error, Outpost, Proxy, Settings, Supervisor, Tester, raise_descriptor_limit};
+use super::{Error, Outpost, Proxy, Settings, Supervisor, Tester, runtime};
 use crate::gate::Sandbox;
 use crate::observe::{Event, console};
 use crate::policy::{Amendment, Learner, Policy};
@@ -45,7 +45,7 @@ impl Confined {
                 Some(Arc::new(Authority::generate().map_err(std::io::Error::other)?));
         }
         console::detach();
-        raise_descriptor_limit();
+
         let notices = Arc::new(Notices::default());
         let learner = Learner::new(Some(self.policy.clone()), SystemTime::now());
         let learner = self.amendment.is_observing.then(|| Arc::new(Mutex::new(learner)));
@@ -60,12 +60,11 @@ impl Confined {
                 }
             }
         };
-        let runtime =
-            tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+        let runtime = runtime(2)?;
         let outcome = runtime.block_on(async {
             let mut proxy = Proxy::new(&self.settings, Some(Arc::new(tap)))?;
             let outcome = self.run(&mut proxy, Arc::new(link)).await;
-            proxy.stop().await;
+            proxy.stop(false).await;
             outcome
         });
         runtime.shutdown_background();

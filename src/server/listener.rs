@@ -4,10 +4,12 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::Error;
+use super::descriptors::Spares;
 use crate::gate::Bulletin;
 
 const BACKLOG: i32 = 4096;
@@ -92,13 +94,26 @@ impl Listener {
     }
 
     pub async fn accept(&self) -> (TcpStream, SocketAddr) {
+        self.accept_using(&mut Spares::default()).await
+    }
+
+    pub async fn accept_using(&self, spares: &mut Spares) -> (TcpStream, SocketAddr) {
         loop {
             match self.socket.accept().await {
                 Ok(accepted) => return accepted,
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                Err(error)
+                    if error.raw_os_error() == Some(libc::EMFILE)
+                        && self.has_client()
+                        && spares.release() => {}
                 Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
             }
         }
+    }
+
+    /// With no descriptor free, `accept` fails whether or not anyone is waiting.
+    fn has_client(&self) -> bool {
+        poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     }
 
     fn into_backlog(self) -> impl Iterator<Item = (TcpStream, SocketAddr)> {

@@ -4,6 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use socket2::Socket;
 use tokio::net::TcpStream;
@@ -17,7 +18,7 @@ use crate::ingress::dns::NameServer;
 use crate::ingress::{self, Mailbox};
 use crate::model::Via;
 use crate::sandbox::{Vantage, Wiring};
-use crate::session::Context;
+use crate::session::{Context, refuse_at_once};
 
 pub struct Outpost {
     host: Host,
@@ -51,7 +52,7 @@ impl Outpost {
         let addresses = (listener.address, listener.local_address);
         let entrance =
             self.add_doors(&[Via::Connect, Via::Http, Via::Socks5], addresses, Reach::Directly);
-        self.accept(listener, entrance, |context, _, client, caller| async move {
+        self.accept(listener, entrance, Via::Connect, |context, _, client, caller| async move {
             ingress::http::serve(&context, client, caller).await;
         });
     }
@@ -59,9 +60,14 @@ impl Outpost {
     pub fn add_transparent(&mut self, listener: Listener, reach: Reach) {
         let entrance =
             self.add_doors(&[Via::Transparent], (listener.address, listener.local_address), reach);
-        self.accept(listener, entrance, |context, _, client, caller| async move {
-            ingress::transparent::serve(&context, client, caller).await;
-        });
+        self.accept(
+            listener,
+            entrance,
+            Via::Transparent,
+            |context, _, client, caller| async move {
+                ingress::transparent::serve(&context, client, caller).await;
+            },
+        );
     }
 
     pub fn add_dns(
@@ -76,6 +82,7 @@ impl Outpost {
         self.accept(
             streams,
             Entrance::new(self.sandbox.clone()),
+            Via::Dns,
             |_, names, client, caller| async move {
                 names.serve_stream(client, caller).await;
             },
@@ -141,6 +148,7 @@ impl Outpost {
         &mut self,
         listener: Listener,
         entrance: Entrance,
+        via: Via,
         serve: fn(Arc<Context>, Arc<NameServer>, TcpStream, Arc<Caller>) -> Session,
     ) where
         Session: Future<Output = ()> + Send + 'static,
@@ -148,7 +156,13 @@ impl Outpost {
         let (Host { context, connections }, names) = (self.host.clone(), self.names.clone());
         self.loops.push(Box::pin(listener.accept_all(self.bulletin(), move |client, peer| {
             let caller = context.gate.welcome(&entrance, peer);
-            connections.spawn(serve(context.clone(), names.clone(), client, caller));
+            match context.gate.receive(&caller, via) {
+                Ok(berth) => {
+                    let session = serve(context.clone(), names.clone(), client, caller);
+                    connections.spawn(session.map(move |()| drop(berth)));
+                }
+                Err(refusal) => refuse_at_once(client, &refusal),
+            }
         })));
     }
 }

@@ -11,15 +11,17 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use super::selftest::Door;
-use super::{Error, Outpost};
-use crate::gate::{Gate, Life, Resolver, UpstreamProxy};
+use super::{Budget, Error, Outpost};
+use crate::gate::{Gate, Life, Options, Resolver};
 use crate::observe::{Audit, Metrics, Tap};
-use crate::session::{Authority, Context};
+use crate::session::{Authority, Context, Pipes};
 use crate::source::Vault;
 use crate::upstream::Tls;
 
 /// How long connections that were cut get to write their last line.
 const STOP_TIMEOUT: Duration = Duration::from_millis(250);
+/// How long a stuck log is waited for.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Settings {
     pub audit_log: Option<PathBuf>,
@@ -27,8 +29,9 @@ pub struct Settings {
     pub upstream_ca: Option<PathBuf>,
     pub authority: Option<Arc<Authority>>,
     pub vault: Arc<Vault>,
-    pub upstream_proxy: Option<UpstreamProxy>,
-    pub idle_timeout: Duration,
+
+    pub gate: Options,
+    pub may_splice: bool,
     pub selftest_interval: Duration,
 }
 
@@ -55,12 +58,11 @@ impl Proxy {
         let path = settings.audit_log.as_deref();
         let audit = Audit::open(path, tap, &metrics.audit_dropped)
             .map_err(|error| Error::unwritable_log(path.unwrap_or(Path::new("-")), &error))?;
-        let Settings { idle_timeout, upstream_proxy, .. } = settings;
-        let gate =
-            Arc::new(Gate::new(audit, metrics, resolver, *idle_timeout, upstream_proxy.clone()));
+        let gate = Arc::new(Gate::new(audit, metrics, resolver, settings.gate.clone()));
+        let pipes = Pipes::new(if settings.may_splice { Budget::available().pipes() } else { 0 });
         let (authority, vault) = (settings.authority.clone(), settings.vault.clone());
         let host = Host {
-            context: Arc::new(Context { gate, tls, authority, vault }),
+            context: Arc::new(Context { gate, tls, authority, vault, pipes }),
             connections: TaskTracker::new(),
         };
         Ok(Self { host, doors: Vec::new(), vital: JoinSet::new() })
@@ -103,9 +105,9 @@ impl Proxy {
     }
 
     /// Cuts what is still open, and writes out the log.
-    pub async fn stop(self) {
+    pub async fn stop(self, is_hurried: bool) {
         self.cut().await;
-        self.gate().audit.flush();
+        self.gate().audit.flush(if is_hurried { STOP_TIMEOUT } else { FLUSH_TIMEOUT });
     }
 
     pub async fn cut(&self) {

@@ -18,18 +18,17 @@ pub use door::{Door, Reach};
 pub use plan::Plan;
 pub use trial::{Grade, Trial};
 
-use super::{Listener, Proxy};
+use super::{Budget, Listener, Proxy};
 use crate::gate::{Gate, Script};
 use crate::observe::Stage;
 use crate::policy::Policy;
 use crate::session::Authority;
 use trial::Mark;
 
-const CONCURRENT_PROBES: usize = 16;
 const TRIES: u32 = 3;
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Once this many probes could not tell, the rest would only take time.
-const MAX_INCONCLUSIVE: usize = CONCURRENT_PROBES;
+const MAX_INCONCLUSIVE: usize = 16;
 
 #[derive(Clone)]
 pub struct Tester {
@@ -73,7 +72,8 @@ impl Tester {
             probes.extend(trials.map(|(door, trial)| self.probe(door, plan, policy, trial)));
         }
 
-        let mut marks = stream::iter(probes).buffer_unordered(CONCURRENT_PROBES);
+        let mut marks =
+            stream::iter(probes).buffer_unordered(Budget::available().concurrent_probes());
         let mut report = Report { grade: Grade::Pass, probes: 0, failed: Vec::new() };
         let mut inconclusive = 0;
         while inconclusive < MAX_INCONCLUSIVE

@@ -12,9 +12,7 @@ use super::admin::{Admin, Departure};
 use super::keys::KeyFiles;
 use super::pool::Pool;
 use super::selftest::Reach;
-use super::{
-    Error, Listener, Outpost, Proxy, Settings, Supervisor, Tester, raise_descriptor_limit,
-};
+use super::{Error, Listener, Outpost, Proxy, Settings, Supervisor, Tester, runtime};
 use crate::gate::{Gate, Sandbox};
 use crate::observe::console;
 use crate::sandbox::Here;
@@ -46,27 +44,30 @@ pub fn serve(config: Config) -> Result<(), Error> {
         console::warn("no --policy was given, so every request is denied");
     }
     console::detach();
-    raise_descriptor_limit();
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+
+    let runtime = runtime(usize::MAX)?;
     let outcome = runtime.block_on(async {
         let mut proxy = Proxy::new(&config.settings, None)?;
         let outcome = run(&mut proxy, &config, state.as_ref(), &mut supply).await;
-        proxy.stop().await;
-        outcome
+        proxy.stop(matches!(outcome, Ok(true))).await;
+        outcome.map(drop)
     });
     runtime.shutdown_background();
     outcome
 }
 
+/// Says whether a second signal has cut the drain short.
 async fn run(
     proxy: &mut Proxy,
     config: &Config,
     state: Option<&StateDir>,
     supply: &mut Supply,
-) -> Result<(), Error> {
+) -> Result<bool, Error> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hangup = signal(SignalKind::hangup())?;
+    // A log that has reached the limit on file sizes is a full disk, and no reason to die.
+    let _ignored = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
     let mut stop_signal = async || {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -96,10 +97,9 @@ async fn run(
         }
     };
     tokio::select! {
-        () = leave => {}
-        () = stop_signal() => {}
+        () = leave => Ok(false),
+        () = stop_signal() => Ok(true),
     }
-    Ok(())
 }
 
 async fn start(

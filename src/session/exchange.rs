@@ -165,7 +165,7 @@ impl Errand<'_> {
                 None => return Err(lease.fail(Failure::ConnectionTerminated)),
                 Some(head) => head,
             };
-            let reopened = Box::pin(Origin::reopen(lease, *manner)).await;
+            let reopened = Box::pin(Origin::reopen(lease, *manner, lease.berth()?)).await;
             *origin = reopened.map_err(|failure| lease.fail(failure))?;
             lease.confirm()?;
         }

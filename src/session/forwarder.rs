@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use super::conversation::Conversation;
 use super::exchange::{Break, Upgrade, exchange};
-use super::relay::{Relay, linger};
+use super::relay::{Pipes, Relay, linger};
 use super::secrecy::Masked;
 use super::{Context, Exchange, Heard, desk, refuse};
 use crate::gate::{Attempt, Bulletin, Caller, Life, Refusal};
@@ -63,7 +63,7 @@ impl<'c, S: Stream> Forwarder<'c, S> {
     }
 
     pub async fn next(&mut self) -> Heard {
-        let patience = self.context.gate.idle_timeout;
+        let patience = self.context.gate.options.idle_timeout;
         while self.bulletin.life() == Life::Running {
             tokio::select! {
                 biased;
@@ -158,5 +158,5 @@ async fn relay_upgraded<S: Stream>(
     }
     let mut relay = Relay::default();
     (relay.up.pending, relay.down.pending) = (client.unread, first_frames);
-    Some(relay.run(&mut client.stream, &mut origin).await)
+    Some(relay.run(&mut client.stream, &mut origin, &Pipes::new(0)).await)
 }

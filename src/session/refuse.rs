@@ -7,7 +7,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::download::Download;
-use super::relay::{abort, linger};
+use super::relay::{abort, dismiss, linger};
 use super::tunnel::SERVER_FIRST_AFTER;
 use crate::gate::{Cause, Refusal};
 use crate::model::{Failure, Flaw, Reason};
@@ -17,6 +17,11 @@ use crate::wire::hello::{ACCESS_DENIED, HANDSHAKE_RECORD};
 /// Answers and closes. The reason phrase says it all, since few clients show the body.
 pub async fn refuse(client: impl Stream, refusal: &Refusal, is_head: bool) {
     linger(client, render(refusal, is_head).as_bytes()).await;
+}
+
+/// Answers and lets go of the descriptor, with no wait for the client to close.
+pub fn refuse_at_once(client: TcpStream, refusal: &Refusal) {
+    dismiss(client, render(refusal, false).as_bytes());
 }
 
 /// Refuses a client that believes it has reached the origin, in the protocol that it speaks.
@@ -80,7 +85,7 @@ fn fields(refusal: &Refusal, body: &str) -> impl Iterator<Item = (&'static str, 
 fn status(cause: Cause) -> u16 {
     use Failure::{ConnectionTimeout, DnsTimeout, ResponseTimeout};
     match cause {
-        Cause::Denied(Reason::SelftestFailed) => 503,
+        Cause::Denied(Reason::SelftestFailed | Reason::AuditUnavailable) => 503,
         Cause::Denied(Reason::CredentialRequired | Reason::CredentialInvalid) => 407,
         Cause::Denied(Reason::LimitExceeded) => 429,
         // For `private_address` RFC 9209 suggests 502, which npm retries for over a minute.

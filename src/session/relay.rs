@@ -1,5 +1,7 @@
 //! Copies bytes both ways, and holds no buffer while they are not flowing.
 
+mod splice;
+
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
@@ -8,14 +10,22 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use rustix::net::SendFlags;
 use tokio::io::{AsyncRead, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
+
+pub use splice::Pipes;
 
 use crate::model::CloseReason;
 use crate::upstream::Stream;
+use splice::Splicer;
 
 const SCRATCH_LEN: usize = 64 * 1024;
+/// A pump goes over to splicing when a read fills the buffer, and back when it moves this little.
+const MIN_SPLICED_LEN: usize = 4096;
+/// A peer that has gone looks the same as one that has closed only its sending side.
+const HALF_CLOSED_SILENCE: Duration = Duration::from_secs(120);
 const LINGER_SILENCE: Duration = Duration::from_secs(2);
 const LINGER_LIMIT: Duration = Duration::from_secs(10);
 
@@ -30,6 +40,7 @@ pub struct Relay {
 pub struct Pump {
     /// Read, and not yet taken by the other side.
     pub pending: Bytes,
+    splicer: Option<Box<Splicer>>,
     state: State,
 }
 
@@ -46,14 +57,28 @@ enum State {
 
 impl Relay {
     /// Runs until both sides have closed, or one has broken and all that it sent is passed on.
-    pub async fn run(&mut self, client: &mut impl Stream, origin: &mut impl Stream) -> CloseReason {
+    pub async fn run(
+        &mut self,
+        client: &mut impl Stream,
+        origin: &mut impl Stream,
+        pipes: &Pipes,
+    ) -> CloseReason {
+        let mut silence = None;
         poll_fn(|cx| {
-            self.up.advance(cx, client, origin);
-            self.down.advance(cx, origin, client);
+            let has_moved = self.up.advance(cx, client, origin, pipes)
+                | self.down.advance(cx, origin, client, pipes);
             match [self.up.state, self.down.state] {
                 [State::Closed, State::Closed] => Poll::Ready(CloseReason::Done),
                 states if states.contains(&State::SourceBroke) => Poll::Ready(CloseReason::Reset),
-                states if states.iter().any(|state| state.is_open()) => Poll::Pending,
+                states if states.iter().all(|state| state.is_open()) => Poll::Pending,
+                states if states.iter().any(|state| state.is_open()) => {
+                    let silence =
+                        silence.get_or_insert_with(|| Box::pin(sleep(HALF_CLOSED_SILENCE)));
+                    if has_moved {
+                        silence.as_mut().reset(Instant::now() + HALF_CLOSED_SILENCE);
+                    }
+                    silence.as_mut().poll(cx).map(|()| CloseReason::Idle)
+                }
                 _ => Poll::Ready(CloseReason::Reset),
             }
         })
@@ -68,19 +93,21 @@ impl State {
 }
 
 impl Pump {
-    /// Moves all that can be moved now.
+    /// Moves all that can be moved now, and says whether that was anything.
     pub fn advance(
         &mut self,
         cx: &mut Context<'_>,
         source: &mut impl Stream,
         sink: &mut impl Stream,
-    ) {
-        while self.state.is_open() {
-            match self.step(cx, source, sink) {
-                Poll::Ready(next) => self.state = next.unwrap_or(State::SinkBroke),
-                Poll::Pending => return,
-            }
+        pipes: &Pipes,
+    ) -> bool {
+        let mut has_moved = false;
+        while self.state.is_open()
+            && let Poll::Ready(next) = self.step(cx, source, sink, pipes)
+        {
+            (self.state, has_moved) = (next.unwrap_or(State::SinkBroke), true);
         }
+        has_moved
     }
 
     /// Whether the origin or the client is gone in a way that nothing more can follow.
@@ -94,7 +121,9 @@ impl Pump {
         cx: &mut Context<'_>,
         source: &mut impl Stream,
         sink: &mut impl Stream,
+        pipes: &Pipes,
     ) -> Poll<io::Result<State>> {
+        let can_splice = source.bare().is_some() && sink.bare().is_some();
         let mut sink = Pin::new(sink);
         if self.state == State::Closing {
             // A peer that has closed altogether makes this fail, and that is no reset.
@@ -109,6 +138,17 @@ impl Pump {
         // An empty view would still keep its allocation.
         self.pending = Bytes::new();
         ready!(sink.as_mut().poll_flush(cx))?;
+        if let (Some(splicer), Some(source), Some(sink)) =
+            (&mut self.splicer, source.bare(), sink.bare())
+        {
+            ready!(splicer.poll_empty(cx, sink))?;
+            match ready!(splicer.poll_fill(cx, source)) {
+                Ok(MIN_SPLICED_LEN..) => return Poll::Ready(Ok(State::Flowing)),
+                Ok(_) => ready!(splicer.poll_empty(cx, sink))?,
+                Err(_) => return Poll::Ready(Ok(State::SourceBroke)),
+            }
+            self.splicer = None;
+        }
         let forwarded = poll_chunk(cx, source, |cx, chunk| {
             if chunk.is_empty() {
                 return Ok(State::Closing);
@@ -118,6 +158,9 @@ impl Pump {
                 Poll::Pending => 0,
             };
             self.pending = Bytes::copy_from_slice(&chunk[taken..]);
+            if can_splice && chunk.len() == SCRATCH_LEN {
+                self.splicer = pipes.splicer().map(Box::new);
+            }
             Ok(State::Flowing)
         });
         forwarded.map(|read| read.unwrap_or(Ok(State::SourceBroke)))
@@ -158,3 +201,13 @@ pub async fn linger(mut client: impl Stream, last_words: &[u8]) {
 pub fn abort(client: TcpStream) {
     let _ = socket2::SockRef::from(&client).set_linger(Some(Duration::ZERO));
 }
+
+/// Sends last words in the same segment as the end of the stream, and closes. They are out before
+/// any reset that unread bytes may cause, but a client that is still sending needs `linger`.
+pub fn dismiss(client: TcpStream, last_words: &[u8]) {
+    let _ = rustix::net::send(&client, last_words, SendFlags::MORE | SendFlags::NOSIGNAL);
+    let _ = rustix::net::shutdown(&client, rustix::net::Shutdown::Write);
+}
+
+#[cfg(test)]
+mod tests;

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 
-use super::relay::{Relay, abort, linger, poll_chunk};
+use super::relay::{Pipes, Relay, abort, linger, poll_chunk};
 use super::{Context, inspection, refuse, tunnelled_requests};
 use crate::gate::{Attempt, Lease, Refusal};
 use crate::model::{CloseReason, Content};
@@ -45,7 +45,10 @@ impl Tunnel {
         if let Err(diversion) = Box::pin(self.screen(&mut client, early)).await {
             return Box::pin(self.divert(context, client, diversion)).await;
         }
-        let relayed = self.lease.while_valid(self.relay.run(&mut client, &mut self.origin)).await;
+        let relayed = self
+            .lease
+            .while_valid(self.relay.run(&mut client, &mut self.origin, &context.pipes))
+            .await;
         let (Ok(reason) | Err(reason)) = relayed;
         if let Some(client) = self.close(client, reason) {
             Box::pin(linger(client, &[])).await;
@@ -88,7 +91,7 @@ impl Tunnel {
             let has_deadline = !(is_client_free && self.lease.is_confirmed());
             let has_more = poll_fn(|cx| {
                 if server_may_speak {
-                    self.relay.down.advance(cx, &mut self.origin, client);
+                    self.relay.down.advance(cx, &mut self.origin, client, &Pipes::new(0));
                 }
                 if self.relay.down.has_broken() {
                     return Poll::Ready(Err(std::io::ErrorKind::ConnectionReset.into()));

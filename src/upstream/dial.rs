@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::{Metered, chain};
-use crate::gate::{Hop, Lease, Permit, Refusal, Route, UpstreamProxy};
+use crate::gate::{Berth, Hop, Lease, Permit, Refusal, Route, UpstreamProxy};
 use crate::model::{Failure, Target};
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -17,20 +17,20 @@ pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const STAGGER: Duration = Duration::from_millis(250);
 
 pub async fn dial(permit: Permit) -> Result<(Metered, Lease), Box<Refusal>> {
-    let start = Instant::now();
+    let (start, berth) = (Instant::now(), permit.berth()?);
     match reach(permit.routes(), permit.target(), permit.upstream_proxy()).await {
         Ok((stream, route)) => {
             let lease = permit.connected(route, start.elapsed());
-            Ok((Metered::new(stream, lease.flow().clone()), lease))
+            Ok((Metered::new(stream, lease.flow().clone(), berth), lease))
         }
         Err(failure) => Err(permit.fail(failure)),
     }
 }
 
 /// Another connection to the address that a lease already holds.
-pub(super) async fn redial(lease: &Lease) -> Result<Metered, Failure> {
+pub(super) async fn redial(lease: &Lease, berth: Berth) -> Result<Metered, Failure> {
     let (stream, _) = reach(&[lease.route()], lease.target(), lease.upstream_proxy()).await?;
-    Ok(Metered::new(stream, lease.flow().clone()))
+    Ok(Metered::new(stream, lease.flow().clone(), berth))
 }
 
 async fn reach(

@@ -8,17 +8,19 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::gate::Flow;
+use super::{Bare, Stream};
+use crate::gate::{Berth, Flow};
 
 pub struct Metered {
     stream: TcpStream,
     flow: Arc<Flow>,
     hides_write_errors: bool,
+    _berth: Berth,
 }
 
 impl Metered {
-    pub(super) fn new(stream: TcpStream, flow: Arc<Flow>) -> Self {
-        Self { stream, flow, hides_write_errors: false }
+    pub(super) fn new(stream: TcpStream, flow: Arc<Flow>, berth: Berth) -> Self {
+        Self { stream, flow, hides_write_errors: false, _berth: berth }
     }
 
     pub(super) fn flow(&self) -> &Arc<Flow> {
@@ -50,6 +52,12 @@ impl Metered {
             }
             result => Poll::Ready(result),
         }
+    }
+}
+
+impl Stream for Metered {
+    fn bare(&self) -> Option<Bare<'_>> {
+        Some(Bare { socket: &self.stream, flow: Some(&self.flow) })
     }
 }
 

@@ -12,20 +12,16 @@ use hyper::body::Incoming;
 use hyper::client::conn::http2;
 use hyper::rt::Executor;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::DropGuard;
 
 use super::dial::redial;
-use super::{Metered, Scoped, Tls, Upload};
-use crate::gate::{Flow, Lease, Permit, Route};
+use super::{Metered, Scoped, Stream, Tls, Upload};
+use crate::gate::{Berth, Flow, Lease, Permit, Route};
 use crate::model::{Failure, Target};
 use crate::wire::tls::HTTP_2;
 use serial::Serial;
 
 const MAX_HEAD_LEN: usize = 128 * 1024;
-
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 /// How a request needs its origin to be spoken to.
 #[derive(Clone, Copy)]
@@ -76,8 +72,8 @@ impl Origin {
     }
 
     /// Replaces a kept connection that the origin turned out to have closed.
-    pub async fn reopen(lease: &Lease, manner: Manner<'_>) -> Result<Self, Failure> {
-        Self::over(redial(lease).await?, lease, manner).await
+    pub async fn reopen(lease: &Lease, manner: Manner<'_>, berth: Berth) -> Result<Self, Failure> {
+        Self::over(redial(lease, berth).await?, lease, manner).await
     }
 
     pub fn is_reused(&self) -> bool {

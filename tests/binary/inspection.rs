@@ -37,21 +37,9 @@ impl World {
     fn new(keys: &str, origin: impl FnOnce(&Authority) -> Origin) -> Self {
         let authority = Authority::new();
         let origin = origin(&authority);
-        let proxy = Proxy::custom(|command, folder| {
-            assert!(
-                sandgate()
-                    .args(["ca", "init", "ca"])
-                    .current_dir(folder)
-                    .output()
-                    .unwrap()
-                    .status
-                    .success()
-            );
+        let proxy = Proxy::inspecting(&authority, |_, folder| {
             fs::write(folder.join("key"), format!("{SECRET}\n")).unwrap();
-            fs::write(folder.join("policy.yaml"), policy(origin.port, keys)).unwrap();
-            command
-                .args(["--policy", "policy.yaml", "--ca-dir", "ca", "--upstream-ca"])
-                .arg(authority.file());
+            policy(origin.port, keys)
         });
         Self { authority, origin, proxy }
     }

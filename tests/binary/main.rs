@@ -3,12 +3,16 @@
 #![allow(clippy::disallowed_methods, reason = "the tests are the proxy's clients")]
 
 mod admin;
+mod bulk;
 mod chain;
 mod commands;
 mod denials;
 mod dns;
+mod faults;
+mod framing;
 mod git;
 mod http;
+mod ingresses;
 mod inspection;
 mod lifecycle;
 mod limits;

@@ -191,9 +191,7 @@ fn a_reply_after_a_half_close_arrives_whole() {
 
 #[test]
 fn a_reset_is_logged_as_one() {
-    let origin = Origin::start(|client| {
-        socket2::SockRef::from(client.0.get_ref()).set_linger(Some(Duration::ZERO)).unwrap();
-    });
+    let origin = Origin::start(Client::reset);
     let (proxy, origin) = tunnelling(origin, "tcp");
     assert_eq!(proxy.tunnel(&origin.target()).send("x").rest(), b"");
     assert_fields(&proxy.event("close"), json!({"reason": "reset"}));

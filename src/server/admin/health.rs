@@ -41,6 +41,7 @@ impl Admin {
         match self.gate.phase() {
             _ if self.departure.has_begun() => "draining",
             Phase::Starting => "starting",
+            Phase::Enforcing if self.gate.lacks_audit() => "audit_unavailable",
             Phase::Enforcing => "ready",
             Phase::Halted => "halted",
         }

@@ -7,6 +7,7 @@ use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
+use crate::gate::{Capacity, Options};
 use crate::model::Via;
 use crate::policy::Source;
 use crate::sabotage::{FAULT, Fault};
@@ -37,8 +38,14 @@ impl Bench {
                 upstream_ca: None,
                 authority: Some(Arc::new(crate::session::Authority::generate().unwrap())),
                 vault: Arc::default(),
-                upstream_proxy: None,
-                idle_timeout: Duration::from_secs(60),
+
+                may_splice: true,
+                gate: Options {
+                    idle_timeout: Duration::from_secs(60),
+                    upstream_proxy: None,
+                    capacity: Capacity { in_all: 10, per_client: 10 },
+                    is_audit_required: false,
+                },
                 selftest_interval: Duration::from_secs(60),
             },
             None,
@@ -194,4 +201,11 @@ async fn a_forbidden_method_and_path_are_probed_inside_tls_too() {
             )
         );
     }
+}
+
+#[tokio::test]
+async fn a_vital_task_that_dies_is_noticed() {
+    let mut bench = Bench::started().await;
+    bench.proxy.spawn(async { std::panic::resume_unwind(Box::new("on purpose")) });
+    assert!(bench.proxy.broken().await.to_string().contains("a vital task failed"));
 }

@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::time::Duration;
 
 use super::PATIENCE;
 
@@ -36,6 +37,10 @@ impl Client {
         let reply = self.connect(target);
         assert_eq!(reply.status, 200, "{}", reply.head);
         self
+    }
+
+    pub fn reset(self) {
+        socket2::SockRef::from(self.0.get_ref()).set_linger(Some(Duration::ZERO)).unwrap();
     }
 
     pub fn finish_sending(&mut self) -> &mut Self {

@@ -17,10 +17,12 @@ struct State {
     answers: HashMap<String, (Vec<IpAddr>, u32)>,
     ignored: Vec<(String, RecordType)>,
     questions: Vec<String>,
+    is_down: bool,
 }
 
 impl NameServer {
     /// Names under `.test` are 127.0.0.1 until a test says otherwise. No others exist.
+    /// Those under `.silent.test` get no answer.
     pub fn start() -> Self {
         let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
         let server = Self { address: socket.local_addr().unwrap(), state: Arc::default() };
@@ -48,6 +50,11 @@ impl NameServer {
         self.state.lock().unwrap().ignored.push((name.into(), kind));
     }
 
+    #[allow(dead_code, reason = "only the soak uses it")]
+    pub fn set_down(&self, is_down: bool) {
+        self.state.lock().unwrap().is_down = is_down;
+    }
+
     /// The name in each question so far.
     pub fn questions(&self) -> Vec<String> {
         self.state.lock().unwrap().questions.clone()
@@ -60,7 +67,10 @@ impl State {
         let (name, kind) =
             (question.name().to_ascii().trim_end_matches('.').to_owned(), question.query_type());
         self.questions.push(name.clone());
-        if self.ignored.contains(&(name.clone(), kind)) {
+        if self.is_down
+            || name.ends_with(".silent.test")
+            || self.ignored.contains(&(name.clone(), kind))
+        {
             return None;
         }
         let usual = name.ends_with(".test").then(|| (vec![[127, 0, 0, 1].into()], 60));

@@ -76,6 +76,12 @@ pub fn requires_ipv6() -> bool {
     requires("IPv6 on loopback", std::net::TcpListener::bind("[::1]:0").is_ok())
 }
 
+/// A figure from a process's status, such as `VmRSS`.
+pub fn memory_kib(process: u32, name: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+    status.split_once(name).unwrap().1.split_whitespace().nth(1).unwrap().parse().unwrap()
+}
+
 /// Both of a program's output streams.
 pub fn text_of(output: &Output) -> String {
     String::from_utf8_lossy(&[&output.stdout[..], &output.stderr[..]].concat()).into()

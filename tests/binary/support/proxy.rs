@@ -9,6 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
+use super::tls::Authority;
 use super::{Client, NameServer, Reply, eventually, sandgate};
 
 pub const ADMIN_TOKEN: &str = "the-admin-token";
@@ -37,8 +38,40 @@ impl Proxy {
 
     /// `prepare` gets the command, and the folder in which it runs.
     pub fn custom(prepare: impl FnOnce(&mut Command, &Path)) -> Self {
+        Self::from_command(sandgate(), prepare)
+    }
+
+    /// With a CA of its own in `ca`, and trust in the origins'. `prepare` returns the policy.
+    pub fn inspecting(
+        origins: &Authority,
+        prepare: impl FnOnce(&mut Command, &Path) -> String,
+    ) -> Self {
+        Self::custom(|command, folder| {
+            let made = sandgate().args(["ca", "init", "ca"]).current_dir(folder).output().unwrap();
+            assert!(made.status.success());
+            fs::write(folder.join("policy.yaml"), prepare(command, folder)).unwrap();
+            command.args(["--policy", "policy.yaml", "--ca-dir", "ca", "--upstream-ca"]);
+            command.arg(origins.file());
+        })
+    }
+
+    /// Started by a shell, after a script such as `ulimit -n 256`.
+    pub fn after_script(script: &str, policy: &str, flags: &[&str]) -> Self {
+        let mut shell = Command::new("bash");
+        shell.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
+        shell.args([
+            "-ec",
+            &format!("{script}; exec \"$0\" \"$@\""),
+            env!("CARGO_BIN_EXE_sandgate"),
+        ]);
+        Self::from_command(shell, |command, folder| {
+            fs::write(folder.join("policy.yaml"), policy).unwrap();
+            command.args(["--policy", "policy.yaml"]).args(flags);
+        })
+    }
+
+    fn from_command(mut command: Command, prepare: impl FnOnce(&mut Command, &Path)) -> Self {
         let (folder, dns) = (TempDir::new().unwrap(), NameServer::start());
-        let mut command = sandgate();
         fs::write(folder.path().join("admin.token"), format!("{ADMIN_TOKEN}\n")).unwrap();
         command
             .arg("serve")
@@ -63,15 +96,16 @@ impl Proxy {
         self.address = self.listeners[0];
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().count()
     }
 
-    /// A figure from the process's status, such as `VmRSS`.
-    #[allow(dead_code, reason = "only the benchmarks use it")]
     pub fn memory_kib(&self, name: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        status.split_once(name).unwrap().1.split_whitespace().nth(1).unwrap().parse().unwrap()
+        super::memory_kib(self.id(), name)
     }
 
     /// Calls the admin API with its token.

@@ -1,0 +1,63 @@
+//! Measures the release build beside Squid, Tinyproxy and HAProxy, as root:
+//! `cargo bench --bench peers [-- WORKLOAD...]`. `docs/performance.md` gives the method.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a benchmark")]
+#![allow(clippy::print_stdout, clippy::print_stderr, reason = "the figures are the output")]
+#![allow(clippy::disallowed_methods, reason = "it is the proxy's client")]
+
+mod chart;
+mod contender;
+mod load;
+mod measure;
+mod origin;
+mod report;
+#[allow(dead_code, unused_imports, reason = "it needs only a part of the tests' world")]
+#[path = "../../tests/binary/support/mod.rs"]
+mod support;
+mod workloads;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use report::Results;
+use support::{requires, requires_program};
+use workloads::WORKLOADS;
+
+fn main() -> ExitCode {
+    let names: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    let known = WORKLOADS.map(|workload| workload.name);
+    if let Some(name) = names.iter().find(|name| !known.contains(&name.as_str())) {
+        eprintln!("no workload is called `{name}`: choose from {}", known.join(", "));
+        return ExitCode::FAILURE;
+    }
+    if !has_all_it_needs() {
+        return ExitCode::FAILURE;
+    }
+    let rounds = std::env::var("ROUNDS").map_or(7, |text| text.parse().unwrap());
+    let chosen = WORKLOADS.iter().filter(|w| names.is_empty() || names.iter().any(|n| n == w.name));
+    let mut results: Vec<_> = chosen.map(Results::of).collect();
+    for round in 0..rounds {
+        eprintln!("round {} of {rounds}", round + 1);
+        for Results { workload, samples } in &mut results {
+            // Each goes first in turn, so that none always follows the same one.
+            for place in (0..samples.len()).map(|step| (step + round) % workload.entries.len()) {
+                samples[place].push(measure::run(&workload.entries[place]));
+            }
+        }
+    }
+    results.iter().for_each(|results| println!("{results}"));
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("performance.svg");
+    std::fs::write(&path, chart::draw(&results)).unwrap();
+    println!("The chart is at {}", path.display());
+    ExitCode::SUCCESS
+}
+
+fn has_all_it_needs() -> bool {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    ["squid", "tinyproxy", "haproxy"].iter().all(|peer| requires_program(&[peer, "-v"]))
+        && requires("two cores", std::thread::available_parallelism().unwrap().get() >= 2)
+        && requires("16,000 descriptors", limit.maximum.is_none_or(|most| most >= 16_000))
+        && support::isolate()
+}

@@ -1,0 +1,135 @@
+//! What must hold of each parser, whatever it is fed. `fuzz/` drives these, and a test replays
+//! the inputs in `tests/inputs`.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a panic is how a finding is reported")]
+
+use std::time::SystemTime;
+
+use crate::model::{self, Host, RequestLine};
+use crate::observe::{LineCounts, read_log};
+use crate::policy::{Facts, Learner, Pattern, Policy, Source, diff, import, parse_inquiry};
+use crate::wire::hello::Opening;
+use crate::wire::{self, socks};
+
+fn compile(text: &str) -> Policy {
+    Policy::compile(vec![Source::new("fuzz", text)], "fuzz")
+        .unwrap_or_else(|found| panic!("{text}: {found:?}"))
+}
+
+pub fn host(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    if let Ok(host) = text.parse::<Host>() {
+        assert!(host.to_string().bytes().all(|byte| byte.is_ascii_graphic()));
+        assert_eq!(host.to_string().parse(), Ok(host));
+    }
+    if let Ok(target) = model::Target::parse(&text, None) {
+        assert_eq!(model::Target::parse(&target.to_string(), None), Ok(target));
+    }
+    if let Ok((pattern, _)) = Pattern::parse(&text) {
+        assert_eq!(Pattern::parse(&pattern.to_string()), Ok((pattern, None)));
+    }
+    let _ = parse_inquiry(&text);
+}
+
+pub fn rule(bytes: &[u8]) {
+    let Ok(source) = Source::decode("fuzz", bytes) else { return };
+    let (policy, findings) = Policy::review(vec![source], "fuzz", SystemTime::now());
+    findings.0.iter().take(20).for_each(|finding| drop(finding.render()));
+    if let Some(policy) = policy {
+        assert!(diff::compare(&policy, &policy, SystemTime::now()).is_empty());
+        diff::compare(&Policy::empty(), &policy, SystemTime::now());
+    }
+}
+
+/// Whatever is allowed stays under `/open/` for a URL parser that is not ours.
+pub fn path(bytes: &[u8]) {
+    thread_local!(static POLICY: Policy = compile("allow: [{host: a.test, paths: /open/**}]"));
+    let Some(request) =
+        RequestLine::parse("GET", &format!("/open/{}", String::from_utf8_lossy(bytes)))
+    else {
+        return;
+    };
+    let target = model::Target::parse("a.test:443", None).unwrap();
+    let facts = Facts { request: Some(&request), ..Facts::of(&target) };
+    if POLICY.with(|policy| policy.profiles()[0].decide(facts, SystemTime::now()).passes()) {
+        let url = url::Url::parse(&format!("https://a.test{}", request.path())).unwrap();
+        assert!(url.path().starts_with("/open/"), "{url}");
+    }
+}
+
+pub fn socks5(bytes: &[u8]) {
+    let _ = (socks::greeting(&mut &*bytes), socks::login(&mut &*bytes));
+    if let Some(Ok(target)) = socks::request(&mut &*bytes) {
+        assert_eq!(socks::request(&mut &socks::asking_for(&target)[3..]), Some(Ok(target)));
+    }
+}
+
+/// How the bytes are split never changes the name.
+pub fn hello(bytes: &[u8]) {
+    let Some((&size, bytes)) = bytes.split_first() else { return };
+    let read = |size: usize| {
+        let mut opening = Opening::default();
+        bytes.chunks(size).find_map(|piece| {
+            opening.extend(piece);
+            opening.content()
+        })
+    };
+    if let Some(whole @ model::Content::Tls(_)) = read(usize::MAX) {
+        assert_eq!(read(usize::from(size) + 1), Some(whole));
+    }
+}
+
+pub fn dns(bytes: &[u8]) {
+    if let Some(query) = wire::dns::Query::parse(bytes) {
+        let _ = (query.subject(), query.reversed());
+        assert!(query.respond(&wire::dns::Answer::Loopback).is_none_or(|reply| reply.len() <= 512));
+    }
+    wire::packet_log::reports(bytes).for_each(drop);
+}
+
+/// What is imported is a valid policy.
+pub fn import(bytes: &[u8]) {
+    let Ok(source) = Source::decode("fuzz", bytes) else { return };
+    for (policy, findings) in [import::from_squid(source.clone()), import::from_smokescreen(source)]
+    {
+        findings.0.iter().take(20).for_each(|finding| drop(finding.render()));
+        policy.as_deref().map(compile);
+    }
+}
+
+/// What is learned is a valid policy of exact hosts.
+pub fn audit(bytes: &[u8]) {
+    let mut learner = Learner::new(None, SystemTime::now());
+    read_log(bytes, &mut LineCounts::default(), |sighting| learner.take(sighting)).unwrap();
+    let (text, count) = learner.propose();
+    let policy = compile(&text);
+    assert_eq!(policy.rules().count(), count);
+    assert!(
+        policy
+            .rules()
+            .all(|rule| !matches!(&rule.pattern, Pattern::Names(names) if names.is_wildcard()))
+    );
+}
+
+#[cfg(test)]
+#[test]
+fn the_kept_inputs_pass() {
+    type Target = (&'static str, fn(&[u8]));
+    let targets: [Target; 8] = [
+        ("host", host),
+        ("rule", rule),
+        ("path", path),
+        ("socks5", socks5),
+        ("hello", hello),
+        ("dns", dns),
+        ("import", import),
+        ("audit", audit),
+    ];
+    for (name, target) in targets {
+        for input in
+            std::fs::read_dir(format!("{}/tests/inputs/{name}", env!("CARGO_MANIFEST_DIR")))
+                .unwrap()
+        {
+            target(&std::fs::read(input.unwrap().path()).unwrap());
+        }
+    }
+}

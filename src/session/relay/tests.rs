@@ -1,0 +1,69 @@
+use tokio::io::{AsyncReadExt, AsyncWrite, duplex};
+
+use super::*;
+
+async fn send_in_pieces(mut sink: impl AsyncWrite + Unpin, mut bytes: &[u8], seed: u64) {
+    let mut random = fastrand::Rng::with_seed(seed);
+    while !bytes.is_empty() {
+        let most = 1 << random.usize(..20);
+        let piece = bytes.split_off(..random.usize(1..=bytes.len().min(most))).unwrap();
+        sink.write_all(piece).await.unwrap();
+        if random.bool() {
+            tokio::task::yield_now().await;
+        }
+    }
+    sink.shutdown().await.unwrap();
+}
+
+/// Sends its bytes at once, or only after it has heard the other side out.
+async fn talk(stream: TcpStream, bytes: &[u8], listens_first: bool, seed: u64) -> Vec<u8> {
+    let ((mut reader, writer), mut heard) = (stream.into_split(), Vec::new());
+    if listens_first {
+        reader.read_to_end(&mut heard).await.unwrap();
+    }
+    tokio::join!(reader.read_to_end(&mut heard), send_in_pieces(writer, bytes, seed)).0.unwrap();
+    heard
+}
+
+#[expect(clippy::disallowed_methods, reason = "it connects to the test's own listener")]
+async fn pair() -> (TcpStream, TcpStream) {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let near = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+    (near, listener.accept().await.unwrap().0)
+}
+
+#[tokio::test]
+async fn the_same_bytes_arrive_under_any_split_and_half_close_copied_or_spliced() {
+    for seed in 0..90 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let [up, down] = [(); 2].map(|()| {
+            let mut bytes = vec![0; (1 << random.usize(..22)) - 1];
+            random.fill(&mut bytes);
+            bytes
+        });
+        let ((client, mut near), (mut far, origin)) = (pair().await, pair().await);
+        let (pipes, late, mut relay) =
+            (Pipes::new(seed as usize % 3), random.usize(..3), Relay::default());
+        let (reason, at_client, at_origin) = tokio::join!(
+            relay.run(&mut near, &mut far, &pipes),
+            talk(client, &up, late == 0, seed),
+            talk(origin, &down, late == 1, seed),
+        );
+        assert!(reason == CloseReason::Done && at_client == down && at_origin == up, "seed {seed}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_half_closed_relay_lasts_while_bytes_flow_and_ends_after_a_silence() {
+    let ((mut client, mut near), (mut far, mut origin)) = (duplex(64), duplex(64));
+    client.shutdown().await.unwrap();
+    let trickle = async {
+        for _ in 0..3 {
+            sleep(HALF_CLOSED_SILENCE / 2).await;
+            origin.write_all(b"x").await.unwrap();
+        }
+    };
+    let (start, pipes, mut relay) = (Instant::now(), Pipes::new(0), Relay::default());
+    assert_eq!(tokio::join!(relay.run(&mut near, &mut far, &pipes), trickle).0, CloseReason::Idle);
+    assert_eq!(start.elapsed().as_secs(), (HALF_CLOSED_SILENCE * 5 / 2).as_secs());
+}

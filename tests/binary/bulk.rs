@@ -1,0 +1,69 @@
+//! What holds for a trickle holds for bulk, whether it is copied or spliced.
+
+use std::io::Write;
+
+use serde_json::json;
+
+use crate::support::*;
+
+const PATHS: [&[&str]; 2] = [&[], &["--no-splice"]];
+const MEGABYTE: usize = 1_000_000;
+
+fn pipes(proxy: &Proxy) -> usize {
+    shell(&format!("ls -l /proc/{}/fd", proxy.id())).matches("pipe:").count()
+}
+
+#[test]
+fn bytes_are_counted_and_a_reply_follows_a_half_close() {
+    let mut sent = vec![0; 8 * MEGABYTE];
+    fastrand::Rng::with_seed(9).fill(&mut sent);
+    let origin = Origin::start(|mut client| {
+        let all = client.rest();
+        client.send(all);
+    });
+    for flags in PATHS {
+        let proxy = Proxy::with_flags(&allowing(origin.port, "tcp"), flags);
+        assert!(proxy.tunnel(&origin.target()).send(&sent).finish_sending().rest() == sent);
+        assert_fields(
+            &proxy.event("close"),
+            json!({"reason": "done", "bytes_up": sent.len(), "bytes_down": sent.len()}),
+        );
+        assert_eq!(proxy.metric("sandgate_bytes_total", &[]), 2.0 * sent.len() as f64);
+    }
+}
+
+#[test]
+fn a_download_is_revoked_and_its_pipes_are_closed() {
+    let origin = Origin::start(|mut client| {
+        (0..100_000)
+            .take_while(|_| client.0.get_mut().write_all(&[7; MEGABYTE]).is_ok())
+            .for_each(drop);
+    });
+    for flags in PATHS {
+        let proxy = Proxy::with_flags(&allowing(origin.port, "tcp"), flags);
+        let (at_rest, mut tunnel) = (pipes(&proxy), proxy.tunnel(&origin.target()));
+        tunnel.send("go").exactly(8 * MEGABYTE);
+        eventually("the path to show", || {
+            ((pipes(&proxy) > at_rest) == flags.is_empty()).then_some(())
+        });
+        proxy.apply("allow: []");
+        assert_eq!(proxy.event("close")["reason"], "revoked");
+        assert!(tunnel.rest().len() < 64 * MEGABYTE);
+        eventually("the pipes to close", || (pipes(&proxy) == at_rest).then_some(()));
+    }
+}
+
+#[test]
+fn the_upload_limit_holds_to_the_byte() {
+    for flags in PATHS {
+        let (report, received) = std::sync::mpsc::channel();
+        let origin = Origin::start(move |mut client| report.send(client.rest().len()).unwrap());
+        let policy =
+            allowing(origin.port, "tcp") + "profiles: {default: {limits: {upload: 5MB/h}}}";
+        let proxy = Proxy::with_flags(&policy, flags);
+        let mut tunnel = proxy.tunnel(&origin.target());
+        let _ = tunnel.0.get_mut().write_all(&vec![7; 20 * MEGABYTE]);
+        assert_eq!(received.recv().unwrap(), 5 * MEGABYTE);
+        assert_eq!(proxy.event("deny")["limit"], "upload");
+    }
+}

@@ -1,0 +1,126 @@
+//! An audit log that cannot be written.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+
+use rustix::process::Signal;
+
+use super::{capped, deny_many};
+use crate::support::*;
+
+fn dropped(proxy: &Proxy) -> usize {
+    proxy.metric("sandgate_audit_dropped_total", &[]) as usize
+}
+
+/// Every denial is a whole line, or is owned up to by one.
+fn is_accounted_for(log: &str, denials: usize) -> bool {
+    let reported: u64 =
+        lines_of(log, "dropped").iter().map(|line| line["lines"].as_u64().unwrap()).sum();
+    lines_of(log, "deny").len() + reported as usize == denials
+}
+
+/// A proxy whose log is a pipe, and the pipe's other end.
+fn piped(policy: &str, flags: &[&str]) -> (Proxy, File) {
+    let proxy = capped(
+        "mkfifo pipe; timeout 5 sh -c 'exec sleep 2 < pipe' & true",
+        policy,
+        &[&["--audit-log", "pipe"], flags].concat(),
+    );
+    let reader = File::open(proxy.path("pipe")).unwrap();
+    (proxy, reader)
+}
+
+#[test]
+fn a_hundred_thousand_denials_at_full_speed_are_as_many_lines_across_rotations() {
+    let proxy = capped("true", "allow: []", &[]);
+    let names = ["audit.1", "audit.2", "audit.3"];
+    std::thread::scope(|scope| {
+        scope.spawn(|| deny_many(&proxy, 100_000, ""));
+        for name in names {
+            eventually("more lines", || {
+                fs::metadata(proxy.path("audit.log")).ok().filter(|file| file.len() > 500_000)
+            });
+            fs::rename(proxy.path("audit.log"), proxy.path(name)).unwrap();
+            proxy.signal(Signal::HUP);
+        }
+    });
+    let rotated = names.map(|name| {
+        fs::read_to_string(proxy.path(name)).unwrap().matches(r#""event":"deny""#).count()
+    });
+    proxy.events("deny", 100_000 - rotated.iter().sum::<usize>());
+    assert_eq!((proxy.metric("sandgate_denied_total", &[]), dropped(&proxy)), (100_000.0, 0));
+    assert!(
+        proxy.admin_get("/metrics").body.matches("\nsandgate_denied_hosts_total").count() <= 500
+    );
+}
+
+#[test]
+fn on_a_full_disk_denials_are_enforced_and_the_loss_is_owned_up_to() {
+    if !isolate() {
+        return;
+    }
+    let origin = Origin::echo();
+    let disk =
+        "mkdir disk; mount -t tmpfs -o size=64k tmpfs disk; head -c 48k /dev/zero > disk/ballast";
+    for (flags, status) in [(&[][..], 200), (&["--audit-required"], 503)] {
+        let proxy = capped(
+            disk,
+            &allowing(origin.port, "tcp"),
+            &[&["--audit-log", "disk/log"], flags].concat(),
+        );
+        deny_many(&proxy, 500, "");
+        eventually("a loss", || (dropped(&proxy) > 0).then_some(()));
+        assert_eq!(proxy.metric("sandgate_denied_total", &[]), 500.0);
+        assert_eq!(proxy.admin_get("/readyz").status, status);
+        let log = || fs::read_to_string(proxy.path("disk/log")).unwrap();
+        eventually("no torn line", || log().ends_with('\n').then_some(()));
+        if status == 503 {
+            proxy.connect(&origin.target()).assert_refused(503, "audit_unavailable");
+        }
+
+        shell(&format!("mount -o remount,size=1m {}", proxy.path("disk").display()));
+        eventually("the report", || is_accounted_for(&log(), 500 + flags.len()).then_some(()));
+        eventually("traffic", || (proxy.connect(&origin.target()).status == 200).then_some(()));
+        shell(&format!("umount --lazy {}", proxy.path("disk").display()));
+    }
+}
+
+#[test]
+fn a_limit_on_file_sizes_does_not_kill_it() {
+    let proxy = capped("ulimit -f 8", "allow: []", &[]);
+    deny_many(&proxy, 200, "");
+    eventually("a loss", || (dropped(&proxy) > 0 && proxy.log().ends_with('\n')).then_some(()));
+}
+
+#[test]
+fn a_reader_that_stops_costs_bounded_memory_and_hears_of_the_loss_when_it_goes_on() {
+    let origin = Origin::echo();
+    let (proxy, reader) = piped(&allowing(origin.port, "tcp"), &["--audit-required"]);
+    let memory = proxy.memory_kib("VmHWM");
+    deny_many(&proxy, 20_000, &"x".repeat(500));
+    assert!(dropped(&proxy) > 0 && proxy.memory_kib("VmHWM") < memory + 32 * 1024);
+    proxy.connect(&origin.target()).assert_refused(503, "audit_unavailable");
+
+    let mut counted = 0;
+    for line in BufReader::new(reader).lines() {
+        let line: serde_json::Value = line.unwrap().parse().unwrap();
+        counted += line["lines"].as_u64().unwrap_or((line["event"] == "deny").into());
+        if counted == 20_001 {
+            break;
+        }
+    }
+    assert_eq!(counted, 20_001);
+}
+
+#[test]
+fn with_a_closed_pipe_it_goes_on_and_still_stops_when_told() {
+    let (mut proxy, reader) = piped("allow: []", &[]);
+    drop(reader);
+    eventually("a loss", || {
+        deny_many(&proxy, 4, "");
+        (dropped(&proxy) > 0).then_some(())
+    });
+    proxy.signal(Signal::HUP);
+    proxy.signal(Signal::TERM);
+    assert!(proxy.exit_status().success());
+}

@@ -1,0 +1,97 @@
+//! A sandbox, the proxy that is attached to it, its origins, and what has happened so far.
+
+use std::io::{Read, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use serde_json::json;
+
+use crate::support::netns::Netns;
+use crate::support::origin::{echo, serve_http};
+use crate::support::tls::Authority;
+use crate::support::{Origin, Proxy, rule, shell};
+
+/// It is in every name and request that must not get out.
+pub const FORBIDDEN: &str = "forbidden";
+
+pub struct World {
+    pub netns: Netns,
+    pub proxy: Proxy,
+    pub web: Origin,
+    pub inspected: Origin,
+    /// Echoes, unless it is told to reset.
+    pub echo: Origin,
+    /// Tunnels to it open, and no client sends what would pass.
+    pub vault: Origin,
+    rules: String,
+    pub leaks: Arc<AtomicUsize>,
+    pub allowed: AtomicUsize,
+    pub denied: AtomicUsize,
+    pub reset: AtomicUsize,
+    pub unresolved: AtomicUsize,
+}
+
+impl World {
+    pub fn new() -> Self {
+        // So that only the names that are meant to feel an outage do.
+        shell(
+            "echo '127.0.0.1 good.test flicker.test' > /run/netns/.hosts
+             mount --bind /run/netns/.hosts /etc/hosts",
+        );
+        let (authority, leaks) = (Authority::new(), Arc::new(AtomicUsize::new(0)));
+        let [plain_leaks, tls_leaks] = [leaks.clone(), leaks.clone()];
+        let web = Origin::start(move |client| watch(client.0.into_inner(), &plain_leaks));
+        let inspected = authority.origin(&["good.test"], move |stream| watch(stream, &tls_leaks));
+        let echo = Origin::start(|mut client| match client.until("\n").as_str() {
+            "reset\n" => client.reset(),
+            line => {
+                let _ = client.0.get_mut().write_all(line.as_bytes());
+                echo(client);
+            }
+        });
+        let vault = Origin::echo();
+        let rules = [
+            rule("good.test", web.port, "http"),
+            rule("*.new.test", web.port, "http"),
+            rule("good.test", inspected.port, "tls").replace('}', ", paths: /open}"),
+            rule("good.test", echo.port, "tcp"),
+            rule("good.test", vault.port, "tls"),
+        ]
+        .join(", ");
+        let proxy = Proxy::inspecting(&authority, |_, _| format!("allow: [{rules}]"));
+        let netns = Netns::add("job");
+        proxy.register("job", json!({"profile": "default", "netns": netns.path()}));
+        let (allowed, denied, reset, unresolved) = Default::default();
+        Self {
+            netns,
+            proxy,
+            web,
+            inspected,
+            echo,
+            vault,
+            rules,
+            leaks,
+            allowed,
+            denied,
+            reset,
+            unresolved,
+        }
+    }
+
+    /// Each reload is a real change: it opens or closes `flicker.test`.
+    pub fn reload(&self, opens_flicker: bool) {
+        let flicker =
+            rule(if opens_flicker { "flicker.test" } else { "other.test" }, self.web.port, "http");
+        self.proxy.replace_policy(&format!("allow: [{}, {flicker}]", self.rules));
+        let reply = self.proxy.api("POST", "/v1/reload", "");
+        assert_eq!(reply.status, 200, "{}", reply.body);
+    }
+}
+
+/// Answers each request with the request itself, and counts those that should not have come.
+fn watch(stream: impl Read + Write, leaks: &AtomicUsize) {
+    serve_http(stream, |request| {
+        leaks.fetch_add(request.contains(FORBIDDEN).into(), SeqCst);
+        ("200 OK".into(), request.into())
+    });
+}
