@@ -1,8 +1,9 @@
 //! The library exists for the binary, its tests and its benchmarks. It is no public interface.
 //!
-//! Each module imports only from those before it in this order: `model`, `policy`, `wire`,
+//! Each module imports only from those before it in this order: `bell`, `model`, `policy`, `wire`,
 //! `observe`, `source`, `gate`, `upstream`, `session`, `ingress`, `sandbox`, `server`, `cli`.
 
+mod bell;
 mod cli;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]

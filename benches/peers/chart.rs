@@ -27,7 +27,7 @@ pub fn draw(all: &[Results]) -> String {
     svg + "</svg>\n"
 }
 
-/// Each bar is a median, and its whisker runs from the least sample to the most.
+/// Each bar is a median, and its whisker spans the middle half of the samples.
 fn panel(results: &Results) -> String {
     let (workload, entries) = (results.workload, results.workload.entries);
     let better = if matches!(entries[0].trial, Trial::Rate(_)) { "more" } else { "less" };
@@ -36,18 +36,18 @@ fn panel(results: &Results) -> String {
         workload.title, workload.columns[0]
     );
     let spreads: Vec<_> = (0..entries.len()).map(|place| results.spread(place, 0)).collect();
-    let scale = LONGEST_BAR / spreads.iter().map(|spread| spread.most).fold(0.0, f64::max);
+    let scale = LONGEST_BAR / spreads.iter().map(|spread| spread.high).fold(0.0, f64::max);
     for (place, (entry, spread)) in entries.iter().zip(&spreads).enumerate() {
         let colour = if entry.program == Program::Sandgate { "#d9822b" } else { "#a9b4bf" };
-        let [least, median, most] = [spread.least, spread.median, spread.most].map(|f| f * scale);
+        let [low, median, high] = [spread.low, spread.median, spread.high].map(|f| f * scale);
         writeln!(
             svg,
             "<g transform='translate({LABEL_WIDTH} {})'><text x='-{LABEL_WIDTH}' y='12'>{}</text>\
              <rect width='{median:.1}' height='16' fill='{colour}'/>\
-             <path d='M{least:.1} 8H{most:.1}' stroke='#333'/><text x='{:.1}' y='12'>{}</text></g>",
+             <path d='M{low:.1} 8H{high:.1}' stroke='#333'/><text x='{:.1}' y='12'>{}</text></g>",
             26 + 21 * place,
             entry.label,
-            most + 6.0,
+            high + 6.0,
             three_digits(spread.median)
         )
         .unwrap();

@@ -34,7 +34,9 @@ fn main() -> ExitCode {
     if !has_all_it_needs() {
         return ExitCode::FAILURE;
     }
-    let rounds = std::env::var("ROUNDS").map_or(7, |text| text.parse().unwrap());
+    // Tinyproxy syncs its log after each line, and on a disk would be measuring that.
+    tempfile::env::override_temp_dir(Path::new("/dev/shm")).unwrap();
+    let rounds = std::env::var("ROUNDS").map_or(11, |text| text.parse().unwrap());
     let chosen = WORKLOADS.iter().filter(|w| names.is_empty() || names.iter().any(|n| n == w.name));
     let mut results: Vec<_> = chosen.map(Results::of).collect();
     for round in 0..rounds {

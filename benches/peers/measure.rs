@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tokio::net::TcpStream;
 use tokio::task::{JoinSet, LocalSet};
@@ -16,8 +17,8 @@ use crate::support::tls::{Authority, trusting};
 use crate::support::{PATIENCE, isolate, shell};
 use crate::workloads::{Entry, Trial};
 
-const WARM_UP: Duration = Duration::from_millis(500);
-const SPAN: Duration = Duration::from_secs(2);
+const WARM_UP: Duration = Duration::from_millis(300);
+const SPAN: Duration = Duration::from_secs(1);
 const IDLE_TUNNELS: usize = 5000;
 
 /// The workload's `Columns` say what the figures are.
@@ -125,9 +126,6 @@ async fn rest(contender: &Contender) -> Sample {
 }
 
 async fn open_tunnels(fleet: &Fleet, count: usize) -> Vec<TcpStream> {
-    let mut open = Vec::new();
-    for _ in 0..count {
-        open.push(fleet.tunnel().await.unwrap());
-    }
-    open
+    let tunnels = stream::iter(0..count).map(|_| fleet.tunnel());
+    tunnels.buffer_unordered(Load::Tunnels.clients()).try_collect().await.unwrap()
 }

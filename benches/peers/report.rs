@@ -11,10 +11,11 @@ pub struct Results {
     pub samples: Vec<Vec<Sample>>,
 }
 
+/// The quartiles.
 pub struct Spread {
-    pub least: f64,
+    pub low: f64,
     pub median: f64,
-    pub most: f64,
+    pub high: f64,
 }
 
 impl Results {
@@ -23,13 +24,26 @@ impl Results {
     }
 
     pub fn spread(&self, entry: usize, column: usize) -> Spread {
-        let mut figures: Vec<_> = self.samples[entry].iter().map(|sample| sample[column]).collect();
+        Spread::of(self.samples[entry].iter().map(|sample| sample[column]))
+    }
+
+    /// The first entry over this one, round by round, so that the machine's moods cancel out.
+    fn ratio(&self, entry: usize) -> Spread {
+        Spread::of(
+            self.samples[0]
+                .iter()
+                .zip(&self.samples[entry])
+                .map(|(ours, theirs)| ours[0] / theirs[0]),
+        )
+    }
+}
+
+impl Spread {
+    fn of(figures: impl Iterator<Item = f64>) -> Self {
+        let mut figures: Vec<_> = figures.collect();
         figures.sort_by(f64::total_cmp);
-        Spread {
-            least: figures[0],
-            median: figures[figures.len() / 2],
-            most: figures[figures.len() - 1],
-        }
+        let [low, median, high] = [1, 2, 3].map(|quarter| figures[figures.len() * quarter / 4]);
+        Self { low, median, high }
     }
 }
 
@@ -39,8 +53,7 @@ impl fmt::Display for Results {
         writeln!(f, "| {title} | {first} | {second} | ratio |\n| --- | ---: | ---: | ---: |")?;
         for (place, entry) in entries.iter().enumerate() {
             let [first, second] = [0, 1].map(|column| self.spread(place, column));
-            let ratio = Some(self.spread(0, 0).median / first.median).filter(|_| place > 0);
-            let ratio = ratio.map(|ratio| format!("{ratio:.2} ")).unwrap_or_default();
+            let ratio = if place > 0 { format!("{} ", self.ratio(place)) } else { String::new() };
             writeln!(f, "| {} | {first} | {second} | {ratio}|", entry.label)?;
         }
         Ok(())
@@ -49,8 +62,8 @@ impl fmt::Display for Results {
 
 impl fmt::Display for Spread {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [median, least, most] = [self.median, self.least, self.most].map(three_digits);
-        write!(f, "{median} ({least}–{most})")
+        let [median, low, high] = [self.median, self.low, self.high].map(three_digits);
+        write!(f, "{median} ({low}–{high})")
     }
 }
 

@@ -1,7 +1,7 @@
 //! A permit in use, which lasts only as long as the policy agrees.
 
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::case::Case;
 use super::{Attempt, Berth, Caller, Flow, Hop, Life, Refusal, Route, UpstreamProxy};
+use crate::bell::Bell;
 use crate::model::{CloseReason, Content, Failure, Flaw, Limit, Reason, RequestLine, Target, Via};
 use crate::policy::Injections;
 
@@ -114,16 +115,17 @@ impl Lease {
         }
     }
 
-    /// Does the work, unless the connection must end first.
+    /// Does the work, unless the connection must end first. The caller pins it, since a future
+    /// that is moved into another takes up its room twice.
     pub async fn while_valid<T>(
         &mut self,
-        work: impl Future<Output = T>,
+        mut work: Pin<&mut impl Future<Output = T>>,
     ) -> Result<T, CloseReason> {
         let flow = self.flow.clone();
-        let (mut ended, mut work) = (pin!(self.ended()), pin!(work));
+        let (mut ended, bell) = (pin!(self.ended()), Bell::new());
         poll_fn(|cx| {
             // In this order, so that a busy connection cannot outrun its revocation.
-            if let Poll::Ready(reason) = ended.as_mut().poll(cx) {
+            if let Poll::Ready(reason) = bell.poll(cx, |cx| ended.as_mut().poll(cx)) {
                 return Poll::Ready(Err(reason));
             }
             let progress = work.as_mut().poll(cx).map(Ok);

@@ -95,3 +95,16 @@ async fn forward_until_switch(
     };
     Err(context.gate.malformed(&caller, via, flaw).await.into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_idle_tunnel_keeps_a_small_future() {
+        fn size<'c, F>(_: fn(&'c Context, TcpStream, Arc<Caller>) -> F) -> usize {
+            size_of::<F>()
+        }
+        assert!(size(serve) <= 1536, "{} bytes", size(serve));
+    }
+}

@@ -35,7 +35,7 @@ fn ranges(table: &str) -> Vec<IpNet> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
     ip: IpAddr,
-    is_own: bool,
+    scope: Scope,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,12 +49,24 @@ pub enum Scope {
 
 impl Address {
     pub fn new(ip: IpAddr) -> Self {
-        Self { ip: ip.to_canonical(), is_own: false }
+        let address = Self { ip: ip.to_canonical(), scope: Scope::Public };
+        let is_in =
+            |table: &[IpNet]| address.forms().any(|ip| table.iter().any(|r| r.contains(&ip)));
+        if is_in(&METADATA) {
+            Self { scope: Scope::Metadata, ..address }
+        } else if is_in(&NON_PUBLIC) {
+            Self { scope: Scope::NonPublic, ..address }
+        } else {
+            address
+        }
     }
 
     /// Marks an address that this machine holds, which is never public wherever it lies.
     pub fn owned_if(self, is_own: bool) -> Self {
-        Self { is_own, ..self }
+        match self.scope {
+            Scope::Public if is_own => Self { scope: Scope::NonPublic, ..self },
+            _ => self,
+        }
     }
 
     pub fn ip(self) -> IpAddr {
@@ -71,14 +83,7 @@ impl Address {
     }
 
     pub fn scope(self) -> Scope {
-        let is_in = |table: &[IpNet]| self.forms().any(|ip| table.iter().any(|r| r.contains(&ip)));
-        if is_in(&METADATA) {
-            Scope::Metadata
-        } else if self.is_own || is_in(&NON_PUBLIC) {
-            Scope::NonPublic
-        } else {
-            Scope::Public
-        }
+        self.scope
     }
 }
 

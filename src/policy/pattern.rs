@@ -117,6 +117,9 @@ impl Names {
     }
 
     pub fn matches(&self, name: &Name) -> bool {
+        if *self.labels == *name.as_str() {
+            return self.reach != Reach::Below;
+        }
         let mut rest = name.as_str().rsplit('.');
         let spelled = self.labels.rsplit('.').all(|wanted| {
             rest.next().is_some_and(|label| {

@@ -4,7 +4,7 @@
 mod line;
 
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -19,6 +19,7 @@ use tokio::sync::oneshot;
 
 use super::download::Download;
 use super::exchange::Reply;
+use crate::bell::Bell;
 use crate::model::Flaw;
 use crate::upstream::Stream;
 use crate::wire::socks;
@@ -30,6 +31,7 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Conversation<S: Stream> {
     connection: Option<Box<Connection<TokioIo<Line<S>>, Inbox>>>,
+    bell: Bell,
     remains: Option<Remains<S>>,
     inbox: Inbox,
     line: Arc<LineState>,
@@ -91,7 +93,13 @@ impl<S: Stream> Conversation<S> {
             .preserve_header_case(true)
             .title_case_headers(true)
             .serve_connection(TokioIo::new(Line::new(stream, early, line.clone())), inbox.clone());
-        Self { connection: Some(Box::new(connection)), remains: None, inbox, line }
+        Self {
+            connection: Some(Box::new(connection)),
+            bell: Bell::new(),
+            remains: None,
+            inbox,
+            line,
+        }
     }
 
     /// The next request, once the last response has gone out. `patience` is for that.
@@ -116,8 +124,7 @@ impl<S: Stream> Conversation<S> {
     }
 
     /// Keeps both bodies moving until `work` is done.
-    pub async fn during<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let mut work = pin!(work);
+    pub async fn during<T>(&mut self, mut work: Pin<&mut impl Future<Output = T>>) -> T {
         poll_fn(|cx| {
             let progress = work.as_mut().poll(cx);
             if progress.is_pending() {
@@ -147,7 +154,10 @@ impl<S: Stream> Conversation<S> {
     }
 
     fn drive(&mut self, cx: &mut Context<'_>) {
-        let progress = self.connection.as_mut().map(|open| open.poll_without_shutdown(cx));
+        let progress = self
+            .connection
+            .as_mut()
+            .map(|open| self.bell.poll(cx, |cx| open.poll_without_shutdown(cx)));
         if let Some(Poll::Ready(result)) = progress {
             self.remains =
                 self.connection.take().map(|c| Remains::of(*c, result.err(), &self.line));

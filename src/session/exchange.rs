@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::io;
+use std::pin::pin;
 
 use futures_util::future::OptionFuture;
 use http::header::{CONNECTION, HeaderValue};
@@ -89,14 +90,15 @@ pub async fn exchange(
     send(body);
 
     let delivery = async {
-        let has_broken = origin.during(has_broken).await;
+        let has_broken = origin.during(pin!(has_broken)).await;
         // After a refusal the origin has no use for the rest of an upload.
         if status.is_success() && !has_broken {
             origin.finish(OptionFuture::from(tether)).await;
         }
         has_broken
     };
-    match lease.while_valid(delivery).await {
+    let has_broken = lease.while_valid(pin!(delivery)).await;
+    match has_broken {
         Ok(false) => pool.check_in(origin).await,
         Ok(true) => drop(lease.fail(Failure::ConnectionTerminated)),
         Err(reason) => return Err(cut(lease, reason)),
@@ -148,7 +150,8 @@ impl Errand<'_> {
                     _ = OptionFuture::from(reply.as_mut().map(|reply| reply.closed())) => None,
                 }
             };
-            let error = match lease.while_valid(answer).await {
+            let answer = lease.while_valid(pin!(answer)).await;
+            let error = match answer {
                 Ok(Some(Ok(response))) => return Ok(Ok(response)),
                 Ok(Some(Err(error))) => error,
                 Ok(None) => return Ok(Err(CloseReason::Reset)),

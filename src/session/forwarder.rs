@@ -1,5 +1,6 @@
 //! A client's connection that carries HTTP requests, each judged and routed by itself.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -90,9 +91,9 @@ impl<'c, S: Stream> Forwarder<'c, S> {
         let Exchange { request, mut reply } = request;
         let outcome = match self.context.gate.admit(attempt).await {
             Ok(permit) => {
-                self.conversation
-                    .during(exchange(self.context, request, &mut reply, permit, &self.pool))
-                    .await
+                let exchange =
+                    pin!(exchange(self.context, request, &mut reply, permit, &self.pool));
+                self.conversation.during(exchange).await
             }
             Err(refusal) => Err(refusal.into()),
         };
@@ -115,7 +116,8 @@ impl<'c, S: Stream> Forwarder<'c, S> {
             Parting::Cut(reason) => return reason,
             Parting::Upgraded(upgrade) => {
                 let Upgrade { origin, mut lease, mask } = *upgrade;
-                let relayed = lease.while_valid(relay_upgraded(conversation, origin, mask)).await;
+                let relayed =
+                    lease.while_valid(pin!(relay_upgraded(conversation, origin, mask))).await;
                 let reason =
                     relayed.map_or_else(|cut| cut, |end| end.unwrap_or(CloseReason::Reset));
                 lease.close(reason);

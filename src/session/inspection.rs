@@ -1,6 +1,7 @@
 //! A tunnel whose TLS the proxy ends, so that it can judge each request.
 
 use std::io::Cursor;
+use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -34,7 +35,7 @@ pub async fn serve(
     let (reader, writer) = client.into_split();
     let client = tokio::io::join(Cursor::new(hello).chain(reader), writer);
     let handshake = timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(client));
-    let client = match lease.while_valid(handshake).await {
+    let client = match lease.while_valid(pin!(handshake)).await {
         Ok(Ok(Ok(client))) => client,
         Ok(_) => return drop(lease.fail(Failure::ClientTls)),
         Err(reason) => return lease.close(reason),

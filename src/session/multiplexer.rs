@@ -56,7 +56,7 @@ pub async fn serve(context: &Context, client: impl Stream + 'static, pool: Pool,
             }
         }
     };
-    let (Ok(reason) | Err(reason)) = lease.while_valid(serve_all).await;
+    let (Ok(reason) | Err(reason)) = lease.while_valid(pin!(serve_all)).await;
     lease.close(reason);
 }
 

@@ -7,17 +7,17 @@ use super::tunnel::Tunnel;
 use super::{Context, desk};
 use crate::gate::{Attempt, Refusal};
 
-#[expect(clippy::large_enum_variant, reason = "nearly every one is a tunnel")]
+/// Boxed, since each future that hands it on keeps room for it for as long as the tunnel lasts.
 pub enum Passage {
-    Tunnel(Tunnel),
-    Desk(Attempt),
+    Tunnel(Box<Tunnel>),
+    Desk(Box<Attempt>),
 }
 
 impl Passage {
     pub async fn open(context: &Context, attempt: Attempt) -> Result<Self, Box<Refusal>> {
         if attempt.is_for_desk() {
             context.gate.recognise(&attempt.caller, attempt.via).await?;
-            return Ok(Self::Desk(attempt));
+            return Ok(Self::Desk(attempt.into()));
         }
         Tunnel::open(context, attempt).await.map(Self::Tunnel)
     }
@@ -26,7 +26,7 @@ impl Passage {
     pub async fn carry(self, context: &Context, client: TcpStream, early: Bytes) {
         match self {
             Self::Tunnel(tunnel) => tunnel.carry(context, client, early).await,
-            Self::Desk(attempt) => Box::pin(desk::serve(context, client, early, attempt)).await,
+            Self::Desk(attempt) => Box::pin(desk::serve(context, client, early, *attempt)).await,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! An open tunnel: check its first bytes, then relay.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -35,21 +36,25 @@ enum Diversion {
 }
 
 impl Tunnel {
-    pub async fn open(context: &Context, attempt: Attempt) -> Result<Self, Box<Refusal>> {
+    pub async fn open(context: &Context, attempt: Attempt) -> Result<Box<Self>, Box<Refusal>> {
         let (origin, lease) = dial(context.gate.admit(attempt).await?).await?;
-        Ok(Self { origin, lease, relay: Relay::default() })
+        Ok(Box::new(Self { origin, lease, relay: Relay::default() }))
     }
 
-    pub async fn carry(mut self, context: &Context, mut client: TcpStream, early: Bytes) {
+    pub async fn carry(
+        mut self: Box<Self>,
+        context: &Context,
+        mut client: TcpStream,
+        early: Bytes,
+    ) {
         // All but the relay is boxed, since an idle tunnel costs what this future weighs.
         if let Err(diversion) = Box::pin(self.screen(&mut client, early)).await {
             return Box::pin(self.divert(context, client, diversion)).await;
         }
-        let relayed = self
-            .lease
-            .while_valid(self.relay.run(&mut client, &mut self.origin, &context.pipes))
-            .await;
-        let (Ok(reason) | Err(reason)) = relayed;
+        let (Ok(reason) | Err(reason)) = {
+            let relay = pin!(self.relay.run(&mut client, &mut self.origin, &context.pipes));
+            self.lease.while_valid(relay).await
+        };
         if let Some(client) = self.close(client, reason) {
             Box::pin(linger(client, &[])).await;
         }
@@ -108,7 +113,8 @@ impl Tunnel {
                     Ok(has_more.await)
                 }
             };
-            match self.lease.while_valid(has_more).await.map_err(Diversion::Closed)? {
+            let has_more = self.lease.while_valid(pin!(has_more)).await;
+            match has_more.map_err(Diversion::Closed)? {
                 Ok(Ok(true)) if is_client_free => since = Instant::now(),
                 Ok(Ok(true)) => {}
                 // Part of a ClientHello never counts as one without a name.
@@ -125,7 +131,12 @@ impl Tunnel {
         }
     }
 
-    async fn divert(mut self, context: &Context, client: TcpStream, diversion: Diversion) {
+    async fn divert(
+        mut self: Box<Self>,
+        context: &Context,
+        client: TcpStream,
+        diversion: Diversion,
+    ) {
         match diversion {
             Diversion::Requests(early) => {
                 let pool = Pool::starting_with(self.origin, &self.lease);
@@ -136,7 +147,7 @@ impl Tunnel {
                 Box::pin(inspection::serve(context, client, hello, pool, self.lease)).await;
             }
             Diversion::Denied { refusal, is_tls } => {
-                let Self { origin, lease, .. } = self;
+                let Self { origin, lease, .. } = *self;
                 drop(origin);
                 lease.close_if_confirmed(CloseReason::Denied);
                 if is_tls {

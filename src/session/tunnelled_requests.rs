@@ -1,5 +1,7 @@
 //! A tunnel that may carry only HTTP, in which every request must name the tunnel's host.
 
+use std::pin::pin;
+
 use bytes::Bytes;
 
 use super::{Context, Forwarder, Heard, Parting};
@@ -18,7 +20,8 @@ pub async fn serve(
 ) {
     let mut forwarder = Forwarder::new(context, client, early, lease.caller()).with_pool(pool);
     let attempt = lease.carry_requests(is_tls);
-    let parting = match lease.while_valid(forward_all(&mut forwarder, attempt, is_tls)).await {
+    let ended = lease.while_valid(pin!(forward_all(&mut forwarder, attempt, is_tls))).await;
+    let parting = match ended {
         Ok(Ok(parting)) => parting,
         Ok(Err(Flaw::Unparsable)) => {
             lease.screen(Content::Malformed).err().map_or(Parting::Graceful, Parting::from)

@@ -3,7 +3,7 @@
 mod serial;
 
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -88,15 +88,14 @@ impl Origin {
         match &mut self.link {
             Link::Multiplexed(sender, _) => sender.send_request(request).await,
             Link::Serial(serial) => {
-                let response = serial.sender.send_request(request);
+                let response = pin!(serial.sender.send_request(request));
                 self.during(response).await
             }
         }
     }
 
     /// Keeps both bodies moving until `work` is done.
-    pub async fn during<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let mut work = pin!(work);
+    pub async fn during<T>(&mut self, mut work: Pin<&mut impl Future<Output = T>>) -> T {
         poll_fn(|cx| {
             if let Link::Serial(serial) = &mut self.link {
                 serial.drive(cx);
@@ -122,7 +121,7 @@ impl Origin {
 
     /// Whether it can take a request. Bytes that no request asked for close it.
     pub(super) async fn is_ready(&mut self) -> bool {
-        self.during(async {}).await;
+        self.during(pin!(async {})).await;
         match &self.link {
             Link::Serial(serial) => serial.sender.is_ready(),
             Link::Multiplexed(sender, _) => !sender.is_closed(),

@@ -11,6 +11,7 @@ use hyper::client::conn::http1::{Builder, Connection, SendRequest};
 use hyper_util::rt::TokioIo;
 
 use super::{MAX_HEAD_LEN, Stream};
+use crate::bell::Bell;
 use crate::upstream::Upload;
 
 type Io = TokioIo<Box<dyn Stream>>;
@@ -18,6 +19,7 @@ type Io = TokioIo<Box<dyn Stream>>;
 pub struct Serial {
     pub sender: SendRequest<Upload>,
     connection: Option<Box<Connection<Io, Upload>>>,
+    bell: Bell,
     /// The stream, and what was read past the last message, once HTTP is over on it.
     remains: Option<(Box<dyn Stream>, Bytes)>,
 }
@@ -27,7 +29,12 @@ impl Serial {
         let mut builder = Builder::new();
         builder.preserve_header_case(true).title_case_headers(true).max_buf_size(MAX_HEAD_LEN);
         let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
-        Ok(Self { sender, connection: Some(Box::new(connection)), remains: None })
+        Ok(Self {
+            sender,
+            connection: Some(Box::new(connection)),
+            bell: Bell::new(),
+            remains: None,
+        })
     }
 
     pub async fn finish(&mut self) {
@@ -49,7 +56,10 @@ impl Serial {
 
     /// An error here reaches the holder through the response or its body.
     pub fn drive(&mut self, cx: &mut Context<'_>) {
-        if let Some(ended) = self.connection.take_if(|c| c.poll_without_shutdown(cx).is_ready()) {
+        let has_ended = |open: &mut Box<Connection<_, _>>| {
+            self.bell.poll(cx, |cx| open.poll_without_shutdown(cx)).is_ready()
+        };
+        if let Some(ended) = self.connection.take_if(has_ended) {
             let parts = ended.into_parts();
             self.remains = Some((parts.io.into_inner(), parts.read_buf));
         }
