@@ -26,7 +26,9 @@ fn three_thousand_half_heads_hold_up_nobody_and_are_dropped() {
     let hello = hello(Some("good.test"));
     assert_eq!(proxy.tunnel(&origin.target()).send(&hello).exactly(hello.len()), hello);
     assert!(proxy.written("deny").is_empty(), "it was served while they were all still there");
-    assert!(proxy.memory_kib("RssAnon") < memory + 3000 * 24);
+    let each = (proxy.memory_kib("RssAnon") - memory) / 3000;
+    // hyper's two buffers come to 24 KiB, and the connection's task to 8.
+    assert!(each < 36, "{each} KiB for each");
 
     stalled.into_iter().for_each(|mut client| client.reply().assert_refused(400, "bad_request"));
     assert_eq!(
