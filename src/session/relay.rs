@@ -21,9 +21,8 @@ use crate::model::CloseReason;
 use crate::upstream::Stream;
 use splice::Splicer;
 
+/// A pump goes over to splicing when a read fills this buffer.
 const SCRATCH_LEN: usize = 64 * 1024;
-/// A pump goes over to splicing when a read fills the buffer, and back when it moves this little.
-const MIN_SPLICED_LEN: usize = 4096;
 /// A peer that has gone looks the same as one that has closed only its sending side.
 const HALF_CLOSED_SILENCE: Duration = Duration::from_secs(120);
 const LINGER_SILENCE: Duration = Duration::from_secs(2);
@@ -143,11 +142,10 @@ impl Pump {
         {
             ready!(splicer.poll_empty(cx, sink))?;
             match ready!(splicer.poll_fill(cx, source)) {
-                Ok(MIN_SPLICED_LEN..) => return Poll::Ready(Ok(State::Flowing)),
-                Ok(_) => ready!(splicer.poll_empty(cx, sink))?,
+                Ok(0) => self.splicer = None,
+                Ok(_) => return Poll::Ready(Ok(State::Flowing)),
                 Err(_) => return Poll::Ready(Ok(State::SourceBroke)),
             }
-            self.splicer = None;
         }
         let forwarded = poll_chunk(cx, source, |cx, chunk| {
             if chunk.is_empty() {

@@ -13,6 +13,10 @@ use tokio::io::Interest;
 use crate::upstream::Bare;
 
 const PIPE_LEN: usize = 1 << 20;
+/// Less than this takes fewer calls when it is copied.
+const MIN_BULK_LEN: usize = 4096;
+/// Bulk has short pieces too, so only so many in a row show that it is over.
+const TRICKLE: u8 = 8;
 
 /// Pipes count against an allowance that all of a user's processes share, so there are few.
 pub struct Pipes {
@@ -36,6 +40,7 @@ pub struct Splicer {
     shelf: Arc<Shelf>,
     /// With how many bytes it holds.
     loaded: Option<(Pipe, usize)>,
+    short_fills_in_a_row: u8,
 }
 
 impl Pipes {
@@ -49,7 +54,7 @@ impl Pipes {
             Arc::new(Shelf { empty: Mutex::default(), unmade: self.most.into() })
         });
         *current = Arc::downgrade(&shelf);
-        Some(Splicer { shelf, loaded: None })
+        Some(Splicer { shelf, loaded: None, short_fills_in_a_row: 0 })
     }
 }
 
@@ -68,8 +73,11 @@ impl Shelf {
 
 impl Splicer {
     /// Takes what the source has, and says how much that was. At zero, it is for a plain read to
-    /// find out why: the end of the stream, or a lack of pipes.
+    /// find out why: the end of the stream, the end of the bulk, or a lack of pipes.
     pub fn poll_fill(&mut self, cx: &mut Context<'_>, source: Bare<'_>) -> Poll<io::Result<usize>> {
+        if self.short_fills_in_a_row == TRICKLE {
+            return Poll::Ready(Ok(0));
+        }
         loop {
             ready!(source.socket.poll_read_ready(cx))?;
             let Some(pipe) = self.shelf.take() else { return Poll::Ready(Ok(0)) };
@@ -87,6 +95,8 @@ impl Splicer {
             if let Ok(count @ 1..) = filled {
                 source.flow.iter().for_each(|flow| flow.count_down(count));
                 self.loaded = Some((pipe, count));
+                self.short_fills_in_a_row =
+                    if count < MIN_BULK_LEN { self.short_fills_in_a_row + 1 } else { 0 };
                 return Poll::Ready(Ok(count));
             }
             self.shelf.empty.lock().push(pipe);

@@ -53,6 +53,29 @@ async fn the_same_bytes_arrive_under_any_split_and_half_close_copied_or_spliced(
     }
 }
 
+#[tokio::test]
+async fn splicing_outlasts_short_pieces_amid_bulk_and_ends_with_a_trickle() {
+    let ((mut sender, mut source), (mut sink, mut receiver)) = (pair().await, pair().await);
+    let pipes = Pipes::new(1);
+    let mut pump = Pump { splicer: pipes.splicer().map(Box::new), ..Pump::default() };
+    let mut is_splicing_after = async |lengths: &[usize]| {
+        for mut piece in lengths.iter().map(|&length| vec![0; length]) {
+            sender.write_all(&piece).await.unwrap();
+            let pumping = poll_fn(|cx| {
+                pump.advance(cx, &mut source, &mut sink, &pipes);
+                Poll::Pending
+            });
+            tokio::select! {
+                () = pumping => {}
+                read = receiver.read_exact(&mut piece) => assert!(read.is_ok()),
+            }
+        }
+        pump.splicer.is_some()
+    };
+    assert!(is_splicing_after(&[1, 1, 1, 8192].repeat(4)).await);
+    assert!(!is_splicing_after(&[1; 16]).await);
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_half_closed_relay_lasts_while_bytes_flow_and_ends_after_a_silence() {
     let ((mut client, mut near), (mut far, mut origin)) = (duplex(64), duplex(64));
