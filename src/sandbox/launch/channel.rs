@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
@@ -45,10 +45,13 @@ impl Channel {
         let (mut bytes, mut space) = ([0; MAX_MESSAGE_LEN], [MaybeUninit::uninit(); CONTROL_LEN]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::CMSG_CLOEXEC;
-        let length = retry_on_intr(|| {
-            recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags)
-        })?
-        .bytes;
+        let length = loop {
+            match recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
+                // An end that left a message unread shows as one reset, ahead of what it had sent.
+                Err(Errno::INTR | Errno::CONNRESET) => {}
+                received => break received?.bytes,
+            }
+        };
         if length == 0 {
             return Err(io::Error::other("another of sandgate's processes has ended"));
         }
@@ -75,4 +78,19 @@ pub fn readable(
     let patience = patience.and_then(|patience| Timespec::try_from(patience).ok());
     retry_on_intr(|| poll(&mut polled, patience.as_ref()))?;
     Ok(polled.iter().map(|fd| !fd.revents().is_empty()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn last_words_arrive_from_an_end_that_left_a_message_unread() {
+        let (staying, leaving) = Channel::pair().unwrap();
+        staying.send(&"unread", None).unwrap();
+        leaving.send(&"last words", None).unwrap();
+        drop(leaving);
+        assert_eq!(staying.receive::<String>().unwrap().0, "last words");
+        assert!(staying.receive::<String>().is_err());
+    }
 }
