@@ -180,9 +180,6 @@ fn strip_scheme(text: &str) -> Result<(&str, Option<u16>), String> {
 /// Has the host parser check a glob, with a letter in place of each `*`.
 fn canonical_glob(glob: &str) -> Result<Box<str>, HostError> {
     let glob = glob.strip_suffix('.').unwrap_or(glob);
-    if glob.bytes().all(|byte| byte.is_ascii_digit() || b".*".contains(&byte)) {
-        return Err(HostError::Numeric);
-    }
     let Host::Name(sample) = glob.replace('*', "z").parse()? else {
         return Err(HostError::Numeric);
     };
@@ -197,7 +194,15 @@ fn canonical_glob(glob: &str) -> Result<Box<str>, HostError> {
             (true, false) => Err(HostError::Unicode),
         }
     });
-    Ok(labels.collect::<Result<Vec<_>, _>>()?.join(".").into())
+    // Judged only now, since IDNA turns other characters into dots and digits, or into nothing.
+    let canonical = labels.collect::<Result<Vec<_>, _>>()?.join(".");
+    if canonical.replace('*', "z") != sample.as_str() {
+        Err(HostError::Unicode)
+    } else if canonical.bytes().all(|byte| byte.is_ascii_digit() || b".*".contains(&byte)) {
+        Err(HostError::Numeric)
+    } else {
+        Ok(canonical.into())
+    }
 }
 
 impl fmt::Display for Pattern {

@@ -57,6 +57,8 @@ fn a_wrong_rule_is_refused() {
         ("'example.*'", "anyone can register"),
         ("'**.a.test'", "already matches any depth"),
         ("'10.1.*.*'", "write a range"),
+        ("'¹.*'", "write a range"),
+        ("'a。b.*.\u{ad}'", "not a valid international name"),
         ("10.1.0.5/24", "write 10.1.0.0/24 for the whole range, or 10.1.0.5"),
         ("010.1.0.0/24", "such as 10.1.0.0/24"),
         ("https://a.test/simple", "`paths`"),
