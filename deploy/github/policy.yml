@@ -62,4 +62,17 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
           NUMBER: ${{ github.event.number }}
-        run: gh pr comment "$NUMBER" --edit-last --create-if-none --body-file "$RUNNER_TEMP/diff.md"
+          MARKER: "<!-- sandgate-policy-diff -->"
+          AUTHOR: github-actions[bot] # whom the token comments as
+        run: |
+          { echo "$MARKER"; cat "$RUNNER_TEMP/diff.md"; } > "$RUNNER_TEMP/comment.md"
+          # Other workflows comment as the same author, and anyone can quote the marker.
+          issues="repos/$GITHUB_REPOSITORY/issues"
+          ours=$(gh api --paginate "$issues/$NUMBER/comments" \
+            --jq '.[] | select(.user.login == env.AUTHOR and (.body | startswith(env.MARKER))) | .id')
+          if [ -n "$ours" ]; then
+            method=PATCH path="$issues/comments/$(tail -n 1 <<< "$ours")"
+          else
+            method=POST path="$issues/$NUMBER/comments"
+          fi
+          gh api --silent --method "$method" "$path" --field "body=@$RUNNER_TEMP/comment.md"

@@ -251,3 +251,64 @@ fn the_workflows_own_scripts_check_and_compare() {
         assert_contains(&repository.shell("cat ~/summary"), expected);
     }
 }
+
+/// Stands in for `gh api`. It lists the pages in `~/pages`, and records a write in `~/written`.
+const FAKE_GH: &str = r#"gh() {
+    local method=GET pages=1 path filter body
+    [ "$1" = api ] || return 1
+    while shift && [ $# -gt 0 ]; do
+        case $1 in
+            --silent) ;;
+            --paginate) pages='$' ;;
+            --jq) shift; filter=$1 ;;
+            --method) shift; method=$1 ;;
+            --field) shift; body=${1#body=@} ;;
+            -*) return 1 ;;
+            *) path=$1 ;;
+        esac
+    done
+    if [ "$method $path" = "GET repos/acme/egress/issues/7/comments" ]; then
+        [ -e ~/pages ] && sed -n "1,${pages}p" ~/pages | jq -r "$filter"
+    else
+        echo "$method $path" | cat - "$body" >> ~/written
+    fi
+}"#;
+
+#[test]
+fn the_workflow_edits_only_its_own_comment() {
+    let Some(repository) = Repository::new("").filter(|_| requires_program(&["jq", "--version"]))
+    else {
+        return;
+    };
+    let workflow: Value =
+        yaml_serde::from_str(include_str!("../../deploy/github/policy.yml")).unwrap();
+    let steps = workflow["jobs"]["review"]["steps"].as_array().unwrap();
+    let step = steps.iter().find(|step| step["name"] == "Comment").unwrap();
+    let [marker, author, script] = [&step["env"]["MARKER"], &step["env"]["AUTHOR"], &step["run"]]
+        .map(|text| text.as_str().unwrap());
+    let script = format!(
+        "export MARKER='{marker}' AUTHOR='{author}' NUMBER=7 GITHUB_REPOSITORY=acme/egress RUNNER_TEMP=~
+         rm -f ~/written; echo 'the diff' > ~/diff.md\n{FAKE_GH}\n{script}\ncat ~/written"
+    );
+    let body = format!("{marker}\nthe diff");
+    let comment = |id, login, body: &str| json!({"id": id, "user": {"login": login}, "body": body});
+    let bot = "github-actions[bot]";
+    let others = json!([
+        comment(3, bot, "Coverage is 90%."),
+        comment(4, "someone", &body),
+        comment(5, bot, &format!("Another workflow quotes {body}")),
+        {"id": 6, "user": null, "body": body},
+    ]);
+    let ours = json!([comment(2, bot, &body)]);
+
+    // If the comments cannot be listed, it must not post a second one.
+    assert!(!repository.run(&script).status.success() && !repository.path("written").exists());
+    for (pages, request) in [
+        ("[]".into(), "POST repos/acme/egress/issues/7/comments"),
+        (format!("{others}"), "POST repos/acme/egress/issues/7/comments"),
+        (format!("{others}\n{ours}\n{others}"), "PATCH repos/acme/egress/issues/comments/2"),
+    ] {
+        fs::write(repository.path("pages"), pages).unwrap();
+        assert_eq!(repository.shell(&script), format!("{request}\n{body}"));
+    }
+}
