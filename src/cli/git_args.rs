@@ -9,12 +9,12 @@ use crate::source::Remote;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Following a Git repository")]
 pub struct GitArgs {
-    /// The repository that holds the policy
+    /// The repository that holds the policy. If the URL has credentials, use the variable
     #[arg(long, value_name = "URL", env = "SANDGATE_POLICY_GIT", hide_env_values = true)]
     #[arg(conflicts_with = "policy")]
     policy_git: Option<String>,
 
-    /// The branch or tag [default: the repository's HEAD]
+    /// The branch or tag, such as main, refs/heads/main or refs/tags/v1 [default: the repository's HEAD]
     #[arg(long, value_name = "REF", env = "SANDGATE_GIT_REF", requires = "policy_git")]
     #[arg(value_parser = parse_reference)]
     git_ref: Option<String>,

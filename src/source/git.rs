@@ -1,8 +1,13 @@
 //! Follows a branch or a tag with the machine's own `git`.
 
+mod bookmark;
+mod fetch;
+mod history;
 mod redact;
+mod reference;
 mod repository;
 mod signature;
+mod transport;
 mod tree;
 
 use std::io;
@@ -10,16 +15,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use bookmark::Bookmark;
 pub use repository::Workspace;
 
 use super::feed::{Feed, Nudge, Updates};
-use super::files::short_hash;
 use super::{LoadError, Loaded, Revision, compile};
 use crate::observe::{FetchMeters, FetchResult, console};
 use crate::policy::Policy;
-use repository::Repository;
+use fetch::Fetcher;
+use repository::Repositories;
 
-const FETCHED: &str = "refs/sandgate/fetched";
 /// How long a start waits for the remote when there is a commit to fall back on.
 const START_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -37,7 +42,9 @@ pub struct Remote {
 
 pub struct Tracker {
     remote: Remote,
+    repositories: Repositories,
     bookmark: Bookmark,
+    fetcher: Box<Fetcher>,
     pub meters: FetchMeters,
     /// The last commit that was handed on.
     seen: Option<String>,
@@ -46,23 +53,25 @@ pub struct Tracker {
     is_behind: bool,
 }
 
-/// Keeps the last commit that came into force, as a ref.
-#[derive(Clone)]
-pub struct Bookmark {
-    repository: Repository,
-    name: String,
-}
-
 impl Tracker {
     pub fn new(remote: Remote, workspace: &Workspace) -> Result<Self, String> {
         remote.signers.as_deref().map(signature::read_signers).transpose()?;
-        // Another repository, branch or folder must never start from this one's commit.
-        let source =
-            format!("{} {} {}", redact::url(&remote.url), remote.reference, remote.path.display());
-        let name = format!("refs/sandgate/v1/{}", short_hash([source.as_bytes()]));
-        let bookmark = Bookmark { repository: workspace.repository()?, name };
-        let meters = FetchMeters::new().map_err(|error| error.to_string())?;
-        Ok(Self { remote, bookmark, meters, seen: None, complaint: None, is_behind: false })
+        let repositories = workspace.open()?;
+        let bookmark = Bookmark::new(&remote, repositories.clone());
+        Ok(Self {
+            fetcher: Box::new(Fetcher::new(
+                remote.clone(),
+                repositories.clone(),
+                bookmark.clone(),
+            )?),
+            meters: FetchMeters::new().map_err(|error| error.to_string())?,
+            remote,
+            repositories,
+            bookmark,
+            seen: None,
+            complaint: None,
+            is_behind: false,
+        })
     }
 
     pub fn bookmark(&self) -> Bookmark {
@@ -74,6 +83,8 @@ impl Tracker {
         let saved = self.bookmark.commit().and_then(|commit| self.load(&commit).ok());
         let patience = if saved.is_some() { START_PATIENCE } else { Duration::MAX };
         let head = self.fetch(patience.min(self.remote.timeout)).map_err(LoadError::Unreadable);
+        // The fetch may have found that the saved commit came from another ref.
+        let saved = saved.filter(|_| self.bookmark.commit().is_some());
         match (head.and_then(|commit| self.load(&commit)), saved) {
             (Ok(head), saved) => {
                 self.seen = Some(head.revision().to_string());
@@ -116,7 +127,7 @@ impl Tracker {
                 self.seen = None;
                 feed.send(Err(LoadError::Unreadable(why)));
             }
-            Err(why) if self.complaint.is_some() => self.complaint = Some(why),
+            Err(why) if self.complaint.as_ref().is_some_and(|last| is_same_error(last, &why)) => {}
             Err(why) => console::warn(format_args!(
                 "the policy in force stays: {}",
                 self.complaint.insert(why)
@@ -125,32 +136,15 @@ impl Tracker {
     }
 
     /// The commit that the remote's ref names now.
-    fn fetch(&self, patience: Duration) -> Result<String, String> {
-        let (Remote { url, reference, .. }, repository) = (&self.remote, &self.bookmark.repository);
-        let what = format!("{reference} of {}", redact::url(url));
-        let (result, outcome) = match repository.fetch(url, reference, FETCHED, patience) {
-            Ok(commit) => match self.bookmark.commit().filter(|_| !self.remote.follows_rewrites) {
-                Some(good) if !repository.is_ancestor(&good, &commit) => (
-                    FetchResult::Rewritten,
-                    Err(format!(
-                        "{what} was rewritten, and has lost the last good commit. To go on, push a \
-                     merge of it (`git merge -s ours {good}`), or give --git-allow-rewrites"
-                    )),
-                ),
-                _ => (FetchResult::Ok, Ok(commit)),
-            },
-            Err(error) => {
-                let is_late = error.kind() == io::ErrorKind::TimedOut;
-                let why = format!("cannot fetch {what}: {}", redact::text(&error.to_string(), url));
-                (if is_late { FetchResult::Timeout } else { FetchResult::Failed }, Err(why))
-            }
-        };
-        self.meters.count(result);
-        outcome
+    fn fetch(&mut self, timeout: Duration) -> Result<String, String> {
+        let outcome = self.fetcher.fetch(timeout);
+        self.meters.count(outcome.as_ref().map_or_else(|error| error.result, |_| FetchResult::Ok));
+        outcome.map_err(|error| error.message)
     }
 
     fn load(&self, commit: &str) -> Loaded {
-        let repository = &self.bookmark.repository;
+        let repository = self.repositories.holding(commit);
+        let repository = repository.map_err(|error| LoadError::Unreadable(error.to_string()))?;
         let verify = |signers: &Path| signature::verify(repository, commit, signers);
         let sources = self.remote.signers.as_deref().map(verify).transpose();
         match sources.and_then(|_| tree::read(repository, commit, &self.remote.path)) {
@@ -160,15 +154,7 @@ impl Tracker {
     }
 }
 
-impl Bookmark {
-    /// It blocks.
-    pub fn set(&self, commit: &str) {
-        if let Err(error) = self.repository.set_ref(&self.name, commit) {
-            console::warn(format_args!("cannot keep {commit} as the last good commit: {error}"));
-        }
-    }
-
-    fn commit(&self) -> Option<String> {
-        self.repository.commit_at(&self.name).ok()
-    }
+/// Digits are ignored, because git's messages hold timings that differ with each attempt.
+fn is_same_error(one: &str, other: &str) -> bool {
+    one.replace(char::is_numeric, "") == other.replace(char::is_numeric, "")
 }

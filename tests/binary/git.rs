@@ -1,7 +1,11 @@
 //! `serve --policy-git`, with real git.
 
+mod credentials;
+mod refs;
+mod remotes;
+mod signatures;
+
 use std::fs;
-use std::net::TcpListener;
 
 use serde_json::{Value, json};
 
@@ -12,6 +16,45 @@ fn await_fetch(proxy: &Proxy, result: &str) {
     let count = || proxy.metric("sandgate_policy_fetches_total", &[("result", result)]);
     let before = count();
     eventually(result, || (count() > before).then_some(()));
+}
+
+/// Waits until a fetch that began after this call has ended with this result.
+fn await_fresh_fetch(proxy: &Proxy, result: &str) {
+    await_fetch(proxy, result);
+    await_fetch(proxy, result);
+}
+
+#[track_caller]
+fn await_revision(proxy: &Proxy, commit: &str) {
+    eventually(commit, || (proxy.status()["revision"] == commit).then_some(()));
+}
+
+#[track_caller]
+fn await_message(proxy: &Proxy, part: &str) {
+    eventually(part, || proxy.stderr().contains(part).then_some(()));
+}
+
+/// Waits until this is the last good commit in `state`, which is written after it is in force.
+#[track_caller]
+fn await_saved(proxy: &Proxy, repository: &Repository, commit: &str) {
+    let state = proxy.path("state").display().to_string();
+    let list =
+        format!("for d in {state}/git*; do git --git-dir $d for-each-ref refs/sandgate/v1; done");
+    eventually("the commit to be saved", || {
+        let refs = repository.shell(&list);
+        (refs.starts_with(commit) && refs.lines().count() == 1).then_some(())
+    });
+}
+
+/// What a proxy says when it cannot start.
+#[track_caller]
+fn failure_to_start(url: &str, flags: &[&str]) -> String {
+    let mut serve = sandgate();
+    // If it does get a policy, it exits on this file instead of running for ever.
+    serve.args(["serve", "--listen", "127.0.0.1:0", "--audit-log", "/dev/null/missing"]);
+    let output = serve.args(["--policy-git", url]).args(flags).output().unwrap();
+    assert_eq!(output.status.code(), Some(2), "{}", text_of(&output));
+    text_of(&output)
 }
 
 fn pushed(proxy: &Proxy, repository: &Repository, script: &str) -> Value {
@@ -166,82 +209,4 @@ fn links_are_followed_only_inside_the_repository() {
         let line = pushed(&proxy, &repository, &format!("ln -sfn {target} link.yaml"));
         assert_contains(line["error"].as_str().unwrap(), why);
     }
-}
-
-#[test]
-fn only_commits_signed_by_a_listed_ssh_key_are_taken() {
-    let Some(repository) = Repository::new("allow: []") else { return };
-    if !requires("ssh-keygen", repository.run("command -v ssh-keygen").status.success()) {
-        return;
-    }
-    repository.push_after(
-        "for key in listed other; do ssh-keygen -qt ed25519 -N '' -f ../$key; done
-         git config gpg.format ssh; git config commit.gpgSign true; git config user.signingKey ../listed",
-    );
-    let proxy =
-        repository.follower(&["--git-verify", repository.path("listed.pub").to_str().unwrap()]);
-    for (script, result) in [
-        ("git config user.signingKey ../other", "rejected"),
-        ("git config commit.gpgSign false", "rejected"),
-        ("git config commit.gpgSign true; git config user.signingKey ../listed", "applied"),
-    ] {
-        assert_eq!(pushed(&proxy, &repository, script)["result"], result, "{script}");
-    }
-}
-
-#[test]
-fn an_openpgp_key_counts_if_it_is_listed_and_not_because_the_machine_has_it() {
-    let Some(repository) =
-        Repository::new("allow: []").filter(|_| requires_program(&["gpg", "--version"]))
-    else {
-        return;
-    };
-    repository.push_after(
-        "for key in listed other; do gpg -q --batch --passphrase '' --quick-generate-key $key@example.com ed25519; done
-         gpg --armor --export listed@example.com > ../keys.asc
-         git config commit.gpgSign true; git config user.signingKey listed@example.com",
-    );
-    let proxy = Proxy::custom(|command, _| {
-        command.env("GNUPGHOME", repository.path(".gnupg")).args(["--git-interval", "100ms"]);
-        command
-            .args(["--policy-git", &repository.url(), "--git-verify"])
-            .arg(repository.path("keys.asc"));
-    });
-    let line = pushed(&proxy, &repository, "git config user.signingKey other@example.com");
-    repository.shell("gpgconf --kill all");
-    assert_contains(line["error"].as_str().unwrap(), "is not signed by a key in");
-}
-
-#[test]
-fn credentials_in_the_url_are_never_printed() {
-    if !requires_program(&["git", "--version"]) {
-        return;
-    }
-    let demanding = Origin::replying(
-        "HTTP/1.1 401 No\r\nWWW-Authenticate: Basic\r\nContent-Length: 0\r\nConnection: close\r\n\r\n",
-    );
-    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    for port in [demanding.port, closed] {
-        for (login, query) in [
-            ("user:hunter2@", ""),
-            ("hunter2@", ""),
-            ("user:hunter2%21@", ""),
-            ("", "?token=hunter2"),
-        ] {
-            let url = format!("http://{login}127.0.0.1:{port}/policy.git{query}");
-            let output = sandgate().args(["serve", "--policy-git", &url]).output().unwrap();
-            assert_eq!(output.status.code(), Some(2));
-            assert_contains(
-                &text_of(&output),
-                &format!("cannot fetch HEAD of http://127.0.0.1:{port}/policy.git"),
-            );
-            assert!(!text_of(&output).contains("hunter2"), "{}", text_of(&output));
-        }
-    }
-    let help = sandgate()
-        .args(["serve", "--help"])
-        .env("SANDGATE_POLICY_GIT", "hunter2")
-        .output()
-        .unwrap();
-    assert!(!text_of(&help).contains("hunter2"));
 }

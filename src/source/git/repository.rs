@@ -1,4 +1,4 @@
-//! A bare repository of our own, and the `git` processes that work on it.
+//! Our own bare repositories, and the `git` processes that work on them.
 
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::process::CommandExt;
@@ -17,8 +17,15 @@ use crate::source::StateDir;
 /// For commands that touch no network.
 const LOCAL_TIMEOUT: Duration = Duration::from_secs(60);
 /// A hook that starts us would otherwise point git at its own repository.
-const INHERITED: [&str; 5] =
-    ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_NAMESPACE"];
+const INHERITED: [&str; 7] = [
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_NAMESPACE",
+    "GIT_SHALLOW_FILE",
+    "GIT_GRAFT_FILE",
+];
 const SETTINGS: [&str; 6] = [
     "core.fsync=committed",
     "core.hooksPath=/dev/null",
@@ -40,6 +47,61 @@ pub struct Repository {
     running: Arc<Mutex<Vec<Pid>>>,
 }
 
+/// A repository holds objects of one format, so there is one for each. The last good commit then
+/// survives a change of the remote's format.
+#[derive(Clone)]
+pub struct Repositories {
+    main: Repository,
+    main_format: ObjectFormat,
+    /// It is created when the remote first has the other format.
+    other: Repository,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ObjectFormat {
+    Sha1,
+    Sha256,
+}
+
+impl ObjectFormat {
+    /// The format of a full object id.
+    pub fn of(id: &str) -> Option<Self> {
+        match id.len() {
+            _ if !id.bytes().all(|byte| byte.is_ascii_hexdigit()) => None,
+            40 => Some(Self::Sha1),
+            64 => Some(Self::Sha256),
+            _ => None,
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Sha1 => "sha1",
+            Self::Sha256 => "sha256",
+        }
+    }
+}
+
+impl Repositories {
+    pub fn main(&self) -> &Repository {
+        &self.main
+    }
+
+    /// The repository for objects with ids like this one.
+    pub fn holding(&self, id: &str) -> io::Result<&Repository> {
+        match ObjectFormat::of(id) {
+            Some(format) if format == self.main_format => Ok(&self.main),
+            Some(_) if self.other.exists() => Ok(&self.other),
+            Some(format) => self.other.create(format).map(|()| &self.other),
+            None => Err(io::Error::other(format!("{id} is not an object id"))),
+        }
+    }
+
+    pub fn existing(&self) -> impl Iterator<Item = &Repository> {
+        [&self.main, &self.other].into_iter().filter(|repository| repository.exists())
+    }
+}
+
 impl Workspace {
     pub fn new(state: Option<&StateDir>) -> Result<Self, String> {
         let (path, temporary) = match state {
@@ -54,16 +116,22 @@ impl Workspace {
         Ok(Self { repository: Repository { path, running: Arc::default() }, _temporary: temporary })
     }
 
-    pub(super) fn repository(&self) -> Result<Repository, String> {
-        let repository = self.repository.clone();
-        for name in ["config", "HEAD", "packed-refs"] {
-            repository.break_lock(name);
+    pub(super) fn open(&self) -> Result<Repositories, String> {
+        let main = self.repository.clone();
+        // An existing repository has whichever format was git's default when it was made.
+        let (main_format, other_format) =
+            match main.text(&["rev-parse", "--show-object-format"]).as_deref() {
+                Ok("sha256") => (ObjectFormat::Sha256, ObjectFormat::Sha1),
+                _ => (ObjectFormat::Sha1, ObjectFormat::Sha256),
+            };
+        let path = main.path.with_file_name(format!("git-{}", other_format.name()));
+        let other = Repository { path, running: main.running.clone() };
+        // Creating a repository again completes one whose creation was interrupted.
+        main.create(main_format).map_err(|error| error.to_string())?;
+        if other.path.exists() {
+            other.create(other_format).map_err(|error| error.to_string())?;
         }
-        let made = repository.run(&["init", "--quiet", "--bare", "--template="]);
-        made.map_err(|error| {
-            format!("cannot make a repository at {}: {error}", repository.path.display())
-        })?;
-        Ok(repository)
+        Ok(Repositories { main, main_format, other })
     }
 }
 
@@ -76,24 +144,35 @@ impl Drop for Workspace {
 }
 
 impl Repository {
-    /// Returns the commit that `reference` names there.
-    pub fn fetch(
-        &self,
-        url: &str,
-        reference: &str,
-        into: &str,
-        patience: Duration,
-    ) -> io::Result<String> {
-        self.break_lock(into);
-        let mut fetch = self.git();
-        fetch.args(["fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--", url]);
-        self.execute(fetch.arg(format!("+{reference}:{into}")), b"", patience)?;
-        self.commit_at(into)
+    fn exists(&self) -> bool {
+        // `git init` makes this folder last.
+        self.path.join("objects").exists()
     }
 
-    pub fn commit_at(&self, reference: &str) -> io::Result<String> {
-        let id = self.run(&["rev-parse", "--verify", &format!("{reference}^{{commit}}")])?;
-        Ok(String::from_utf8_lossy(id.trim_ascii()).into())
+    fn create(&self, format: ObjectFormat) -> io::Result<()> {
+        for name in ["config", "HEAD", "packed-refs"] {
+            self.break_lock(name);
+        }
+        let _ = fs::remove_dir_all(self.temporary_path());
+        let format = format!("--object-format={}", format.name());
+        self.run(&["init", "--quiet", "--bare", "--template=", &format]).map(drop).map_err(
+            |error| {
+                io::Error::other(format!(
+                    "cannot make a repository at {}: {error}",
+                    self.path.display()
+                ))
+            },
+        )
+    }
+
+    /// The object at exactly this ref. `rev-parse` would also try the name as a tag's.
+    pub fn read_ref(&self, reference: &str) -> Option<String> {
+        self.text(&["show-ref", "--verify", "--hash", reference]).ok()
+    }
+
+    /// The commit that an object id names, directly or through annotated tags.
+    pub fn peel(&self, id: &str) -> io::Result<String> {
+        self.text(&["rev-parse", "--verify", &format!("{id}^{{commit}}")])
     }
 
     pub fn set_ref(&self, reference: &str, commit: &str) -> io::Result<()> {
@@ -101,8 +180,19 @@ impl Repository {
         self.run(&["update-ref", reference, commit]).map(drop)
     }
 
-    pub fn is_ancestor(&self, older: &str, newer: &str) -> bool {
-        older == newer || self.run(&["merge-base", "--is-ancestor", older, newer]).is_ok()
+    pub fn delete_ref(&self, reference: &str) -> io::Result<()> {
+        self.break_lock(reference);
+        self.run(&["update-ref", "-d", reference]).map(drop)
+    }
+
+    /// A folder for temporary files. In a read-only container there is no other place for them.
+    pub fn temporary_folder(&self) -> io::Result<TempDir> {
+        fs::create_dir_all(self.temporary_path())?;
+        TempDir::new_in(self.temporary_path())
+    }
+
+    fn temporary_path(&self) -> PathBuf {
+        self.path.join("tmp")
     }
 
     pub fn path(&self) -> &Path {
@@ -111,6 +201,10 @@ impl Repository {
 
     pub fn run(&self, arguments: &[&str]) -> io::Result<Vec<u8>> {
         self.feed(self.git().args(arguments), b"")
+    }
+
+    pub fn text(&self, arguments: &[&str]) -> io::Result<String> {
+        Ok(String::from_utf8_lossy(self.run(arguments)?.trim_ascii()).into())
     }
 
     pub fn feed(&self, command: &mut Command, input: &[u8]) -> io::Result<Vec<u8>> {
@@ -126,7 +220,7 @@ impl Repository {
     }
 
     /// The command's output, or its complaint on one line.
-    fn execute(
+    pub fn execute(
         &self,
         command: &mut Command,
         input: &[u8],
@@ -165,7 +259,7 @@ impl Repository {
     }
 
     /// Only one thread of one process changes each of these, so a lock was left by a kill.
-    fn break_lock(&self, name: &str) {
+    pub fn break_lock(&self, name: &str) {
         let _ = fs::remove_file(self.path.join(format!("{name}.lock")));
     }
 }

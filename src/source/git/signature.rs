@@ -4,8 +4,6 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use tempfile::TempDir;
-
 use super::repository::Repository;
 
 pub enum Signers {
@@ -47,18 +45,18 @@ pub fn read_signers(path: &Path) -> Result<Signers, String> {
 pub fn verify(repository: &Repository, commit: &str, signers: &Path) -> Result<(), String> {
     let listed = read_signers(signers)?;
     let check = || {
-        let home = TempDir::new_in(repository.path())?;
+        let home = repository.temporary_folder()?;
+        // git writes the signature to a file in TMPDIR, and `/tmp` may be read-only.
+        let folders = [("GNUPGHOME", home.path()), ("TMPDIR", home.path())];
         let allowed = home.path().join("allowed_signers");
         fs::write(&allowed, if let Signers::Ssh(keys) = &listed { keys } else { "" })?;
         if let Signers::OpenPgp(keys) = &listed {
             let mut import = Command::new("gpg");
-            import.env("GNUPGHOME", home.path()).args(["--batch", "--no-autostart", "--import"]);
+            import.envs(folders).args(["--batch", "--no-autostart", "--import"]);
             repository.feed(&mut import, keys.as_bytes())?;
         }
         let mut git = repository.git();
-        git.env("GNUPGHOME", home.path())
-            .env("GIT_CONFIG_GLOBAL", "/dev/null")
-            .env("GIT_CONFIG_NOSYSTEM", "1");
+        git.envs(folders).env("GIT_CONFIG_GLOBAL", "/dev/null").env("GIT_CONFIG_NOSYSTEM", "1");
         git.arg("-c").arg(format!("gpg.ssh.allowedSignersFile={}", allowed.display()));
         repository.feed(git.args(["verify-commit", commit]), b"")
     };
