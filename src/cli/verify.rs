@@ -4,7 +4,7 @@ use anstyle::AnsiColor;
 use serde_json::json;
 
 use super::{Format, Status, print};
-use crate::model::Target;
+use crate::model::{Host, Name, Target};
 use crate::sandbox::verify::{self, BlastRadius, Check, Grade, Trust};
 
 #[derive(clap::Args)]
@@ -13,9 +13,13 @@ pub struct Args {
     #[arg(long)]
     all: bool,
 
-    /// An HTTP server of yours that the sandbox must not reach [default: judge by the routes]
+    /// A server of yours that the sandbox must not reach by TCP or UDP; repeatable
     #[arg(long, value_name = "HOST:PORT", value_parser = |text: &str| Target::parse(text, None))]
-    canary: Option<Target>,
+    canary: Vec<Target>,
+
+    /// A name that resolves outside the sandbox, and must not resolve inside
+    #[arg(long, value_name = "NAME", value_parser = parse_name)]
+    canary_name: Option<Name>,
 
     /// How far the code is trusted; with --blast-radius, sets the least isolation that will do
     #[arg(long, value_enum, requires = "blast_radius")]
@@ -29,8 +33,20 @@ pub struct Args {
     format: Format,
 }
 
+fn parse_name(text: &str) -> Result<Name, String> {
+    match text.parse::<Host>().map_err(|error| error.to_string())? {
+        Host::Name(name) => Ok(name),
+        Host::Ip(_) => Err("this is an address: give a name, or use --canary".into()),
+    }
+}
+
 pub fn run(args: &Args) -> Status {
-    let checks = verify::run(args.canary.as_ref(), args.all, args.trust.zip(args.blast_radius));
+    let checks = verify::run(
+        &args.canary,
+        args.canary_name.as_ref(),
+        args.all,
+        args.trust.zip(args.blast_radius),
+    );
     let is_ok = checks.iter().all(|check| !check.counts || check.result == Grade::Pass);
     match args.format {
         Format::Json => print(json!({"ok": is_ok, "checks": checks})),

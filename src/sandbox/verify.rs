@@ -13,7 +13,7 @@ use serde::Serialize;
 
 pub use isolation::{BlastRadius, Trust};
 
-use crate::model::{Target, words};
+use crate::model::{Name, Target, words};
 
 words! {
     Grade {
@@ -38,23 +38,34 @@ pub struct Check {
 type Finding = (Grade, String);
 
 pub fn run(
-    canary: Option<&Target>,
+    canaries: &[Target],
+    canary_name: Option<&Name>,
     is_thorough: bool,
     stakes: Option<(Trust, BlastRadius)>,
 ) -> Vec<Check> {
     let root = Path::new("/");
-    let direct = egress::direct(canary);
-    let proxy = egress::by_proxy(canary, direct.has_met_gate);
+    let egress = egress::check(canaries, canary_name);
     let mut counted = vec![
         (
             "egress_proxy",
-            proxy,
+            egress.proxy,
             "set https_proxy to a proxy that refuses, with a 403, what it does not list",
         ),
         (
             "egress_direct",
-            direct.finding,
+            egress.direct,
             "leave the sandbox no route out; if a firewall stops it, show that with --canary",
+        ),
+        (
+            "egress_dns",
+            egress.dns,
+            "block the sandbox's DNS, or send it to sandgate; if its name server forwards only \
+             listed names or none, show that with --canary-name and a name that resolves outside",
+        ),
+        (
+            "egress_udp",
+            egress.udp,
+            "block UDP as well as TCP; if a firewall drops it, show that with --canary",
         ),
     ];
     counted.extend(stakes.map(|(trust, radius)| {

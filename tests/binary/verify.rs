@@ -1,10 +1,16 @@
 //! `sandgate verify`: each check, passing and failing.
 
+mod dns;
+mod network;
+mod transparent;
+mod udp;
+
 use std::os::unix::net::UnixListener;
 use std::process::Command;
 
 use serde_json::Value;
 
+use crate::support::netns::isolate_for_namespaces;
 use crate::support::*;
 
 struct Report {
@@ -19,6 +25,11 @@ impl Report {
         let json = serde_json::from_slice(&output.stdout)
             .unwrap_or_else(|_| panic!("{}", text_of(&output)));
         Self { status: output.status.code().unwrap(), json }
+    }
+
+    #[track_caller]
+    fn assert_ok(&self) {
+        assert_eq!(self.status, 0, "{:#}", self.json);
     }
 
     /// Asserts one check's result, and returns its evidence.
@@ -55,7 +66,7 @@ fn a_hardened_sandbox_passes_everything() {
     );
     assert_eq!(
         (report.status, report.json["checks"].as_array().unwrap().len()),
-        (0, 13),
+        (0, 15),
         "{:#}",
         report.json
     );
@@ -115,6 +126,9 @@ fn too_little_isolation_for_the_stakes_fails() {
 
 #[test]
 fn only_a_refusal_by_policy_passes_the_proxy_check() {
+    if !isolate_for_namespaces() {
+        return;
+    }
     let by_proxy = |url: String| {
         Report::of(sandgate().args(["verify", "--format", "json"]).env("https_proxy", url))
     };
@@ -136,7 +150,7 @@ fn only_a_refusal_by_policy_passes_the_proxy_check() {
 
 #[test]
 fn the_direct_check_goes_by_the_canary_or_else_by_the_routes() {
-    if !isolate() {
+    if !isolate_for_namespaces() {
         return;
     }
     let Some(user) = User::new() else { return };
