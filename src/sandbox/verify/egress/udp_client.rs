@@ -78,7 +78,7 @@ impl UdpProbe {
                 Err(error) => return self.icmp_error(&error),
             }
             let deadline = Instant::now() + TIMEOUT / ATTEMPTS;
-match read_by(deadline, &self.socket, || self.socket.recv(&mut reply)) {
+            match read_by(deadline, &self.socket, || self.socket.recv(&mut reply)) {
                 Ok(length) => {
                     reply.truncate(length);
                     return Outcome::Reply(reply);
