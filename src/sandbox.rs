@@ -5,6 +5,7 @@ mod host_sockets;
 pub mod launch;
 mod namespace;
 mod netlink;
+mod nftables;
 mod routes;
 mod vantage;
 pub mod verify;

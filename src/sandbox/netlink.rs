@@ -1,66 +1,106 @@
-//! Requests to the kernel's network stack, so that neither `ip` nor `nft` need be installed.
+//! Sends netlink requests to the kernel, so that neither `ip` nor `nft` has to be installed.
 
 use std::io::{self, Read};
-use std::time::Duration;
 
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage,
+    NetlinkPayload, NetlinkSerializable,
+};
 use socket2::Socket;
 
 use super::{SocketKind, Vantage};
-use crate::wire::netlink::{ACKNOWLEDGED, Attributes, Message, REQUEST, messages};
+use crate::wire::netlink::messages;
 
-const ERROR: u16 = libc::NLMSG_ERROR as u16;
-const DONE: u16 = libc::NLMSG_DONE as u16;
+/// The kernel fills no more than this for one read of a dump.
 const MAX_REPLY_LEN: usize = 32 * 1024;
 
-pub struct Netlink(pub Socket);
+pub struct Netlink(Socket);
+
+/// Encoded requests that are sent in one datagram.
+#[derive(Default)]
+pub struct Batch {
+    bytes: Vec<u8>,
+    expected_acks: usize,
+}
+
+impl Batch {
+    /// Adds a request. The kernel acknowledges it if `flags` holds `NLM_F_ACK`.
+    pub fn push<M: NetlinkSerializable>(&mut self, message: M, flags: u16) {
+        let mut header = NetlinkHeader::default();
+        header.flags = NLM_F_REQUEST | flags;
+        let mut message = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(message));
+        message.finalize();
+        let start = self.bytes.len();
+        self.bytes.resize(start + message.buffer_len(), 0);
+        message.serialize(&mut self.bytes[start..]);
+        self.expected_acks += usize::from(flags & NLM_F_ACK != 0);
+    }
+}
 
 impl Netlink {
     pub fn open(vantage: &dyn Vantage, kind: SocketKind) -> io::Result<Self> {
         let socket = vantage.socket(kind)?;
-        socket.set_read_timeout(Some(Duration::from_secs(5)))?;
+        // The kernel queues its reply before `send` returns, so a read never has to wait.
+        socket.set_nonblocking(true)?;
         Ok(Self(socket))
     }
 
-    /// Sends messages together, and returns the first error that any of them met.
-    pub fn request(&self, batch: &[Message]) -> io::Result<()> {
-        self.0.send(&batch.iter().flat_map(Message::encode).collect::<Vec<_>>())?;
-        let mut awaited =
-            batch.iter().filter(|message| message.flags & ACKNOWLEDGED == ACKNOWLEDGED).count();
-        while awaited > 0 {
-            for (_, body) in messages(&self.receive()?).filter(|(kind, _)| *kind == ERROR) {
-                check(body)?;
-                awaited = awaited.saturating_sub(1);
-            }
-        }
-        Ok(())
+    pub fn into_socket(self) -> Socket {
+        self.0
     }
 
-    /// The body of each entry in one of the kernel's tables.
-    pub fn dump(&self, kind: u16, fixed: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-        let flags = REQUEST | libc::NLM_F_DUMP as u16;
-        self.0.send(&Message::new(kind, flags, fixed, &Attributes::new()).encode())?;
-        let mut entries = Vec::new();
-        loop {
-            for (kind, body) in messages(&self.receive()?) {
-                match kind {
-                    DONE | ERROR => return check(body).map(|()| entries),
-                    _ => entries.push(body.to_vec()),
+    /// Sends one request that changes something.
+    pub fn change<M>(&self, message: M, flags: u16) -> io::Result<()>
+    where
+        M: NetlinkSerializable + NetlinkDeserializable,
+    {
+        self.request::<M>(message, NLM_F_ACK | flags).map(drop)
+    }
+
+    /// Fetches every object of one kind.
+    pub fn dump<R: NetlinkDeserializable>(
+        &self,
+        message: impl NetlinkSerializable,
+    ) -> io::Result<Vec<R>> {
+        self.request(message, NLM_F_DUMP)
+    }
+
+    /// Returns the objects that the kernel replies with, or the first error.
+    pub fn send<R: NetlinkDeserializable>(&self, batch: &Batch) -> io::Result<Vec<R>> {
+        let mut datagram = vec![0; MAX_REPLY_LEN];
+        // A request that failed earlier may have left replies behind.
+        while (&self.0).read(&mut datagram).is_ok_and(|length| length > 0) {}
+        self.0.send(&batch.bytes)?;
+        // A dump is not acknowledged, but ends in one `Done`.
+        let (mut objects, mut remaining) = (Vec::new(), batch.expected_acks.max(1));
+        while remaining > 0 {
+            let length = (&self.0).read(&mut datagram)?;
+            for message in messages::<R>(&datagram[..length]) {
+                let code = match message? {
+                    NetlinkPayload::InnerMessage(object) => {
+                        objects.push(object);
+                        continue;
+                    }
+                    NetlinkPayload::Error(error) => error.raw_code(),
+                    NetlinkPayload::Done(done) => done.code,
+                    _ => continue,
+                };
+                if code < 0 {
+                    return Err(io::Error::from_raw_os_error(code.saturating_neg()));
                 }
+                remaining = remaining.saturating_sub(1);
             }
         }
+        Ok(objects)
     }
 
-    fn receive(&self) -> io::Result<Vec<u8>> {
-        let mut reply = vec![0; MAX_REPLY_LEN];
-        let length = (&self.0).read(&mut reply)?;
-        reply.truncate(length);
-        Ok(reply)
-    }
-}
-
-fn check(body: &[u8]) -> io::Result<()> {
-    match body.first_chunk().copied().map(i32::from_ne_bytes) {
-        Some(code @ ..0) => Err(io::Error::from_raw_os_error(code.saturating_neg())),
-        _ => Ok(()),
+    fn request<R: NetlinkDeserializable>(
+        &self,
+        message: impl NetlinkSerializable,
+        flags: u16,
+    ) -> io::Result<Vec<R>> {
+        let mut batch = Batch::default();
+        batch.push(message, flags);
+        self.send(&batch)
     }
 }

@@ -1,30 +1,40 @@
-//! A namespace's links and routes (rtnetlink(7)).
+//! Reads and changes a namespace's links, addresses and routes (rtnetlink(7)).
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
+use netlink_packet_core::{
+    DecodeError, Emitable, NLM_F_CREATE, NLM_F_REPLACE, NetlinkDeserializable, NetlinkHeader,
+    NlasIterator,
+};
+use netlink_packet_route::address::{
+    AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope,
+};
+use netlink_packet_route::link::{LinkFlags, LinkHeader, LinkMessage};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
 use super::netlink::Netlink;
 use super::{SocketKind, Step, Vantage};
 use crate::model::address::is_wholly_non_public;
-use crate::wire::netlink::{ACKNOWLEDGED, Attributes, CREATE, Message, attribute};
 
-const CREATE_OR_REPLACE: u16 = CREATE | libc::NLM_F_REPLACE as u16;
 /// The loopback has this index in every namespace.
-const LOOPBACK: [u8; 4] = 1u32.to_ne_bytes();
-/// The length of `struct rtmsg`.
-const ROUTE_LEN: usize = 12;
-/// The length of `struct ifinfomsg`.
-const LINK_LEN: usize = 16;
+const LOOPBACK: u32 = 1;
 /// Once their modules are loaded, the kernel puts these in every namespace.
 const FALLBACK_TUNNELS: [&str; 9] =
     ["erspan0", "gre0", "gretap0", "ip6_vti0", "ip6gre0", "ip6tnl0", "ip_vti0", "sit0", "tunl0"];
-/// A next hop in another address family, and one kept as an object of its own.
-const RTA_VIA: u16 = 18;
-const RTA_NH_ID: u16 = 30;
 
 pub struct Routes(Netlink);
+
+/// The few facts about a link that matter here. The library's `LinkMessage` parses hundreds of
+/// driver attributes and fails on any that it cannot read, which would hide the link.
+pub struct Link {
+    pub name: Vec<u8>,
+    pub flags: LinkFlags,
+}
 
 impl Routes {
     pub fn of(vantage: &dyn Vantage) -> io::Result<Self> {
@@ -32,76 +42,143 @@ impl Routes {
     }
 
     pub fn raise_loopback(&self) -> io::Result<()> {
-        let up = (libc::IFF_UP as u32).to_ne_bytes();
-        let link = [[0; 4], LOOPBACK, up, up].concat();
-        let raise = Message::new(libc::RTM_NEWLINK, ACKNOWLEDGED, &link, &Attributes::new());
-        // With no address but 127.0.0.1, glibc takes IPv4 for absent and looks up nothing.
-        let range = [[libc::AF_INET as u8, 8, 0, libc::RT_SCOPE_HOST], LOOPBACK].concat();
-        let second = Attributes::new().bytes(libc::IFA_LOCAL, &[127, 0, 1, 1]);
-        let add = Message::new(libc::RTM_NEWADDR, CREATE_OR_REPLACE, &range, &second);
-        self.0.request(&[raise, add]).step("bring the loopback up")
+        // With no address but 127.0.0.1, glibc assumes that IPv4 is absent and looks nothing up.
+        let second = IpNet::new_assert(Ipv4Addr::new(127, 0, 1, 1).into(), 8);
+        self.set_up(LOOPBACK)
+            .and_then(|()| self.add_address(LOOPBACK, second))
+            .step("bring the loopback up")
+    }
+
+    pub fn set_up(&self, link: u32) -> io::Result<()> {
+        let mut message = LinkMessage::default();
+        message.header.index = link;
+        (message.header.flags, message.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
+        self.0.change(Message::SetLink(message), 0)
+    }
+
+    pub fn add_address(&self, link: u32, address: IpNet) -> io::Result<()> {
+        let mut message = AddressMessage::default();
+        message.header.family = family_of(address.addr());
+        message.header.prefix_len = address.prefix_len();
+        message.header.index = link;
+        if address.addr().is_loopback() {
+            message.header.scope = AddressScope::Host;
+        } else if address.addr().is_ipv6() {
+            // Duplicate address detection would keep the address unusable for a second.
+            message.header.flags = AddressHeaderFlags::Nodad;
+        }
+        message.attributes.push(AddressAttribute::Local(address.addr()));
+        self.0.change(Message::NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE)
     }
 
     /// Routes every address to the loopback, so that packets reach the firewall and no further.
     pub fn capture_everything(&self) -> io::Result<()> {
-        self.change_capture(libc::RTM_NEWROUTE, CREATE_OR_REPLACE).step("add a route")
+        self.change_capture(Message::NewRoute, NLM_F_CREATE | NLM_F_REPLACE).step("add a route")
     }
 
     pub fn stop_capturing(&self) -> io::Result<()> {
-        self.change_capture(libc::RTM_DELROUTE, ACKNOWLEDGED).step("remove a route")
+        self.change_capture(Message::DelRoute, 0).step("remove a route")
     }
 
-    fn change_capture(&self, change: u16, flags: u16) -> io::Result<()> {
-        let route = |family: i32, source: &[u8]| {
-            let kind =
-                [libc::RT_TABLE_MAIN, libc::RTPROT_STATIC, libc::RT_SCOPE_HOST, libc::RTN_LOCAL];
-            let fixed = [[family as u8, 0, 0, 0], kind, [0; 4]].concat();
-            let attributes =
-                Attributes::new().bytes(libc::RTA_OIF, &LOOPBACK).bytes(libc::RTA_PREFSRC, source);
-            self.0.request(&[Message::new(change, flags, &fixed, &attributes)])
+    fn change_capture(&self, change: fn(RouteMessage) -> Message, flags: u16) -> io::Result<()> {
+        let route = |source: IpAddr| {
+            let mut route = default_route(family_of(source), RouteType::Local, LOOPBACK);
+            route.header.scope = RouteScope::Host;
+            route.attributes.push(RouteAttribute::PrefSource(source.into()));
+            self.0.change(change(route), flags)
         };
         // Where IPv6 is switched off, it needs no capturing.
-        let _ = route(libc::AF_INET6, &Ipv6Addr::LOCALHOST.octets());
-        route(libc::AF_INET, &Ipv4Addr::LOCALHOST.octets())
+        let _ = route(Ipv6Addr::LOCALHOST.into());
+        route(Ipv4Addr::LOCALHOST.into())
+    }
+
+    pub fn links(&self) -> io::Result<Vec<Link>> {
+        self.0.dump(Message::GetLink(LinkMessage::default())).step("list the links")
     }
 
     /// The names of the links that could lead out. One that is down counts, as it can be raised.
     pub fn outward_links(&self) -> io::Result<Vec<String>> {
-        let links = self.0.dump(libc::RTM_GETLINK, &[0; LINK_LEN]).step("list the links")?;
-        Ok(links.iter().filter_map(|link| outward_link(link)).collect())
+        let is_outward = |link: &Link| {
+            let is_fallback = FALLBACK_TUNNELS.iter().any(|name| name.as_bytes() == link.name);
+            !link.flags.contains(LinkFlags::Loopback)
+                && (link.flags.contains(LinkFlags::Up) || !is_fallback)
+        };
+        Ok(self.links()?.into_iter().filter(is_outward).map(|link| link.display_name()).collect())
     }
 
     /// The destinations, in any table, that lie beyond a gateway or on the public internet.
     pub fn ways_out(&self) -> io::Result<Vec<IpNet>> {
-        let routes = self.0.dump(libc::RTM_GETROUTE, &[0; ROUTE_LEN]).step("list the routes")?;
-        Ok(routes.iter().filter_map(|route| way_out(route)).collect())
+        Ok(self.routes()?.iter().filter_map(way_out).collect())
+    }
+
+    fn routes(&self) -> io::Result<Vec<RouteMessage>> {
+        let replies = self.0.dump(Message::GetRoute(RouteMessage::default()));
+        let routes = replies.step("list the routes")?.into_iter().filter_map(|reply| match reply {
+            Message::NewRoute(route) => Some(route),
+            _ => None,
+        });
+        Ok(routes.collect())
     }
 }
 
-fn outward_link(link: &[u8]) -> Option<String> {
-    let (fixed, attributes) = link.split_first_chunk::<LINK_LEN>()?;
-    let flags = i32::from_ne_bytes(*fixed[8..].first_chunk()?);
-    let name = attribute(attributes, libc::IFLA_IFNAME).unwrap_or_default();
-    let name = name.strip_suffix(&[0]).unwrap_or(name).escape_ascii().to_string();
-    let is_inert = flags & libc::IFF_UP == 0 && FALLBACK_TUNNELS.contains(&name.as_str());
-    (flags & libc::IFF_LOOPBACK == 0 && !is_inert).then_some(name)
+impl Link {
+    pub fn display_name(&self) -> String {
+        self.name.escape_ascii().to_string()
+    }
 }
 
-fn way_out(route: &[u8]) -> Option<IpNet> {
-    let (&[family, prefix_len, _, _, _, _, _, kind, ..], attributes) =
-        route.split_first_chunk::<ROUTE_LEN>()?;
-    let field = |kind| attribute(attributes, kind);
-    let start = field(libc::RTA_DST).unwrap_or(&[0; 16]);
-    let start = match family.into() {
-        libc::AF_INET => IpAddr::from(*start.first_chunk::<4>()?),
-        libc::AF_INET6 => IpAddr::from(*start.first_chunk::<16>()?),
+impl NetlinkDeserializable for Link {
+    type Error = DecodeError;
+
+    fn deserialize(_: &NetlinkHeader, payload: &[u8]) -> Result<Self, DecodeError> {
+        let header = LinkHeader::parse(payload)?;
+        let attributes = payload.get(header.buffer_len()..).unwrap_or_default();
+        let name = attribute(attributes, libc::IFLA_IFNAME).unwrap_or_default();
+        Ok(Self { name: name.strip_suffix(&[0]).unwrap_or(name).into(), flags: header.flags })
+    }
+}
+
+fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
+    let mut attributes = NlasIterator::new(attributes).map_while(Result::ok);
+    attributes.find(|attribute| attribute.kind() == kind).map(|attribute| {
+        let length = usize::from(attribute.length());
+        &attribute.into_inner()[4..length]
+    })
+}
+
+fn family_of(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+fn default_route(family: AddressFamily, kind: RouteType, link: u32) -> RouteMessage {
+    let mut route = RouteMessage::default();
+    route.header.address_family = family;
+    route.header.table = RouteHeader::RT_TABLE_MAIN;
+    route.header.protocol = RouteProtocol::Static;
+    route.header.kind = kind;
+    route.attributes.push(RouteAttribute::Oif(link));
+    route
+}
+
+fn way_out(route: &RouteMessage) -> Option<IpNet> {
+    let mut start: IpAddr = match route.header.address_family {
+        AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
+        AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
         _ => return None,
     };
-    let destination = IpNet::new(start, prefix_len).ok()?;
-    let leaves = kind == libc::RTN_UNICAST && field(libc::RTA_OIF) != Some(&LOOPBACK);
-    let has_gateway = [libc::RTA_GATEWAY, libc::RTA_MULTIPATH, RTA_VIA, RTA_NH_ID]
-        .map(field)
-        .iter()
-        .any(Option::is_some);
+    let (mut leaves, mut has_gateway) = (route.header.kind == RouteType::Unicast, false);
+    for attribute in &route.attributes {
+        match *attribute {
+            RouteAttribute::Destination(RouteAddress::Inet(ip)) => start = ip.into(),
+            RouteAttribute::Destination(RouteAddress::Inet6(ip)) => start = ip.into(),
+            RouteAttribute::Oif(LOOPBACK) => leaves = false,
+            RouteAttribute::Gateway(_)
+            | RouteAttribute::MultiPath(_)
+            | RouteAttribute::Via(_)
+            | RouteAttribute::NhId(_) => has_gateway = true,
+            _ => {}
+        }
+    }
+    let destination = IpNet::new(start, route.header.destination_prefix_length).ok()?;
     (leaves && (has_gateway || !is_wholly_non_public(&destination))).then_some(destination)
 }

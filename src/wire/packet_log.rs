@@ -1,29 +1,42 @@
-//! The kernel's reports of the UDP packets that a sandbox's firewall has dropped (NFLOG).
+//! Parses the kernel's reports of the UDP packets that a firewall has blocked (NFLOG).
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::netlink::{attribute, messages};
+use netlink_packet_core::NetlinkPayload;
+use netlink_packet_netfilter::nflog::{PacketNla, ULogMessage};
+use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner};
 
-const PACKET: u16 = (libc::NFNL_SUBSYS_ULOG << 8 | libc::NFULNL_MSG_PACKET) as u16;
-const FIXED_LEN: usize = 4;
+use super::netlink::messages;
+
+const UDP: u8 = libc::IPPROTO_UDP as u8;
 
 pub struct Dropped {
-    /// Counts up by one, so a gap shows how many reports were lost.
+    /// It counts up by one, so a gap shows how many reports were lost.
     pub sequence: u32,
     pub source: SocketAddr,
     pub destination: SocketAddr,
 }
 
 pub fn reports(datagram: &[u8]) -> impl Iterator<Item = Dropped> {
-    messages(datagram).filter(|(kind, _)| *kind == PACKET).filter_map(|(_, body)| {
-        let field = |kind: i32| attribute(body.get(FIXED_LEN..)?, kind as u16);
-        let sequence = u32::from_be_bytes(*field(libc::NFULA_SEQ)?.first_chunk()?);
-        let (source, destination) = endpoints(field(libc::NFULA_PAYLOAD)?)?;
-        Some(Dropped { sequence, source, destination })
+    messages::<NetfilterMessage>(datagram).filter_map(|message| {
+        let NetlinkPayload::InnerMessage(message) = message.ok()? else { return None };
+        let NetfilterMessageInner::ULog(ULogMessage::Packet(attributes)) = message.inner else {
+            return None;
+        };
+        let (mut sequence, mut addresses) = (None, None);
+        for attribute in attributes {
+            match attribute {
+                PacketNla::Seq(number) => sequence = Some(number),
+                PacketNla::Payload(packet) => addresses = endpoints(&packet),
+                _ => {}
+            }
+        }
+        let (source, destination) = addresses?;
+        Some(Dropped { sequence: sequence?, source, destination })
     })
 }
 
-/// Reads the IP and UDP headers. Without privilege a process can add no IPv6 extension header.
+/// Reads the IP and UDP headers. The ports are 0 if IPv6 extension headers come between them.
 fn endpoints(packet: &[u8]) -> Option<(SocketAddr, SocketAddr)> {
     fn address<const N: usize>(packet: &[u8], at: usize) -> Option<IpAddr>
     where
@@ -31,14 +44,18 @@ fn endpoints(packet: &[u8]) -> Option<(SocketAddr, SocketAddr)> {
     {
         Some((*packet.get(at..)?.first_chunk()?).into())
     }
-    let (source, destination, header_len) = match packet.first()? {
+    let (source, destination, udp_header) = match packet.first()? {
         first @ 0x45..=0x4f => {
-            (address::<4>(packet, 12)?, address::<4>(packet, 16)?, usize::from(first & 0xf) * 4)
+            let udp_header = packet.get(usize::from(first & 0xf) * 4..);
+            (address::<4>(packet, 12)?, address::<4>(packet, 16)?, udp_header)
         }
-        0x60..=0x6f => (address::<16>(packet, 8)?, address::<16>(packet, 24)?, 40),
+        0x60..=0x6f => {
+            let udp_header = packet.get(40..).filter(|_| packet[6] == UDP);
+            (address::<16>(packet, 8)?, address::<16>(packet, 24)?, udp_header)
+        }
         _ => return None,
     };
-    let &[a, b, c, d] = packet.get(header_len..)?.first_chunk()?;
+    let [a, b, c, d] = udp_header.and_then(<[u8]>::first_chunk).copied().unwrap_or_default();
     Some((
         (source, u16::from_be_bytes([a, b])).into(),
         (destination, u16::from_be_bytes([c, d])).into(),
