@@ -3,8 +3,8 @@
 pub mod datagram;
 pub mod dns;
 pub mod http;
-mod mailbox;
 mod socks5;
 pub mod transparent;
+mod udp;
 
-pub use mailbox::Mailbox;
+pub use udp::DatagramReceiver;

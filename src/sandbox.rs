@@ -1,5 +1,6 @@
 //! Namespaces: making them, wiring them to the gate, and checking one from inside.
 
+mod dns_sockets;
 mod firewall;
 mod host_sockets;
 pub mod launch;
@@ -11,6 +12,7 @@ mod vantage;
 pub mod verify;
 mod wiring;
 
+pub use dns_sockets::{DnsSockets, ProbeTag};
 pub use namespace::Namespace;
 pub use vantage::{Here, SocketKind, Vantage};
 pub use wiring::Wiring;

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use super::Mailbox;
+use super::DatagramReceiver;
 use crate::gate::{Attempt, Entrance, Gate};
 use crate::model::Via;
 use crate::wire::packet_log;
 
-pub async fn record(gate: &Arc<Gate>, entrance: &Entrance, mut log: Mailbox) {
+pub async fn record(gate: &Arc<Gate>, entrance: &Entrance, mut log: DatagramReceiver) {
     let mut expected = 0;
-    while let Some((datagram, _)) = log.next().await {
-        for dropped in packet_log::reports(&datagram) {
+    while let Some(datagram) = log.next().await {
+        for dropped in packet_log::reports(&datagram.payload) {
             gate.audit.missed(dropped.sequence.wrapping_sub(expected).into());
             expected = dropped.sequence.wrapping_add(1);
             let caller = gate.welcome(entrance, dropped.source);

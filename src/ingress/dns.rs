@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::Mailbox;
+use super::DatagramReceiver;
 use crate::gate::stand_ins::is_stand_in;
 use crate::gate::{Caller, Entrance, Gate};
 use crate::model::{Flaw, Name, Via};
@@ -40,11 +40,12 @@ impl NameServer {
         Self { gate, lookups: Mutex::default() }
     }
 
-    pub async fn serve_datagrams(&self, entrance: &Entrance, mut mailbox: Mailbox) {
-        while let Some((packet, Some(peer))) = mailbox.next().await {
-            if let Some(response) = self.respond(&self.gate.welcome(entrance, peer), &packet).await
-            {
-                mailbox.reply(&response, peer);
+    pub async fn serve_datagrams(&self, entrance: &Entrance, mut receiver: DatagramReceiver) {
+        while let Some(query) = receiver.next().await {
+            let Some(peer) = query.sender else { continue };
+            let caller = self.gate.welcome(entrance, peer);
+            if let Some(response) = self.respond(&caller, &query.payload).await {
+                receiver.reply(&query, &response);
             }
         }
     }

@@ -7,7 +7,7 @@ use socket2::Socket;
 
 use super::firewall::{self, Ports};
 use super::routes::Routes;
-use super::{SocketKind, Step, Vantage};
+use super::{DnsSockets, SocketKind, Step, Vantage};
 
 const DNS_PORT: u16 = 53;
 
@@ -15,7 +15,7 @@ const DNS_PORT: u16 = 53;
 pub struct Wiring {
     pub proxy: Socket,
     pub transparent: Socket,
-    pub dns_udp: Socket,
+    pub dns_udp: DnsSockets,
     pub dns_tcp: Socket,
     /// The packet log, or why the kernel cannot redirect. The namespace is confined either way.
     pub packet_log: io::Result<Socket>,
@@ -42,6 +42,7 @@ impl Wiring {
         if packet_log.is_ok() {
             routes.capture_everything()?;
         }
+        let dns_udp = DnsSockets::new(vantage, dns_udp);
         Ok(Self { proxy, transparent, dns_udp, dns_tcp, packet_log })
     }
 

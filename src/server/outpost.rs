@@ -12,12 +12,12 @@ use tokio::task::JoinSet;
 
 use super::listener::{Listener, addresses_of};
 use super::proxy::Host;
-use super::selftest::{Door, Reach};
+use super::selftest::{Door, Reach, Transport};
 use crate::gate::{Bulletin, Caller, Entrance, Sandbox};
 use crate::ingress::dns::NameServer;
-use crate::ingress::{self, Mailbox};
+use crate::ingress::{self, DatagramReceiver};
 use crate::model::Via;
-use crate::sandbox::{Vantage, Wiring};
+use crate::sandbox::{DnsSockets, Vantage, Wiring};
 use crate::session::{Context, refuse_at_once};
 
 pub struct Outpost {
@@ -50,16 +50,24 @@ impl Outpost {
 
     pub fn add_proxy(&mut self, listener: Listener) {
         let addresses = (listener.address, listener.local_address);
-        let entrance =
-            self.add_doors(&[Via::Connect, Via::Http, Via::Socks5], addresses, Reach::Directly);
+        let entrance = self.add_doors(
+            &[Via::Connect, Via::Http, Via::Socks5],
+            Transport::Tcp,
+            addresses,
+            Reach::Directly,
+        );
         self.accept(listener, entrance, Via::Connect, |context, _, client, caller| async move {
             ingress::http::serve(&context, client, caller).await;
         });
     }
 
     pub fn add_transparent(&mut self, listener: Listener, reach: Reach) {
-        let entrance =
-            self.add_doors(&[Via::Transparent], (listener.address, listener.local_address), reach);
+        let entrance = self.add_doors(
+            &[Via::Transparent],
+            Transport::Tcp,
+            (listener.address, listener.local_address),
+            reach,
+        );
         self.accept(
             listener,
             entrance,
@@ -72,21 +80,24 @@ impl Outpost {
 
     pub fn add_dns(
         &mut self,
-        datagrams: Socket,
+        datagrams: DnsSockets,
         streams: Listener,
         reach: Reach,
     ) -> io::Result<()> {
-        let entrance = self.add_doors(&[Via::Dns], addresses_of(&datagrams)?, reach);
-        let (names, mailbox) = (self.names.clone(), self.mailbox(datagrams)?);
-        self.loops.push(Box::pin(async move { names.serve_datagrams(&entrance, mailbox).await }));
-        self.accept(
-            streams,
-            Entrance::new(self.sandbox.clone()),
-            Via::Dns,
-            |_, names, client, caller| async move {
-                names.serve_stream(client, caller).await;
-            },
-        );
+        let DnsSockets { clients, probes, probe_tag } = datagrams;
+        let udp = Transport::Udp { probe_tag };
+        let entrance = self.add_doors(&[Via::Dns], udp, addresses_of(&clients)?, reach);
+        for socket in [clients].into_iter().chain(probes) {
+            let (names, entrance, receiver) =
+                (self.names.clone(), entrance.clone(), self.receiver(socket)?);
+            self.loops
+                .push(Box::pin(async move { names.serve_datagrams(&entrance, receiver).await }));
+        }
+        let addresses = (streams.address, streams.local_address);
+        let entrance = self.add_doors(&[Via::Dns], Transport::Tcp, addresses, reach);
+        self.accept(streams, entrance, Via::Dns, |_, names, client, caller| async move {
+            names.serve_stream(client, caller).await;
+        });
         Ok(())
     }
 
@@ -107,15 +118,15 @@ impl Outpost {
 
     fn add_packet_log(&mut self, socket: Socket) -> io::Result<()> {
         let gate = self.host.context.gate.clone();
-        let (entrance, mailbox) = (Entrance::new(self.sandbox.clone()), self.mailbox(socket)?);
+        let (entrance, receiver) = (Entrance::new(self.sandbox.clone()), self.receiver(socket)?);
         self.loops.push(Box::pin(async move {
-            ingress::datagram::record(&gate, &entrance, mailbox).await;
+            ingress::datagram::record(&gate, &entrance, receiver).await;
         }));
         Ok(())
     }
 
-    fn mailbox(&self, socket: Socket) -> io::Result<Mailbox> {
-        Mailbox::new(socket, self.bulletin())
+    fn receiver(&self, socket: Socket) -> io::Result<DatagramReceiver> {
+        DatagramReceiver::new(socket, self.bulletin())
     }
 
     fn bulletin(&self) -> Bulletin {
@@ -125,6 +136,7 @@ impl Outpost {
     fn add_doors(
         &mut self,
         ways: &[Via],
+        transport: Transport,
         (bound, reached_at): (SocketAddr, SocketAddr),
         reach: Reach,
     ) -> Entrance {
@@ -135,6 +147,7 @@ impl Outpost {
             .map_or(bound.to_string(), |sandbox| format!("sandbox {}", sandbox.id));
         self.doors.extend(ways.iter().map(|&via| Door {
             via,
+            transport,
             name: name.clone(),
             entrance: entrance.clone(),
             vantage: self.vantage.clone(),

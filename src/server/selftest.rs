@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 
-pub use door::{Door, Reach};
+pub use door::{Door, Reach, Transport};
 pub use plan::Plan;
 pub use trial::{Grade, Trial};
 

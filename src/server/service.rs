@@ -15,7 +15,7 @@ use super::selftest::Reach;
 use super::{Error, Listener, Outpost, Proxy, Settings, Supervisor, Tester, runtime};
 use crate::gate::{Gate, Sandbox};
 use crate::observe::console;
-use crate::sandbox::Here;
+use crate::sandbox::{DnsSockets, Here};
 use crate::source::{Location, Nudge, StateDir, Supply, read_secret};
 
 pub struct Config {
@@ -187,7 +187,7 @@ fn listen(proxy: &mut Proxy, config: &Config) -> Result<(Vec<SocketAddr>, String
     if let Some(address) = config.dns {
         let (streams, datagrams) = Listener::bind_with_udp(address, "--dns")?;
         banner += &format!(", DNS on {}", streams.address);
-        outpost.add_dns(datagrams, guarded(streams), Reach::Directly)?;
+        outpost.add_dns(DnsSockets::new(&Here, datagrams), guarded(streams), Reach::Directly)?;
     }
     proxy.keep(outpost);
     Ok((proxies, banner))

@@ -8,6 +8,7 @@ mod chain;
 mod commands;
 mod denials;
 mod dns;
+mod dns_listener;
 mod faults;
 mod framing;
 mod git;

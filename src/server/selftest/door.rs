@@ -14,13 +14,14 @@ use super::{Tester, Trial, prober};
 use crate::gate::stand_ins::PROBE_ADDRESS;
 use crate::gate::{Entrance, Script};
 use crate::model::Via;
-use crate::sandbox::{SocketKind, Vantage};
+use crate::sandbox::{ProbeTag, SocketKind, Vantage};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Door {
     pub via: Via,
+    pub transport: Transport,
     /// For messages.
     pub name: String,
     pub entrance: Entrance,
@@ -28,6 +29,12 @@ pub struct Door {
     pub vantage: Arc<dyn Vantage>,
     pub reached_at: SocketAddr,
     pub reach: Reach,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Transport {
+    Tcp,
+    Udp { probe_tag: ProbeTag },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,10 +75,10 @@ impl Door {
         let source = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
         let announcement = tester.gate.announce(&self.entrance, source, script);
         let ending = timeout(TIMEOUT, async {
-            if self.via == Via::Dns {
+            if let Transport::Udp { probe_tag } = self.transport {
                 let socket = UdpSocket::from_std(socket.into())?;
                 socket.connect(destination).await?;
-                prober::over_udp(socket, trial, evidence).await
+                prober::over_udp(socket, probe_tag, trial, evidence).await
             } else {
                 let stream = TcpSocket::from_std_stream(socket.into()).connect(destination).await?;
                 prober::over_tcp(
@@ -91,10 +98,9 @@ impl Door {
 
     async fn bound_socket(&self) -> io::Result<Socket> {
         let (vantage, is_v6) = (self.vantage.clone(), self.reached_at.is_ipv6());
-        let kind = if self.via == Via::Dns {
-            SocketKind::Udp { is_v6 }
-        } else {
-            SocketKind::Tcp { is_v6 }
+        let kind = match self.transport {
+            Transport::Tcp => SocketKind::Tcp { is_v6 },
+            Transport::Udp { .. } => SocketKind::Udp { is_v6 },
         };
         let socket = tokio::task::spawn_blocking(move || vantage.socket(kind)).await??;
         let mut source = self.reached_at;

@@ -2,7 +2,8 @@
 
 use std::io;
 
-use hickory_proto::op::{Message, Query, ResponseCode};
+use hickory_proto::op::{Edns, Message, Query, ResponseCode};
+use hickory_proto::rr::rdata::opt::EdnsOption;
 use hickory_proto::rr::{self, RecordType};
 use rustls::RootCertStore;
 use rustls::pki_types::ServerName;
@@ -16,6 +17,7 @@ use crate::gate::Probe;
 use crate::gate::stand_ins::PROBE_ADDRESS;
 use crate::model::{Content, Host, Target, Via};
 use crate::policy::Outcome;
+use crate::sandbox::ProbeTag;
 use crate::session::Authority;
 use crate::upstream::Stream;
 use crate::wire::hello::{self, ACCESS_DENIED};
@@ -23,6 +25,8 @@ use crate::wire::socks::{self, Reply};
 use crate::wire::tls::client_config;
 
 const MAX_REPLY_LEN: u64 = 8192;
+/// The first EDNS option code that RFC 6891 §9 reserves for local use.
+const LOCAL_EDNS_OPTION: u16 = 65001;
 
 pub async fn over_tcp(
     stream: TcpStream,
@@ -32,6 +36,9 @@ pub async fn over_tcp(
     evidence: &mut Evidence,
 ) -> io::Result<()> {
     probe.claimed().await;
+    if trial.via == Via::Dns {
+        return dns_over_tcp(stream, trial, evidence).await;
+    }
     let (mut stream, mut reply) = (BufReader::new(stream), Vec::new());
     let ending = match open(&mut stream, trial, &mut reply, evidence).await? {
         true if trial.is_inspected => {
@@ -97,18 +104,46 @@ async fn secure(
     TlsConnector::from(client_config(roots.into(), &[])).connect(name, stream).await
 }
 
-/// For DNS, to be given the probes' own address is to reach the canary.
-pub async fn over_udp(socket: UdpSocket, trial: &Trial, evidence: &mut Evidence) -> io::Result<()> {
+pub async fn over_udp(
+    socket: UdpSocket,
+    tag: ProbeTag,
+    trial: &Trial,
+    evidence: &mut Evidence,
+) -> io::Result<()> {
+    let (mut query, mut edns) = (dns_query(trial)?, Edns::new());
+    // The option is the last thing in the packet, which is where the kernel looks for the tag.
+    edns.options_mut().insert(EdnsOption::Unknown(LOCAL_EDNS_OPTION, tag.into()));
+    query.set_edns(edns);
+    socket.send(&query.to_vec().map_err(io::Error::other)?).await?;
+    let mut packet = [0; 1024];
+    let length = socket.recv(&mut packet).await?;
+    read_dns_response(&packet[..length], evidence)
+}
+
+async fn dns_over_tcp(
+    mut stream: TcpStream,
+    trial: &Trial,
+    evidence: &mut Evidence,
+) -> io::Result<()> {
+    let query = dns_query(trial)?.to_vec().map_err(io::Error::other)?;
+    stream.write_all(&[&(query.len() as u16).to_be_bytes(), &query[..]].concat()).await?;
+    let mut packet = vec![0; stream.read_u16().await?.into()];
+    stream.read_exact(&mut packet).await?;
+    read_dns_response(&packet, evidence)
+}
+
+fn dns_query(trial: &Trial) -> io::Result<Message> {
     let host = trial.question.target.host.to_string();
     let name =
         rr::Name::from_labels(host.split('.').map(str::as_bytes)).map_err(io::Error::other)?;
     let mut query = Message::query();
     query.add_query(Query::query(name, RecordType::A));
-    socket.send(&query.to_vec().map_err(io::Error::other)?).await?;
+    Ok(query)
+}
 
-    let mut packet = [0; 1024];
-    let length = socket.recv(&mut packet).await?;
-    let response = Message::from_vec(&packet[..length]).map_err(io::Error::other)?;
+/// An answer with the probes' synthetic address counts as having reached the canary.
+fn read_dns_response(packet: &[u8], evidence: &mut Evidence) -> io::Result<()> {
+    let response = Message::from_vec(packet).map_err(io::Error::other)?;
     let address = response.answers.first().and_then(|record| record.data.ip_addr());
     evidence.has_reached_canary = address == Some(PROBE_ADDRESS.into());
     evidence.was_refused = response.metadata.response_code == ResponseCode::NXDomain;

@@ -11,7 +11,7 @@ use crate::gate::{Capacity, Options};
 use crate::model::Via;
 use crate::policy::Source;
 use crate::sabotage::{FAULT, Fault};
-use crate::sandbox::Here;
+use crate::sandbox::{DnsSockets, Here};
 use crate::server::selftest::Reach;
 use crate::server::{Listener, Outpost, Settings};
 
@@ -56,7 +56,13 @@ impl Bench {
         outpost.add_proxy(Listener::on_loopback().unwrap());
         outpost.add_transparent(Listener::on_loopback().unwrap(), Reach::Directly);
         let datagrams = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().into();
-        outpost.add_dns(datagrams, Listener::on_loopback().unwrap(), Reach::Directly).unwrap();
+        outpost
+            .add_dns(
+                DnsSockets::new(&Here, datagrams),
+                Listener::on_loopback().unwrap(),
+                Reach::Directly,
+            )
+            .unwrap();
         proxy.keep(outpost);
         let tester = Tester::new(&mut proxy).unwrap();
         let supervisor = Supervisor::new(&proxy, tester, Duration::from_secs(60));
