@@ -32,6 +32,7 @@ pub use case::Attempt;
 pub use chain::{Hop, UpstreamProxy};
 pub use flow::Flow;
 pub use identity::{Caller, Entrance};
+pub use inquiry::{DnsVerdict, PendingDenial};
 pub use lease::Lease;
 pub use permit::{Permit, Route};
 pub use probe::{Probe, Script};

@@ -97,7 +97,13 @@ impl Explanation<'_> {
 
     fn advice(&self) -> Option<Advice<'_>> {
         let (target, rule) = (self.facts.target, self.verdict.rule());
-        Some(Advice { reason: self.verdict.reason()?, target, profile: &self.profile.name, rule })
+        Some(Advice {
+            reason: self.verdict.reason()?,
+            target,
+            has_port: true,
+            profile: &self.profile.name,
+            rule,
+        })
     }
 
     fn summary(&self) -> String {

@@ -160,9 +160,15 @@ impl Case {
             Some(Content::Tls(name)) if reason == Reason::SniMismatch => name.as_ref(),
             _ => None,
         };
-        let advice = Advice { reason, target, profile, rule };
+        let advice =
+            Advice { reason, target, has_port: self.attempt.via != Via::Dns, profile, rule };
         let grounds = Grounds::new(reason, advice.summary());
         self.deny_on(Grounds { remedy: advice.remedy(), rule, server_name, ..grounds })
+    }
+
+    pub fn record_search(&self, reason: Reason) {
+        self.gate.metrics.dns_searches.inc();
+        self.log(Event::DnsSearch { subject: self.subject(), reason });
     }
 
     pub fn deny_flaw(&self, flaw: Flaw) -> Box<Refusal> {

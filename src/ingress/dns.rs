@@ -1,43 +1,53 @@
 //! The sandbox's name server. It answers from the policy alone, so no query carries data out.
 
-use std::collections::HashMap;
+mod lookups;
+
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use hickory_proto::rr::RecordType;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::DatagramReceiver;
 use crate::gate::stand_ins::is_stand_in;
-use crate::gate::{Caller, Entrance, Gate};
+use crate::gate::{Bulletin, Caller, DnsVerdict, Entrance, Gate};
 use crate::model::{Flaw, Name, Via};
 use crate::wire::dns::{Answer, Query, Subject};
+use lookups::Lookups;
 
 const STREAM_TIMEOUT: Duration = Duration::from_secs(10);
-/// Questions of different types for one name, this close together, are one look-up.
-const LOOKUP_WINDOW: Duration = Duration::from_secs(2);
-const MAX_OPEN_LOOKUPS: usize = 1024;
 
 pub struct NameServer {
     gate: Arc<Gate>,
-
-    lookups: Mutex<HashMap<(Arc<str>, Name), Lookups>>,
-}
-
-/// The recent look-ups of one name. There are as many as the type that was asked most.
-struct Lookups {
-    since: Instant,
-    /// Questions for A, AAAA, HTTPS and all other types.
-    asked: [u32; 4],
+    lookups: Mutex<Lookups>,
+    has_pending_denial: Notify,
 }
 
 impl NameServer {
     pub fn new(gate: Arc<Gate>) -> Self {
-        Self { gate, lookups: Mutex::default() }
+        Self { gate, lookups: Mutex::default(), has_pending_denial: Notify::new() }
+    }
+
+    /// Records the denials that turn out not to be search-domain attempts, until the drain.
+    pub async fn record_pending_denials(&self, mut bulletin: Bulletin) {
+        let record = async {
+            loop {
+                let next = self.lookups.lock().deny_due(Instant::now());
+                match next {
+                    Some(deadline) => sleep_until(deadline).await,
+                    None => self.has_pending_denial.notified().await,
+                }
+            }
+        };
+        tokio::select! {
+            () = bulletin.until_draining() => self.lookups.lock().deny_all(),
+            () = record => {}
+        }
     }
 
     pub async fn serve_datagrams(&self, entrance: &Entrance, mut receiver: DatagramReceiver) {
@@ -48,6 +58,8 @@ impl NameServer {
                 receiver.reply(&query, &response);
             }
         }
+        // The last queries are read after the drain has begun.
+        self.lookups.lock().deny_all();
     }
 
     pub async fn serve_stream(&self, mut stream: TcpStream, caller: Arc<Caller>) {
@@ -80,13 +92,7 @@ impl NameServer {
             _ if query.reversed().is_some_and(|ip| ip.is_loopback() || is_stand_in(ip)) => {
                 Answer::NoSuchName
             }
-            Subject::Name(name) => {
-                let is_repeat = !caller.is_probe() && self.is_repeat(caller, &name, query.kind());
-                match self.gate.inquire(caller.clone(), &name, is_repeat).await {
-                    true => Answer::Address(caller.stand_in_for(&name)),
-                    false => Answer::NoSuchName,
-                }
-            }
+            Subject::Name(name) => self.answer(caller, &name, query.kind()).await,
             Subject::Loopback => Answer::Loopback,
             Subject::NoHost => {
                 self.gate.malformed(caller, Via::Dns, Flaw::Question).await;
@@ -96,22 +102,17 @@ impl NameServer {
         query.respond(&answer)
     }
 
-    /// Whether the question belongs to a look-up that another type has begun.
-    fn is_repeat(&self, caller: &Caller, name: &Name, kind: RecordType) -> bool {
-        let (mut open, now) = (self.lookups.lock(), Instant::now());
-        if open.len() >= MAX_OPEN_LOOKUPS {
-            // At worst, a look-up that is under way is recorded twice.
-            open.clear();
+    async fn answer(&self, caller: &Arc<Caller>, name: &Name, kind: RecordType) -> Answer {
+        let sandbox = &caller.sandbox().id;
+        let is_repeat = !caller.is_probe() && self.lookups.lock().note(sandbox, name, kind);
+        match self.gate.inquire(caller.clone(), name, is_repeat).await {
+            DnsVerdict::Exists => return Answer::Address(caller.stand_in_for(name)),
+            DnsVerdict::Refused => {}
+            DnsVerdict::MaybeSearch(denial) => {
+                self.lookups.lock().classify(sandbox, name, denial);
+                self.has_pending_denial.notify_one();
+            }
         }
-        let fresh = || Lookups { since: now, asked: [0; 4] };
-        let lookups = open.entry((caller.sandbox().id.clone(), name.clone())).or_insert_with(fresh);
-        if now.duration_since(lookups.since) > LOOKUP_WINDOW {
-            *lookups = fresh();
-        }
-        let most = lookups.asked.into_iter().max().unwrap_or(0);
-        let kinds = [RecordType::A, RecordType::AAAA, RecordType::HTTPS];
-        let asked = &mut lookups.asked[kinds.iter().position(|&known| known == kind).unwrap_or(3)];
-        *asked += 1;
-        *asked <= most
+        Answer::NoSuchName
     }
 }

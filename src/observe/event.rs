@@ -57,6 +57,13 @@ pub enum Event<'a> {
         #[serde(skip_serializing_if = "Option::is_none")]
         limit: Option<Limit>,
     },
+    /// A refused DNS query that was only a resolver trying one of its search domains.
+    #[serde(rename = "dns_search")]
+    DnsSearch {
+        #[serde(flatten)]
+        subject: Subject<'a>,
+        reason: Reason,
+    },
     Error {
         #[serde(flatten)]
         subject: Subject<'a>,

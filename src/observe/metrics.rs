@@ -24,6 +24,7 @@ pub struct Metrics {
     pub connect_duration: Histogram,
     pub dns_duration: Histogram,
     pub audit_dropped: IntCounter,
+    pub dns_searches: IntCounter,
     pub(super) registry: Registry,
     requests: IntCounterVec,
     denied: IntCounterVec,
@@ -67,6 +68,10 @@ impl Metrics {
             dns_duration: new.latency("dns_duration_seconds", "Time of look-ups not cached.")?,
             audit_dropped: new
                 .add(IntCounter::with_opts(opts("audit_dropped_total", "Audit lines lost.")))?,
+            dns_searches: new.add(IntCounter::with_opts(opts(
+                "dns_searches_total",
+                "Refused DNS queries that were a resolver trying its search domains.",
+            )))?,
             requests: new.counters(
                 "requests_total",
                 "Requests and tunnels, by what became of them.",

@@ -26,6 +26,9 @@ fn describe(event: &Event<'_>) -> (&'static str, AnsiColor, String) {
             ("deny", Red, columns(subject, &format!("{reason}: {flaw}")))
         }
         Event::Deny { subject, reason, .. } => ("deny", Red, columns(subject, reason.as_str())),
+        Event::DnsSearch { subject, reason } => {
+            ("search", BrightBlack, columns(subject, reason.as_str()))
+        }
         Event::Error { subject, reason } => ("error", Magenta, columns(subject, reason.as_str())),
         Event::Close { subject, reason, bytes_up, bytes_down, duration_ms } => {
             let outcome =

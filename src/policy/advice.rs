@@ -9,6 +9,8 @@ use crate::model::{Host, Reason, Target};
 pub struct Advice<'a> {
     pub reason: Reason,
     pub target: &'a Target,
+    /// A DNS query has no port, so the one in `target` must not be shown.
+    pub has_port: bool,
     pub profile: &'a str,
     pub rule: Option<&'a Rule>,
 }
@@ -16,8 +18,8 @@ pub struct Advice<'a> {
 impl Advice<'_> {
     /// One line, fit for a reason phrase, which is all that most clients show.
     pub fn summary(&self) -> String {
-        let Self { target, profile, .. } = *self;
-        let Target { host, port } = target;
+        let (target, profile) = (self.destination(), self.profile);
+        let Target { host, port } = self.target;
         match self.reason {
             Reason::NotListed => format!("{target} is not on the allowlist of profile {profile}"),
             Reason::PortNotAllowed => {
@@ -51,13 +53,16 @@ impl Advice<'_> {
 
     /// What would let the attempt through.
     pub fn remedy(&self) -> Option<String> {
-        let Self { target, profile, .. } = *self;
+        let (target, profile) = (self.destination(), self.profile);
         let add = |entry: String| {
             format!(
                 "To allow it, add this to the `allow` list of profile {profile}:\n\n  - {entry}"
             )
         };
-        Some(match (self.reason, &target.host) {
+        Some(match (self.reason, &self.target.host) {
+            (Reason::NotListed | Reason::PortNotAllowed, _) if !self.has_port => {
+                add(target) + "\n\nThat allows ports 80 and 443. For another port, append :PORT."
+            }
             (Reason::NotListed | Reason::PortNotAllowed, _) => add(as_yaml(target)),
             (Reason::PrivateAddress, Host::Ip(_)) if self.rule.is_none() => add(as_yaml(target)),
             (Reason::PrivateAddress, _) => {
@@ -90,6 +95,10 @@ impl Advice<'_> {
             _ => return None,
         })
     }
+
+    fn destination(&self) -> String {
+        if self.has_port { self.target.to_string() } else { self.target.host.to_string() }
+    }
 }
 
 /// Words for the reasons that hold wherever the caller asks to go.
@@ -106,9 +115,6 @@ pub fn about_caller(reason: Reason, profile: &str) -> String {
 }
 
 /// The narrowest rule for a target, quoted where YAML needs it.
-fn as_yaml(target: &Target) -> String {
-    match target.to_string() {
-        text if text.starts_with('[') => format!("\"{text}\""),
-        text => text,
-    }
+fn as_yaml(target: String) -> String {
+    if target.starts_with('[') { format!("\"{target}\"") } else { target }
 }

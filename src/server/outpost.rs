@@ -93,6 +93,8 @@ impl Outpost {
             self.loops
                 .push(Box::pin(async move { names.serve_datagrams(&entrance, receiver).await }));
         }
+        let (names, bulletin) = (self.names.clone(), self.bulletin());
+        self.loops.push(Box::pin(async move { names.record_pending_denials(bulletin).await }));
         let addresses = (streams.address, streams.local_address);
         let entrance = self.add_doors(&[Via::Dns], Transport::Tcp, addresses, reach);
         self.accept(streams, entrance, Via::Dns, |_, names, client, caller| async move {

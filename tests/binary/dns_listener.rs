@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use hickory_proto::op::{Message, Query, ResponseCode};
 use hickory_proto::rr::{Name, RecordType};
+use serde_json::json;
 
 use crate::support::*;
 
@@ -60,4 +61,66 @@ fn the_proxy_starts_and_reloads_while_clients_flood_its_dns_listener() {
         assert_eq!(proxy.metric("sandgate_selftest_runs_total", &[("result", "fail")]), 0.0);
         assert_eq!(proxy.metric("sandgate_denied_total", &[]), 0.0);
     });
+}
+
+const POD_DOMAINS: [&str; 3] = ["team.svc.cluster.local", "svc.cluster.local", "cluster.local"];
+
+fn hosts(proxy: &Proxy, event: &str, count: usize) -> Vec<String> {
+    proxy.events(event, count).iter().map(|line| line["host"].as_str().unwrap().into()).collect()
+}
+
+#[test]
+fn one_lookup_is_one_denial_and_each_search_attempt_is_logged_as_such() {
+    // The name comes first with `ndots:1` and last with `ndots:5`.
+    for (name, position) in [("bad.test", 0), ("bad.test", 3), ("db.team.svc.cluster.local", 3)] {
+        let proxy = Proxy::with_flags("allow: []", &["--dns", "127.0.0.1:0"]);
+        let searches = POD_DOMAINS.map(|domain| format!("{name}.{domain}"));
+        let mut queries = searches.to_vec();
+        queries.insert(position, name.into());
+        for query in queries {
+            assert_eq!(look_up(proxy.listeners[1], &query), ResponseCode::NXDomain);
+        }
+        assert_eq!(hosts(&proxy, "dns_search", 3), searches);
+        assert_eq!(hosts(&proxy, "deny", 1), [name]);
+        assert_eq!(proxy.metric("sandgate_denied_total", &[]), 1.0);
+        assert_eq!(proxy.metric("sandgate_dns_searches_total", &[]), 3.0);
+    }
+}
+
+#[test]
+fn a_query_that_only_looks_like_a_search_attempt_is_a_denial() {
+    let policy = "allow: [good.test]\ndeny: [.cluster.local]";
+    let mut proxy = Proxy::with_flags(policy, &["--dns", "127.0.0.1:0"]);
+    let server = proxy.listeners[1];
+    look_up(server, "good.test.team.svc.cluster.local");
+    assert_fields(&proxy.event("dns_search"), json!({"via": "dns", "reason": "deny_rule"}));
+
+    look_up(server, "good.test.any-text.cluster.local");
+    // musl never asks for a one-label name by itself.
+    for domain in POD_DOMAINS {
+        look_up(server, &format!("db.{domain}"));
+    }
+    let denied = ["good.test.any-text.cluster.local", "db.team.svc.cluster.local"];
+    assert_eq!(hosts(&proxy, "deny", 2), denied);
+    proxy.events("dns_search", 3);
+
+    look_up(server, "last.cluster.local");
+    proxy.signal(rustix::process::Signal::TERM);
+    assert!(proxy.exit_status().success());
+    assert_eq!(hosts(&proxy, "deny", 3)[2], "last.cluster.local");
+}
+
+#[test]
+fn the_advice_for_a_denied_query_has_no_port() {
+    let policy = "allow: [{host: 'old.test:22', expires: 2020-01-01}]\ndeny: [worse.test]";
+    let proxy = Proxy::with_flags(policy, &["--dns", "127.0.0.1:0"]);
+    for name in ["old.test", "worse.test", "bad.test"] {
+        look_up(proxy.listeners[1], name);
+    }
+    let denials = proxy.get("http://sandgate.internal/denials").json()["denials"].take();
+    assert_contains(denials[0]["remedy"].as_str().unwrap(), "  - bad.test\n");
+    for (index, name) in ["bad.test", "worse.test", "old.test"].into_iter().enumerate() {
+        assert_contains(denials[index]["message"].as_str().unwrap(), &format!("{name} "));
+    }
+    assert!(!denials.to_string().contains(":65535"), "{denials}");
 }
