@@ -2,6 +2,7 @@
 
 mod dns_sockets;
 mod firewall;
+mod gateway;
 mod host_sockets;
 pub mod launch;
 mod namespace;
@@ -13,6 +14,7 @@ pub mod verify;
 mod wiring;
 
 pub use dns_sockets::{DnsSockets, ProbeTag};
+pub use gateway::{Gateway, GatewayPorts, LinkPattern};
 pub use namespace::Namespace;
 pub use vantage::{Here, SocketKind, Vantage};
 pub use wiring::Wiring;

@@ -1,13 +1,14 @@
-//! Somebody else's network namespace, known by a path that leads to it.
+//! A handle on a network namespace other than the proxy's.
 
 mod sys;
 
 use std::fs::{self, File, Metadata};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{io, thread};
 
+use nix::sched::{CloneFlags, unshare};
 use rustix::io::Errno;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use socket2::Socket;
@@ -56,6 +57,16 @@ impl Namespace {
         Ok(Self { cookie: sys::namespace_cookie(&socket).ok(), ..namespace })
     }
 
+    /// Creates an empty namespace, which lasts for as long as this handle or a socket in it does.
+    pub fn create() -> io::Result<Self> {
+        let path = PathBuf::from("/proc/thread-self/ns/net");
+        let handle = on_new_thread(|| {
+            unshare(CloneFlags::CLONE_NEWNET)?;
+            File::open(&path)
+        })?;
+        Ok(Self { inode: inode_of(&handle.metadata()?), handle, path, cookie: None })
+    }
+
     pub fn is_same(&self, other: &Self) -> bool {
         self.inode == other.inode
     }
@@ -88,18 +99,27 @@ impl Namespace {
     }
 }
 
+impl AsFd for Namespace {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.handle.as_fd()
+    }
+}
+
 impl Vantage for Namespace {
-    /// On a thread that ends there, so that none of the proxy's can be left inside.
     fn socket(&self, kind: SocketKind) -> io::Result<Socket> {
-        let enter = || {
-            move_into_link_name_space(self.handle.as_fd(), Some(LinkNameSpaceType::Network))?;
+        on_new_thread(|| {
+            move_into_link_name_space(self.as_fd(), Some(LinkNameSpaceType::Network))?;
             Here.socket(kind)
-        };
-        thread::scope(|scope| {
-            let visitor = thread::Builder::new().spawn_scoped(scope, enter)?;
-            visitor.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }
+}
+
+/// The thread ends with `work`, so that none of the proxy's can be left in another namespace.
+fn on_new_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().spawn_scoped(scope, work)?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 fn inode_of(file: &Metadata) -> (u64, u64) {

@@ -57,6 +57,14 @@ impl Netlink {
         self.request::<M>(message, NLM_F_ACK | flags).map(drop)
     }
 
+    /// Fetches one object.
+    pub fn get<M>(&self, message: M) -> io::Result<Vec<M>>
+    where
+        M: NetlinkSerializable + NetlinkDeserializable,
+    {
+        self.request(message, NLM_F_ACK)
+    }
+
     /// Fetches every object of one kind.
     pub fn dump<R: NetlinkDeserializable>(
         &self,

@@ -4,7 +4,7 @@ mod rule;
 
 use std::io;
 
-use netlink_packet_core::{NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, Nla};
 use netlink_packet_netfilter::nflog::{ConfigCmd, ConfigFlags, ConfigMode, ConfigNla, ULogMessage};
 pub use netlink_packet_netfilter::nftables::InetHookNumber as HookPoint;
 use netlink_packet_netfilter::nftables::{
@@ -12,7 +12,9 @@ use netlink_packet_netfilter::nftables::{
     TableAttribute, TableMessage,
 };
 use netlink_packet_netfilter::none::ControlMessage;
-use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProtoFamily};
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
+};
 pub use rule::Rule;
 use socket2::Socket;
 
@@ -39,6 +41,10 @@ pub struct Chain {
     pub policy: i32,
     pub rules: Vec<Rule>,
 }
+
+/// A table as the kernel lists it, without the handles, which differ at each installation.
+#[derive(PartialEq)]
+pub struct TableContents(Vec<NfTablesMessage>);
 
 pub struct Nftables(Netlink);
 
@@ -79,6 +85,27 @@ impl Nftables {
         self.commit(vec![(NfTablesMessage::DeleteTable(named(table)), 0)])
     }
 
+    /// Reads what is installed under the table's name, or returns `None` if nothing is. A chain that
+    /// was added shows in the table's count of objects.
+    pub fn contents(&self, table: &Table) -> io::Result<Option<TableContents>> {
+        let get = |request| self.0.get(in_inet_family(request));
+        let mut objects = match get(NfTablesMessage::GetTable(named(table.name))) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            found => found?,
+        };
+        for chain in &table.chains {
+            let attributes = vec![
+                ChainAttribute::Table(table.name.into()),
+                ChainAttribute::Name(chain.name.into()),
+            ];
+            objects.extend(get(NfTablesMessage::GetChain(ChainMessage { attributes }))?);
+        }
+        let attributes = vec![RuleAttribute::Table(table.name.into())];
+        let rules = in_inet_family(NfTablesMessage::GetRule(RuleMessage { attributes }));
+        objects.extend(self.0.dump::<NetfilterMessage>(rules)?);
+        Ok(Some(TableContents(objects.into_iter().filter_map(without_handles).collect())))
+    }
+
     fn commit(&self, changes: Vec<(NfTablesMessage, u16)>) -> io::Result<()> {
         let subsystem = libc::NFNL_SUBSYS_NFTABLES as u16;
         let header = || NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, subsystem);
@@ -106,6 +133,24 @@ pub fn subscribe_to_log(vantage: &dyn Vantage, group: u16) -> io::Result<Socket>
     let request = NetfilterMessage::new(header, ULogMessage::Config(settings));
     netlink.change(request, 0).step("subscribe to the packet log")?;
     Ok(netlink.into_socket())
+}
+
+fn without_handles(message: NetfilterMessage) -> Option<NfTablesMessage> {
+    let NetfilterMessageInner::NfTables(mut object) = message.inner else { return None };
+    // Empty attributes are padding, which the kernel puts before a handle on some machines.
+    match &mut object {
+        NfTablesMessage::NewTable(table) => table
+            .attributes
+            .retain(|found| !matches!(found, TableAttribute::Handle(_)) && found.value_len() > 0),
+        NfTablesMessage::NewChain(chain) => chain
+            .attributes
+            .retain(|found| !matches!(found, ChainAttribute::Handle(_)) && found.value_len() > 0),
+        NfTablesMessage::NewRule(rule) => rule.attributes.retain(|found| {
+            matches!(found, RuleAttribute::Chain(_) | RuleAttribute::Expressions(_))
+        }),
+        _ => {}
+    }
+    Some(object)
 }
 
 fn named(table: &str) -> TableMessage {

@@ -11,8 +11,23 @@ use netlink_packet_netfilter::nftables::{
     Operator, Payload, Register, Verdict, VerdictAttribute,
 };
 
+const NFTA_CT_DREG: u16 = 1;
+const NFTA_CT_KEY: u16 = 2;
+const NFTA_FIB_DREG: u16 = 1;
+const NFTA_FIB_RESULT: u16 = 2;
+const NFTA_FIB_FLAGS: u16 = 3;
+const NFTA_REJECT_TYPE: u16 = 1;
+const NFTA_REJECT_ICMP_CODE: u16 = 2;
 const NFTA_LOG_GROUP: u16 = 1;
 const NFTA_REDIR_REG_PROTO_MIN: u16 = 1;
+
+const NFT_FIB_RESULT_OIF: u32 = 1;
+const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
+const NFTA_FIB_F_SADDR: u32 = 1 << 0;
+const NFTA_FIB_F_DADDR: u32 = 1 << 1;
+const NFTA_FIB_F_IIF: u32 = 1 << 3;
+const NFTA_FIB_F_PRESENT: u32 = 1 << 5;
+const IP_CT_DIR_REPLY: u8 = 1;
 
 const REGISTER: [u8; 4] = libc::NFT_REG_1.to_be_bytes();
 
@@ -49,6 +64,72 @@ impl Rule {
         self.family(libc::NFPROTO_IPV6).payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 24, &address)
     }
 
+    /// `icmpv6 type KIND`
+    pub fn icmpv6_type(self, kind: u8) -> Self {
+        let icmpv6 = self.family(libc::NFPROTO_IPV6).protocol(libc::IPPROTO_ICMPV6);
+        icmpv6.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, &[kind])
+    }
+
+    /// `iifname "PREFIX*"`
+    pub fn input_prefix(self, prefix: &str) -> Self {
+        self.meta(MetaKey::Iifname).equals(prefix.as_bytes())
+    }
+
+    /// `iifname != "PREFIX*"`
+    pub fn not_input_prefix(self, prefix: &str) -> Self {
+        self.meta(MetaKey::Iifname).compare(Operator::NotEqual, prefix.as_bytes())
+    }
+
+    /// `iifname NAME`
+    pub fn input_name(self, name: &str) -> Self {
+        self.input_prefix(&padded(name))
+    }
+
+    /// `iifname != NAME`
+    pub fn not_input_name(self, name: &str) -> Self {
+        self.not_input_prefix(&padded(name))
+    }
+
+    /// `iifname lo`
+    pub fn input_loopback(self) -> Self {
+        self.input_name("lo")
+    }
+
+    /// `oifname "PREFIX*"`
+    pub fn output_prefix(self, prefix: &str) -> Self {
+        self.meta(MetaKey::Oifname).equals(prefix.as_bytes())
+    }
+
+    /// `fib saddr . iif oif missing`: no route to the source leads over the link that it came by.
+    pub fn forged_source(self) -> Self {
+        self.fib(NFT_FIB_RESULT_OIF, NFTA_FIB_F_SADDR | NFTA_FIB_F_IIF | NFTA_FIB_F_PRESENT)
+            .equals(&[0])
+    }
+
+    /// `fib daddr type local`
+    pub fn local_destination(self) -> Self {
+        let local = u32::from(libc::RTN_LOCAL).to_ne_bytes();
+        self.fib(NFT_FIB_RESULT_ADDRTYPE, NFTA_FIB_F_DADDR).equals(&local)
+    }
+
+    /// `ct direction reply`
+    pub fn reply_direction(self) -> Self {
+        let key = libc::NFT_CT_DIRECTION.to_be_bytes();
+        self.untyped("ct", &[(NFTA_CT_DREG, &REGISTER), (NFTA_CT_KEY, &key)])
+            .equals(&[IP_CT_DIR_REPLY])
+    }
+
+    pub fn drop(self) -> Self {
+        self.verdict(libc::NF_DROP)
+    }
+
+    /// `reject`, with "port unreachable" in the packet's own version of ICMP.
+    pub fn reject(self) -> Self {
+        let kind = libc::NFT_REJECT_ICMPX_UNREACH.to_be_bytes();
+        let code = [libc::NFT_REJECT_ICMPX_PORT_UNREACH as u8];
+        self.untyped("reject", &[(NFTA_REJECT_TYPE, &kind), (NFTA_REJECT_ICMP_CODE, &code)])
+    }
+
     pub fn accept(self) -> Self {
         self.verdict(libc::NF_ACCEPT)
     }
@@ -66,6 +147,14 @@ impl Rule {
 
     fn family(self, family: i32) -> Self {
         self.meta(MetaKey::Nfproto).equals(&[family as u8])
+    }
+
+    fn fib(self, result: u32, flags: u32) -> Self {
+        let (result, flags) = (result.to_be_bytes(), flags.to_be_bytes());
+        self.untyped(
+            "fib",
+            &[(NFTA_FIB_DREG, &REGISTER), (NFTA_FIB_RESULT, &result), (NFTA_FIB_FLAGS, &flags)],
+        )
     }
 
     fn verdict(self, code: i32) -> Self {
@@ -117,4 +206,9 @@ impl Rule {
         self.0.push(expression);
         self
     }
+}
+
+/// A link's whole name, as the kernel stores it.
+fn padded(name: &str) -> String {
+    format!("{name:\0<width$}", width = libc::IFNAMSIZ)
 }
