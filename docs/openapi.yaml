@@ -32,7 +32,7 @@ paths:
       summary: Whether a policy that passed its self-test is in force
       responses:
         "200": {description: One is., content: *text}
-        "503": {description: "The proxy is starting, halted or draining, or lacks a log that it requires.", content: *text}
+        "503": {description: "The proxy is starting, halted or draining, lacks a log that it requires, or fails its firewall probes.", content: *text}
   /v1/status:
     get:
       summary: The version, the revision, and the last reload and self-test
@@ -137,9 +137,9 @@ components:
         netns: {type: string}
         client: {type: string}
         expires: {type: string, format: date-time}
-        state: {enum: [attaching, active, cut_off]}
+        state: {enum: [attaching, active, cut_off, unknown_profile]}
         proxy: {type: string, description: The proxy's URL inside the namespace.}
-        error: {type: string, description: Why it is cut off.}
+        error: {type: string, description: Why it is cut off or has no profile.}
     PolicyChange:
       type: object
       required: [result, in_force]
@@ -163,11 +163,18 @@ components:
         not_enforcing: {type: array, items: {type: string}}
     Status:
       type: object
-      required: [version, state, revision, listeners, last_reload, last_selftest]
+      required: [version, state, revision, listeners, firewall, last_reload, last_selftest]
       properties:
         version: {type: string}
-        state: {enum: [starting, ready, halted, audit_unavailable, draining]}
+        state: {enum: [starting, ready, halted, audit_unavailable, firewall_unverified, draining]}
         revision: {type: [string, "null"]}
         listeners: {type: array, items: {type: string}}
+        firewall:
+          type: object
+          required: [mode, verified, detail]
+          properties:
+            mode: {enum: [none, sidecar, gateway]}
+            verified: {type: [boolean, "null"], description: It is null if no firewall is tested.}
+            detail: {type: string}
         last_reload: {oneOf: [{$ref: "#/components/schemas/PolicyChange"}, {type: "null"}]}
         last_selftest: {oneOf: [{$ref: "#/components/schemas/Selftest"}, {type: "null"}]}

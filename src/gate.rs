@@ -21,7 +21,7 @@ mod standing;
 mod token;
 mod usage;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -80,6 +80,10 @@ impl Gate {
     /// Whether new traffic is refused, since it could not be recorded.
     pub fn lacks_audit(&self) -> bool {
         self.options.is_audit_required && self.audit.is_failing()
+    }
+
+    pub fn system_name_servers(&self) -> Vec<IpAddr> {
+        self.resolver.system_servers.clone()
     }
 
     /// Closes one of the proxy's own listeners to every client, whatever the policy says.

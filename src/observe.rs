@@ -12,10 +12,10 @@ mod terminal;
 
 pub use audit::{Audit, Tap, append_to};
 pub use event::{
-    Event, EventId, PolicyChange, PolicyResult, SandboxChange, SandboxResult, Selftest, Stage,
-    Subject, TestResult, Time,
+    Event, EventId, FirewallResult, PolicyChange, PolicyResult, SandboxChange, SandboxResult,
+    Selftest, Stage, Subject, TestResult, Time,
 };
 pub use fetches::{FetchMeters, FetchResult};
-pub use metrics::{Metrics, ProfileMeters};
+pub use metrics::{FirewallMeters, Metrics, ProfileMeters};
 pub use reader::{LineCounts, read_log};
 pub use terminal::printable;

@@ -3,8 +3,10 @@
 mod admin;
 mod confined;
 mod descriptors;
+mod firewall;
 mod keys;
 mod listener;
+mod listening;
 mod memory;
 mod outpost;
 mod pool;
@@ -20,6 +22,7 @@ use tokio::runtime::{Builder, Runtime};
 
 pub use confined::Confined;
 pub use descriptors::Budget;
+pub use firewall::FirewallMode;
 pub use keys::read_token_key;
 pub use proxy::Settings;
 pub use service::{Config, serve};

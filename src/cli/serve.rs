@@ -11,7 +11,8 @@ use super::git_args::GitArgs;
 use crate::gate::Sandbox;
 use crate::model::parse_duration;
 use crate::policy::{DEFAULT_PROFILE, SecretSource};
-use crate::server::{self, Config, Settings};
+use crate::sandbox::LinkPattern;
+use crate::server::{self, Config, FirewallMode, Settings};
 use crate::session::Authority;
 use crate::source::{Location, Vault};
 
@@ -37,6 +38,17 @@ pub struct Args {
     /// Where a firewall redirects the sandboxes' DNS to
     #[arg(long, value_name = "ADDR", env = "SANDGATE_DNS", value_parser = parse_listener)]
     dns: Option<SocketAddr>,
+
+    /// Install, watch and self-test the firewall for sandboxes on links with these names, such as
+    /// 'sb-*'. Needs CAP_NET_ADMIN and CAP_SYS_ADMIN
+    #[arg(long, value_name = "PATTERN", env = "SANDGATE_GATEWAY")]
+    #[arg(requires_all = ["transparent", "dns"])]
+    gateway: Option<LinkPattern>,
+
+    /// Self-test through the pod's firewall (sidecar.nft), and stay unready until that passes
+    #[arg(long, env = "SANDGATE_SIDECAR", conflicts_with = "gateway")]
+    #[arg(requires_all = ["transparent", "dns"])]
+    sidecar: bool,
 
     /// Where to serve metrics, health and the admin API
     #[arg(long, value_name = "ADDR", env = "SANDGATE_ADMIN", default_value = "127.0.0.1:9128")]
@@ -126,6 +138,10 @@ fn configure(args: Args) -> Result<Config, server::Error> {
         listen: args.listen,
         transparent: args.transparent,
         dns: args.dns,
+        firewall: args
+            .gateway
+            .map(FirewallMode::Gateway)
+            .or(args.sidecar.then_some(FirewallMode::Sidecar)),
         admin: args.admin,
         admin_token_file: args.admin_token_file,
         token_key_files: args.token_key_file,

@@ -37,6 +37,8 @@ pub struct Resolver {
     hosts: Hosts,
     /// This machine's. They are never appended, but its sandboxes are likely to append them.
     pub(super) search_domains: Vec<String>,
+    /// The servers in `resolv.conf`, which a sandbox in the same pod asks too.
+    pub(super) system_servers: Vec<IpAddr>,
     cache: Mutex<HashMap<Name, Arc<OnceCell<Answer>>>>,
     /// Whose each is, and the way to end it. The oldest first.
     in_flight: Mutex<Vec<(Arc<str>, oneshot::Sender<()>)>>,
@@ -73,6 +75,11 @@ impl Resolver {
             servers: builder.build()?,
             hosts: Hosts::from_system().unwrap_or_default(),
             search_domains: search_domains.collect(),
+            system_servers: system
+                .iter()
+                .flat_map(ResolverConfig::name_servers)
+                .map(|server| server.ip)
+                .collect(),
             cache: Mutex::default(),
             in_flight: Mutex::default(),
             duration,

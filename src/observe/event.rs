@@ -80,6 +80,11 @@ pub enum Event<'a> {
     Policy(&'a PolicyChange),
     Selftest(&'a Selftest),
     Sandbox(SandboxChange<'a>),
+    Firewall {
+        result: FirewallResult,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        detail: Option<&'a str>,
+    },
     /// The log could not take this many lines, and works again.
     Dropped {
         lines: u64,
@@ -161,6 +166,15 @@ words! {
         Expired = "expired",
         /// Its namespace has lost its owner, or the machine has restarted.
         Gone = "gone",
+    }
+}
+
+words! {
+    FirewallResult {
+        Verified = "verified",
+        Failed = "failed",
+        /// Something had changed the gateway's firewall, and the proxy has changed it back.
+        Restored = "restored",
     }
 }
 

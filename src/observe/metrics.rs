@@ -53,6 +53,12 @@ pub struct ProfileMeters {
     pub bytes_down: IntCounter,
 }
 
+/// These series exist only if the proxy tests a firewall.
+pub struct FirewallMeters {
+    pub verified: IntGauge,
+    pub restores: IntCounter,
+}
+
 /// Makes metrics in one registry, under the common prefix.
 struct Builder(Registry);
 
@@ -125,7 +131,7 @@ impl Metrics {
         for result in TestResult::ALL {
             metrics.selftest_runs.with_label_values(&[result.as_str()]);
         }
-        metrics.set_sandboxes(0, 0);
+        metrics.set_sandboxes(0, 0, 0);
         Ok(metrics)
     }
 
@@ -164,9 +170,10 @@ impl Metrics {
         }
     }
 
-    pub fn set_sandboxes(&self, active: usize, cut_off: usize) {
+    pub fn set_sandboxes(&self, active: usize, cut_off: usize, unknown_profile: usize) {
         self.sandboxes.with_label_values(&["active"]).set(active as i64);
         self.sandboxes.with_label_values(&["cut_off"]).set(cut_off as i64);
+        self.sandboxes.with_label_values(&["unknown_profile"]).set(unknown_profile as i64);
     }
 
     /// All that has been sent to origins, for the profiles of the policy in force.
@@ -216,6 +223,19 @@ impl Metrics {
         }
         let _ = self.open_connections.remove_label_values(&[profile]);
         let _ = self.profile_enforcing.remove_label_values(&[profile]);
+    }
+}
+
+impl FirewallMeters {
+    pub fn new(metrics: &Metrics, can_restore: bool) -> prometheus::Result<Self> {
+        let new = Builder(metrics.registry.clone());
+        let verified = opts("firewall_verified", "1 while probes through the firewall pass.");
+        let restores = opts("firewall_restores_total", "Repairs of the gateway's firewall.");
+        let restores = IntCounter::with_opts(restores);
+        Ok(Self {
+            verified: new.add(IntGauge::with_opts(verified))?,
+            restores: if can_restore { new.add(restores)? } else { restores? },
+        })
     }
 }
 

@@ -47,6 +47,10 @@ fn describe(event: &Event<'_>) -> (&'static str, AnsiColor, String) {
                 format!("{sandbox:15} {profile:10} {result:11} {}", error.unwrap_or_default());
             ("sandbox", if error.is_some() { Red } else { Blue }, text)
         }
+        Event::Firewall { result, detail: None } => ("firewall", Blue, result.to_string()),
+        Event::Firewall { result, detail: Some(detail) } => {
+            ("firewall", Red, format!("{result}: {detail}"))
+        }
         Event::Dropped { lines } => ("dropped", Red, format!("{lines} lines were lost")),
     }
 }

@@ -23,6 +23,7 @@ pub use departure::Departure;
 
 use super::Listener;
 use super::descriptors::Spares;
+use super::firewall::Firewall;
 use super::pool::Pool;
 use super::supervisor::History;
 use crate::gate::Gate;
@@ -38,6 +39,7 @@ pub struct Admin {
     pub gate: Arc<Gate>,
     pub history: Arc<Mutex<History>>,
     pub listeners: Vec<SocketAddr>,
+    pub firewall: Option<Arc<Firewall>>,
     pub pool: Arc<Pool>,
     pub nudge: Option<Nudge>,
     pub token_file: Option<PathBuf>,

@@ -118,7 +118,7 @@ impl Outpost {
         (doors, host.connections.track_future(serving))
     }
 
-    fn add_packet_log(&mut self, socket: Socket) -> io::Result<()> {
+    pub fn add_packet_log(&mut self, socket: Socket) -> io::Result<()> {
         let gate = self.host.context.gate.clone();
         let (entrance, receiver) = (Entrance::new(self.sandbox.clone()), self.receiver(socket)?);
         self.loops.push(Box::pin(async move {
@@ -154,6 +154,7 @@ impl Outpost {
             entrance: entrance.clone(),
             vantage: self.vantage.clone(),
             reached_at,
+            takes_ipv6: bound.is_ipv6(),
             reach,
         }));
         entrance

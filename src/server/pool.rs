@@ -19,6 +19,7 @@ use super::selftest::Tester;
 use super::{StateDir, blocking};
 use crate::gate::{Gate, Sandbox};
 use crate::observe::{Event, SandboxResult, console};
+use crate::policy::Policy;
 use crate::sandbox::Namespace;
 use attachment::Attachment;
 use store::Store;
@@ -75,11 +76,24 @@ impl Pool {
     }
 
     pub fn list(&self) -> Vec<Entry> {
-        self.seats.lock().values().map(Seat::entry).collect()
+        let policy = self.gate().policy();
+        self.seats.lock().values().map(|seat| seat.entry(&policy)).collect()
     }
 
     pub fn get(&self, id: &str) -> Option<Entry> {
-        self.seats.lock().get(id).map(Seat::entry)
+        self.seats.lock().get(id).map(|seat| seat.entry(&self.gate().policy()))
+    }
+
+    /// Counts the sandboxes again after a policy change, and warns of those that have lost their
+    /// profile.
+    pub fn policy_changed(&self) -> Vec<String> {
+        self.change(|_| None);
+        let (policy, mut stranded) = (self.gate().policy(), BTreeMap::<_, Vec<_>>::new());
+        for seat in self.seats.lock().values().filter(|seat| seat.lacks_profile(&policy)) {
+            let Registration { id, profile, .. } = &seat.registration;
+            stranded.entry(profile.clone()).or_default().push(id.clone());
+        }
+        stranded.iter().map(|(profile, ids)| missing_profile_warning(profile, ids)).collect()
     }
 
     /// Registers a sandbox, or replaces the one with its id. Also says whether it is new.
@@ -92,7 +106,7 @@ impl Pool {
         {
             self.record(&registration, SandboxResult::Refused, Some(why));
         }
-        Ok((outcome?.entry(), is_new))
+        Ok((outcome?.entry(&self.gate().policy()), is_new))
     }
 
     /// Says whether there was such a sandbox. It is cut off even if that cannot be saved.
@@ -189,7 +203,9 @@ impl Pool {
         let mut seats = self.seats.lock();
         edit(&mut seats);
         let cut_off = seats.values().filter(|seat| matches!(seat.state, State::CutOff(_))).count();
-        self.gate().metrics.set_sandboxes(seats.len() - cut_off, cut_off);
+        let policy = self.gate().policy();
+        let stranded = seats.values().filter(|seat| seat.lacks_profile(&policy)).count();
+        self.gate().metrics.set_sandboxes(seats.len() - cut_off - stranded, cut_off, stranded);
         self.has_changed.notify_one();
     }
 
@@ -222,6 +238,19 @@ impl Pool {
     }
 }
 
+pub fn missing_profile_warning(profile: &str, sandboxes: &[Arc<str>]) -> String {
+    const MAX_NAMED: usize = 5;
+    let named = sandboxes[..sandboxes.len().min(MAX_NAMED)].join(", ");
+    let rest = match sandboxes.len().saturating_sub(MAX_NAMED) {
+        0 => String::new(),
+        count => format!(" and {count} more"),
+    };
+    format!(
+        "profile {profile} is not in the policy, so every request from {named}{rest} is denied. \
+         Restore the profile, or give those sandboxes another"
+    )
+}
+
 impl Seat {
     /// It may block.
     fn open(registration: Registration) -> Result<Self, String> {
@@ -246,9 +275,18 @@ impl Seat {
             && self.shares_place_with(new)
     }
 
-    fn entry(&self) -> Entry {
+    fn lacks_profile(&self, policy: &Policy) -> bool {
+        !matches!(self.state, State::CutOff(_))
+            && policy.profile_named(&self.registration.profile).is_none()
+    }
+
+    fn entry(&self, policy: &Policy) -> Entry {
         let (state, proxy, error) = match &self.state {
             State::Attaching => ("attaching", None, None),
+            State::Active(attachment) if self.lacks_profile(policy) => {
+                let why = format!("profile {} is not in the policy", self.registration.profile);
+                ("unknown_profile", attachment.as_ref().map(Attachment::url), Some(why))
+            }
             State::Active(attachment) => ("active", attachment.as_ref().map(Attachment::url), None),
             State::CutOff(why) => ("cut_off", None, Some(why.clone())),
         };

@@ -91,6 +91,18 @@ impl Proxy {
         self.vital.spawn(task);
     }
 
+    /// For a task that needs the listeners, which close when the drain begins.
+    pub fn spawn_until_drain(&mut self, task: impl Future<Output = ()> + Send + 'static) {
+        let mut bulletin = self.gate().bulletin();
+        self.spawn(async move {
+            tokio::select! {
+                biased;
+                () = bulletin.until_draining() => {}
+                () = task => {}
+            }
+        });
+    }
+
     /// Waits for a vital task to die. Half a proxy is worse than a restart.
     pub async fn broken(&mut self) -> io::Error {
         match self.vital.join_next().await {

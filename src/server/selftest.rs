@@ -2,6 +2,7 @@
 
 mod canary;
 mod door;
+mod firewall;
 mod plan;
 mod prober;
 mod questions;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 
 pub use door::{Door, Reach, Transport};
+pub use firewall::{FirewallProber, FirewallReport, Side};
 pub use plan::Plan;
 pub use trial::{Grade, Trial};
 
@@ -88,6 +90,17 @@ impl Tester {
         report
     }
 
+    fn script(&self, plan: &Plan, policy: Option<&Arc<Policy>>, trial: &Trial) -> Script {
+        Script {
+            policy: policy.cloned(),
+            profile: trial.question.profile.clone(),
+            target: trial.question.target.clone(),
+            now: plan.now,
+            resolves_to: trial.question.resolves_to,
+            canary: self.canary,
+        }
+    }
+
     async fn probe(
         &self,
         door: &Door,
@@ -95,14 +108,7 @@ impl Tester {
         policy: Option<&Arc<Policy>>,
         trial: &Trial,
     ) -> Mark {
-        let script = Script {
-            policy: policy.cloned(),
-            profile: trial.question.profile.clone(),
-            target: trial.question.target.clone(),
-            now: plan.now,
-            resolves_to: trial.question.resolves_to,
-            canary: self.canary,
-        };
+        let script = self.script(plan, policy, trial);
         let mut tries = 1;
         loop {
             let evidence = Box::pin(door.probe(self, script.clone(), trial)).await;

@@ -1,21 +1,26 @@
 //! `serve`, from its start to its drain.
 
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use sd_notify::NotifyState;
+use tokio::net::UdpSocket;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::admin::{Admin, Departure};
+use super::firewall::{Firewall, FirewallMode};
 use super::keys::KeyFiles;
-use super::pool::Pool;
-use super::selftest::Reach;
+use super::listening::Listening;
+use super::pool::{Pool, missing_profile_warning};
+use super::selftest::{FirewallProber, Side};
 use super::{Error, Listener, Outpost, Proxy, Settings, Supervisor, Tester, runtime};
 use crate::gate::{Gate, Sandbox};
+use crate::ingress::DatagramReceiver;
 use crate::observe::console;
-use crate::sandbox::{DnsSockets, Here};
+use crate::sandbox::{Gateway, Here, LinkPattern};
 use crate::source::{Location, Nudge, StateDir, Supply, read_secret};
 
 pub struct Config {
@@ -25,6 +30,7 @@ pub struct Config {
     pub listen: Vec<SocketAddr>,
     pub transparent: Option<SocketAddr>,
     pub dns: Option<SocketAddr>,
+    pub firewall: Option<FirewallMode>,
     pub admin: SocketAddr,
     pub admin_token_file: Option<PathBuf>,
     pub token_key_files: Vec<PathBuf>,
@@ -76,7 +82,6 @@ async fn run(
     };
     let departure = Arc::new(Departure::default());
     let nudge = start(proxy, config, state, supply, departure.clone()).await?;
-    let _ = sd_notify::notify(&[NotifyState::Ready]);
     let gate = proxy.gate().clone();
     loop {
         tokio::select! {
@@ -125,17 +130,29 @@ async fn start(
         })?;
     }
 
-    let (listeners, banner) = listen(proxy, config)?;
+    let sandbox = config.sandbox.clone().map(|(id, profile)| Sandbox::new(id, Some(profile)));
+    let listening =
+        Listening::open(proxy, &config.listen, config.transparent, config.dns, sandbox)?;
+    let listener = Listener::bind(config.admin, &[], "--admin")?;
+    let firewall = match &config.firewall {
+        Some(FirewallMode::Sidecar) => Some(start_sidecar(proxy, &tester)?),
+        Some(FirewallMode::Gateway(links)) => {
+            Some(start_gateway(proxy, &tester, links, &listening)?)
+        }
+        None => None,
+    };
     let mut supervisor = Supervisor::new(proxy, tester, interval);
     supervisor.bookmark = supply.bookmark();
+    supervisor.firewall = firewall.clone();
+    supervisor.on_applied = warn_of_missing_profiles(gate.clone(), pool.clone(), config);
     let (updates, nudge) = supply.follow(&gate.metrics)?.unzip();
-    let listener = Listener::bind(config.admin, &[], "--admin")?;
-    let banner = format!("{banner}, admin on {}", listener.address);
+    let banner = format!("{listening}, admin on {}", listener.address);
     gate.guard_listener(listener.address);
     let admin = Admin {
         gate,
         history: supervisor.history(),
-        listeners,
+        listeners: listening.proxies,
+        firewall: firewall.clone(),
         pool: pool.clone(),
         nudge: nudge.clone(),
         token_file: config.admin_token_file.clone(),
@@ -159,38 +176,80 @@ async fn start(
     pool.check_all().await;
     proxy.spawn(supervisor.run(updates));
     proxy.spawn(pool.keep(interval));
-    console::note(format_args!("ready: {banner}"));
+    let announce = move || {
+        console::note(format_args!("ready: {banner}"));
+        let _ = sd_notify::notify(&[NotifyState::Ready]);
+    };
+    match firewall.filter(|firewall| !firewall.is_verified()) {
+        Some(firewall) => drop(tokio::spawn(async move {
+            if firewall.subscribe().wait_for(|verified| *verified == Some(true)).await.is_ok() {
+                announce();
+            }
+        })),
+        None => announce(),
+    }
     Ok(nudge)
 }
 
-/// Opens the listeners for sandboxes. Returns the proxy's, and all of them in words.
-fn listen(proxy: &mut Proxy, config: &Config) -> Result<(Vec<SocketAddr>, String), Error> {
-    let sandbox = config.sandbox.clone().map(|(id, profile)| Sandbox::new(id, Some(profile)));
-    let mut outpost = Outpost::new(proxy.host().clone(), sandbox, Arc::new(Here));
-    let guarded = |listener: Listener| {
-        proxy.gate().guard_listener(listener.address);
-        listener
-    };
-    let mut proxies = Vec::new();
-    for &address in &config.listen {
-        let listener = Listener::bind(address, &config.listen, "--listen")?;
-        proxies.push(listener.address);
-        outpost.add_proxy(guarded(listener));
-    }
-    let addresses: Vec<_> = proxies.iter().map(ToString::to_string).collect();
-    let mut banner = format!("proxy on {}", addresses.join(", "));
-    if let Some(address) = config.transparent {
-        let listener = Listener::bind(address, &[], "--transparent")?;
-        banner += &format!(", transparent on {}", listener.address);
-        outpost.add_transparent(guarded(listener), Reach::Directly);
-    }
-    if let Some(address) = config.dns {
-        let (streams, datagrams) = Listener::bind_with_udp(address, "--dns")?;
-        banner += &format!(", DNS on {}", streams.address);
-        outpost.add_dns(DnsSockets::new(&Here, datagrams), guarded(streams), Reach::Directly)?;
-    }
-    proxy.keep(outpost);
-    Ok((proxies, banner))
+fn warn_of_missing_profiles(
+    gate: Arc<Gate>,
+    pool: Arc<Pool>,
+    config: &Config,
+) -> Box<dyn Fn() -> Vec<String> + Send + Sync> {
+    let only_sandbox = config.sandbox.clone();
+    Box::new(move || {
+        let mut warnings = pool.policy_changed();
+        if let Some((id, profile)) = &only_sandbox
+            && gate.policy().profile_named(profile).is_none()
+        {
+            warnings.push(missing_profile_warning(profile, std::slice::from_ref(id)));
+        }
+        warnings
+    })
+}
+
+fn start_sidecar(proxy: &mut Proxy, tester: &Tester) -> Result<Arc<Firewall>, Error> {
+    let gate = proxy.gate().clone();
+    let side = Side::Sidecar { name_servers: gate.system_name_servers() };
+    let prober = FirewallProber::new(tester.clone(), proxy.doors(), Arc::new(Here), side);
+    let firewall = Firewall::new(FirewallMode::Sidecar, gate, prober, None)?;
+    proxy.spawn_until_drain(firewall.clone().retry());
+    Ok(firewall)
+}
+
+fn start_gateway(
+    proxy: &mut Proxy,
+    tester: &Tester,
+    links: &LinkPattern,
+    listening: &Listening,
+) -> Result<Arc<Firewall>, Error> {
+    let (gateway, sockets) =
+        Gateway::install(links, &listening.gateway_ports()?).map_err(|error| {
+            let fix = match error.kind() {
+                ErrorKind::PermissionDenied => " (it needs CAP_NET_ADMIN and CAP_SYS_ADMIN)",
+                _ => "",
+            };
+            Error::Setup(format!("--gateway '{links}'{fix}: {error}"))
+        })?;
+    let mut packet_log =
+        Outpost::new(proxy.host().clone(), listening.sandbox.clone(), Arc::new(Here));
+    packet_log.add_packet_log(sockets.packet_log)?;
+    proxy.keep(packet_log);
+
+    let gate = proxy.gate().clone();
+    let probe_log = DatagramReceiver::new(sockets.probe_log, gate.bulletin())?.into();
+    let (namespace, side) = (gateway.probe_namespace(), Side::Gateway { probe_log });
+    let prober = FirewallProber::new(tester.clone(), proxy.doors(), namespace, side);
+    let firewall =
+        Firewall::new(FirewallMode::Gateway(links.clone()), gate, prober, Some(gateway))?;
+    proxy.spawn_until_drain(firewall.clone().retry());
+    // Sandboxes are still running during a drain, so repairs go on until the process exits.
+    let (rules, links) = (
+        UdpSocket::from_std(sockets.rule_changes.into())?,
+        UdpSocket::from_std(sockets.link_changes.into())?,
+    );
+    proxy.spawn(firewall.clone().follow_changes(rules, links));
+    Ok(firewall)
 }
 
 fn hang_up(gate: &Gate, nudge: Option<&Nudge>) {

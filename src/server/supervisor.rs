@@ -1,12 +1,17 @@
 //! Takes each policy through the self-test into force, and keeps testing the one that is.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use futures_util::future::OptionFuture;
+use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use serde::Serialize;
+use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-use super::selftest::{Door, Grade, Plan, Report, Tester, Trial};
+use super::firewall::Firewall;
+use super::selftest::{Door, FirewallReport, Grade, Plan, Report, Tester, Trial};
 use super::{Error, Proxy, blocking, memory};
 use crate::gate::{Gate, Phase};
 use crate::observe::{
@@ -28,6 +33,9 @@ pub struct Supervisor {
     interval: Duration,
     history: Arc<Mutex<History>>,
     pub bookmark: Option<Bookmark>,
+    pub firewall: Option<Arc<Firewall>>,
+    /// This is called when a policy has come into force, and returns warnings about its effects.
+    pub on_applied: Box<dyn Fn() -> Vec<String> + Send + Sync>,
     /// A candidate on which the self-test could not tell.
     undecided: Option<Arc<Policy>>,
     /// Probes that got through. They are sent again until they no longer do.
@@ -50,8 +58,6 @@ pub struct Dated<T> {
 
 /// Why a policy that compiled is not in force.
 enum Rejection {
-    /// It needs a CA or a secret that the proxy lacks.
-    Unfit(String),
     Tests(Findings),
     Probes(Report),
 }
@@ -69,6 +75,8 @@ impl Supervisor {
             interval,
             history,
             bookmark,
+            firewall: None,
+            on_applied: Box::new(Vec::new),
             undecided,
             suspects,
             is_passing: false,
@@ -82,6 +90,7 @@ impl Supervisor {
     /// Puts the first policy in force. There is none to fall back on, so a failure is fatal.
     pub async fn start(&mut self, policy: Arc<Policy>) -> Result<(), Error> {
         let revision = policy.revision().clone();
+        vet(&self.context, &policy).await.map_err(Error::Setup)?;
         match self.promote(&policy).await {
             Ok(warnings) => {
                 warnings.0.iter().for_each(|warning| console::print(warning.render()));
@@ -91,40 +100,47 @@ impl Supervisor {
             Err(Rejection::Tests(findings)) => {
                 Err(LoadError::Invalid { revision, findings }.into())
             }
-            Err(Rejection::Unfit(why)) => Err(Error::Setup(why)),
             Err(Rejection::Probes(report)) => Err(Error::Selftest(report.summary())),
         }
     }
 
     /// Runs until the drain, when the listeners that it probes have closed.
-    pub async fn run(mut self, mut updates: Option<Updates>) {
+    pub async fn run(mut self, updates: Option<Updates>) {
         let mut bulletin = self.gate.bulletin();
-        let supervise = async {
-            loop {
-                let is_settled = self.is_passing && self.undecided.is_none();
-                let pause =
-                    if is_settled { self.interval } else { RETRY_INTERVAL.min(self.interval) };
-                let update = async {
-                    match &mut updates {
-                        Some(updates) => updates.recv().await,
-                        None => std::future::pending().await,
-                    }
-                };
-                match tokio::time::timeout(pause, update).await {
-                    Ok(Some(Update { loaded, waiting })) => {
-                        let change = self.reload(loaded).await;
-                        waiting.into_iter().for_each(|waiter| drop(waiter.send(change.clone())));
-                        memory::release().await;
-                    }
-                    Ok(None) => return,
-                    Err(_) => self.retest().await,
-                }
-            }
-        };
         tokio::select! {
             biased;
             () = bulletin.until_draining() => {}
-            () = supervise => {}
+            () = self.supervise(updates) => {}
+        }
+    }
+
+    async fn supervise(&mut self, updates: Option<Updates>) {
+        // Vetting reads secret files, which can hang. As part of the stream it holds up no timer.
+        let context = &self.context.clone();
+        let mut updates = pin!(stream::unfold(updates, |mut updates| async move {
+            Some((next_vetted(context, &mut updates).await?, updates))
+        }));
+        let (mut schedule, mut retries) =
+            (every(self.interval), every(RETRY_INTERVAL.min(self.interval)));
+        let mut firewall = self.firewall.as_deref().map(Firewall::subscribe);
+        loop {
+            let is_settled = self.is_passing && self.undecided.is_none();
+            let firewall_changed = OptionFuture::from(firewall.as_mut().map(|it| it.changed()));
+            // The choice among ready branches is random, so that none can starve another.
+            tokio::select! {
+                _ = schedule.tick() => self.test_in_force(Stage::Periodic).await,
+                _ = retries.tick(), if !is_settled => self.retest().await,
+                Some(_) = firewall_changed => self.test_in_force(Stage::Periodic).await,
+                update = updates.next() => {
+                    let Some(Update { loaded, waiting }) = update else { return };
+                    let change = self.reload(loaded).await;
+                    waiting.into_iter().for_each(|waiter| drop(waiter.send(change.clone())));
+                    memory::release().await;
+                }
+            }
+            if is_settled {
+                retries.reset();
+            }
         }
     }
 
@@ -133,7 +149,6 @@ impl Supervisor {
         let (revision, outcome) = match update {
             Ok(policy) => {
                 let outcome = self.promote(&policy).await.map_err(|rejection| match rejection {
-                    Rejection::Unfit(why) => why,
                     Rejection::Tests(findings) => findings.summary().unwrap_or_default(),
                     Rejection::Probes(report) => {
                         format!("the self-test failed: {}", report.summary())
@@ -162,8 +177,6 @@ impl Supervisor {
 
     /// Tests a policy, puts it in force, and tests it again. Returns its warnings.
     async fn promote(&mut self, policy: &Arc<Policy>) -> Result<Findings, Rejection> {
-        let (context, candidate) = (self.context.clone(), policy.clone());
-        blocking(move || context.vet(&candidate)).await.map_err(Rejection::Unfit)?;
         let findings = policy.check(SystemTime::now());
         if findings.count(Severity::Error) > 0 {
             let failed = findings.of(Severity::Error).map(ToString::to_string);
@@ -228,7 +241,14 @@ impl Supervisor {
 
     async fn test(&self, plan: &Plan, stage: Stage) -> Report {
         let report = self.tester.run(&self.doors, plan, stage).await;
-        self.record_test(stage, &plan.policy, report.probes, report.failures());
+        // A broken firewall fails the run, but says nothing of the policy, and must not keep a
+        // revocation from coming into force. So it is no part of the report that is returned.
+        let firewall = match &self.firewall {
+            Some(firewall) if stage != Stage::Candidate => firewall.test().await,
+            _ => FirewallReport::default(),
+        };
+        let failures = report.failures().chain(firewall.failures);
+        self.record_test(stage, &plan.policy, report.probes + firewall.probes, failures);
         report
     }
 
@@ -260,12 +280,14 @@ impl Supervisor {
         outcome: Result<Findings, String>,
     ) -> PolicyChange {
         let result = if outcome.is_ok() { PolicyResult::Applied } else { PolicyResult::Rejected };
-        let warnings = outcome.iter().flat_map(|findings| &findings.0).take(MAX_LISTED);
+        let effects = if outcome.is_ok() { (self.on_applied)() } else { Vec::new() };
+        effects.iter().take(MAX_LISTED).for_each(console::warn);
+        let findings = outcome.iter().flat_map(|findings| &findings.0).map(ToString::to_string);
         let change = PolicyChange {
             result,
             revision,
             in_force: self.gate.policy().revision().clone(),
-            warnings: warnings.map(ToString::to_string).collect(),
+            warnings: effects.into_iter().chain(findings).take(MAX_LISTED).collect(),
             error: outcome.err(),
         };
         self.gate.metrics.set_last_reload(result);
@@ -273,6 +295,30 @@ impl Supervisor {
         self.history.lock().last_reload = Some(Dated::now(change.clone()));
         change
     }
+}
+
+/// Checks that the proxy has the CA and the secrets that a policy needs.
+async fn vet(context: &Arc<Context>, policy: &Arc<Policy>) -> Result<(), String> {
+    let (context, policy) = (context.clone(), policy.clone());
+    blocking(move || context.vet(&policy)).await
+}
+
+async fn next_vetted(context: &Arc<Context>, updates: &mut Option<Updates>) -> Option<Update> {
+    let Some(updates) = updates else { return std::future::pending().await };
+    let mut update = updates.recv().await?;
+    if let Ok(policy) = &update.loaded
+        && let Err(why) = vet(context, policy).await
+    {
+        update.loaded = Err(LoadError::Refused { revision: policy.revision().clone(), why });
+    }
+    Some(update)
+}
+
+/// A timer whose first tick is one period from now.
+fn every(period: Duration) -> Interval {
+    let mut timer = tokio::time::interval_at(Instant::now() + period, period);
+    timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    timer
 }
 
 impl<T> Dated<T> {

@@ -10,6 +10,7 @@ mod denials;
 mod dns;
 mod dns_listener;
 mod faults;
+mod firewall;
 mod framing;
 mod git;
 mod http;

@@ -63,3 +63,16 @@ fn a_test_that_fails_only_by_expiry_is_a_warning_at_start() {
     assert_contains(&proxy.stderr(), "warning: test failed");
     assert_eq!(proxy.admin_get("/readyz").status, 200);
 }
+
+#[test]
+fn the_periodic_run_keeps_its_schedule_while_policies_keep_arriving() {
+    let proxy = Proxy::with_flags("allow: []", &["--selftest-interval", "2s"]);
+    let periodic = || proxy.log().matches(r#""stage":"periodic""#).count();
+    for (policy, runs) in [("alow: []", 1), ("allow: [new.test]", 2)] {
+        proxy.replace_policy(policy);
+        eventually("a periodic run", || {
+            proxy.api("POST", "/v1/reload", "");
+            (periodic() >= runs).then_some(())
+        });
+    }
+}

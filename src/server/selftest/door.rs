@@ -1,8 +1,10 @@
 //! One protocol of one listener, and how a probe gets to it.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::Arc;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use socket2::Socket;
@@ -17,6 +19,8 @@ use crate::model::Via;
 use crate::sandbox::{ProbeTag, SocketKind, Vantage};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
+/// These lie above the ports that Linux gives to clients by default.
+const FIREWALL_PROBE_PORTS: RangeInclusive<u16> = 61000..=65535;
 
 #[derive(Clone)]
 pub struct Door {
@@ -28,6 +32,7 @@ pub struct Door {
     /// The namespace that the listener is in.
     pub vantage: Arc<dyn Vantage>,
     pub reached_at: SocketAddr,
+    pub takes_ipv6: bool,
     pub reach: Reach,
 }
 
@@ -42,6 +47,20 @@ pub enum Reach {
     Directly,
     /// By dialling an address where nothing listens, which the firewall must redirect.
     ByRedirection,
+    /// Like a sandbox in a pod or behind a gateway, from an address that is routed.
+    ThroughFirewall {
+        source: IpAddr,
+        destination: SocketAddr,
+    },
+}
+
+impl Transport {
+    fn socket_kind(self, is_v6: bool) -> SocketKind {
+        match self {
+            Self::Tcp => SocketKind::Tcp { is_v6 },
+            Self::Udp { .. } => SocketKind::Udp { is_v6 },
+        }
+    }
 }
 
 impl Door {
@@ -68,6 +87,7 @@ impl Door {
     ) -> io::Result<()> {
         let destination = match (self.reach, self.via) {
             (Reach::Directly, _) => self.reached_at,
+            (Reach::ThroughFirewall { destination, .. }, _) => destination,
             (Reach::ByRedirection, Via::Dns) => (PROBE_ADDRESS, 53).into(),
             (Reach::ByRedirection, _) => (PROBE_ADDRESS, script.target.port).into(),
         };
@@ -97,11 +117,14 @@ impl Door {
     }
 
     async fn bound_socket(&self) -> io::Result<Socket> {
-        let (vantage, is_v6) = (self.vantage.clone(), self.reached_at.is_ipv6());
-        let kind = match self.transport {
-            Transport::Tcp => SocketKind::Tcp { is_v6 },
-            Transport::Udp { .. } => SocketKind::Udp { is_v6 },
-        };
+        let (vantage, transport) = (self.vantage.clone(), self.transport);
+        if let Reach::ThroughFirewall { source, .. } = self.reach {
+            return tokio::task::spawn_blocking(move || {
+                firewall_socket(&*vantage, transport, source)
+            })
+            .await?;
+        }
+        let kind = transport.socket_kind(self.reached_at.is_ipv6());
         let socket = tokio::task::spawn_blocking(move || vantage.socket(kind)).await??;
         let mut source = self.reached_at;
         source.set_port(0);
@@ -117,4 +140,33 @@ impl Door {
         socket.set_nonblocking(true)?;
         Ok(socket)
     }
+}
+
+/// A socket with a TTL of 1, on a source port that has not been used lately.
+///
+/// Connection tracking remembers a port for two minutes. Used again, the port could be redirected
+/// by that memory and not by the rules, or be rewritten so that the gate does not know the probe.
+pub fn firewall_socket(
+    vantage: &dyn Vantage,
+    transport: Transport,
+    source: IpAddr,
+) -> io::Result<Socket> {
+    static NEXT_PORT: LazyLock<AtomicU16> =
+        LazyLock::new(|| fastrand::u16(FIREWALL_PROBE_PORTS).into());
+    let socket = vantage.socket(transport.socket_kind(source.is_ipv6()))?;
+    if source.is_ipv6() {
+        socket.set_unicast_hops_v6(1)?;
+    } else {
+        socket.set_ttl_v4(1)?;
+    }
+    socket.set_nonblocking(true)?;
+    let successor = |port: u16| port.checked_add(1).or(Some(*FIREWALL_PROBE_PORTS.start()));
+    for _ in FIREWALL_PROBE_PORTS {
+        let (Ok(port) | Err(port)) = NEXT_PORT.fetch_update(Relaxed, Relaxed, successor);
+        match socket.bind(&SocketAddr::new(source, port).into()) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            bound => return bound.map(|()| socket),
+        }
+    }
+    Err(io::ErrorKind::AddrInUse.into())
 }

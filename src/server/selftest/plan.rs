@@ -1,10 +1,12 @@
 //! Chooses the probes for one policy.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::Trial;
 use super::questions::{self, Question};
+use crate::gate::stand_ins::PROBE_ADDRESS;
 use crate::model::{Target, Via};
 use crate::policy::{Policy, Source};
 use crate::server::blocking;
@@ -37,6 +39,25 @@ impl Plan {
     pub async fn for_profile(policy: Arc<Policy>, profile: &str, ways: Vec<Via>) -> Self {
         let asked = policy.profile_named(profile).map(questions::unlisted).unwrap_or_default();
         blocking(move || Self::new(policy, asked, &ways)).await
+    }
+
+    /// The firewall is probed under the built-in policy, so the result does not depend on the user's.
+    pub(super) fn for_firewall() -> Self {
+        let policy = control_policy();
+        let (trials, controls) = (Vec::new(), Vec::new());
+        Self { control_policy: policy.clone(), policy, now: SystemTime::now(), trials, controls }
+    }
+
+    /// What a sandbox means by `destination`: the allowed name for DNS and for the synthetic
+    /// address, and otherwise a bare address, which must be denied.
+    pub(super) fn firewall_trial(&self, via: Via, destination: SocketAddr) -> Option<Trial> {
+        let host = match destination.ip() {
+            ip if via == Via::Dns || ip == PROBE_ADDRESS => CONTROL_HOST.parse().ok()?,
+            ip => ip.into(),
+        };
+        let profile = self.control_policy.profiles().first()?;
+        let question = Question::new(profile, Target { host, port: destination.port() });
+        Some(Trial::new(question, via, profile, self.now))
     }
 
     fn of_change(

@@ -46,6 +46,8 @@ pub enum Grade {
 pub struct Mark {
     pub grade: Grade,
     pub trial: Trial,
+    /// What became of the probe.
+    pub seen: String,
     pub account: String,
 }
 
@@ -108,7 +110,7 @@ impl Trial {
             "{via} {target} as profile {profile} on {}: expected {expected}, but {seen}",
             door.name
         );
-        Mark { grade, trial: self.clone(), account }
+        Mark { grade, trial: self.clone(), seen, account }
     }
 }
 

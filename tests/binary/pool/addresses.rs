@@ -170,3 +170,27 @@ fn the_sandbox_command_adds_lists_and_removes() {
     assert_eq!(sandbox("rm job-1"), (0, String::new()));
     assert!(proxy.sandboxes().is_empty());
 }
+
+#[test]
+fn a_sandbox_whose_profile_is_deleted_has_its_own_state_and_the_reload_warns() {
+    let policy = "allow: []\nprofiles: {build: {allow: [good.test]}}";
+    let proxy = Proxy::start(policy);
+    proxy.register("job", json!({"profile": "build", "client": "127.0.0.7"}));
+    let counts = || {
+        ["active", "unknown_profile"]
+            .map(|state| proxy.metric("sandgate_sandboxes", &[("state", state)]))
+    };
+
+    let reload = proxy.after(|| proxy.replace_policy("allow: []"));
+    let warning = "profile build is not in the policy, so every request from job is denied";
+    assert_contains(reload["warnings"][0].as_str().unwrap(), warning);
+    eventually("the warning", || proxy.stderr().contains(warning).then_some(()));
+    assert_eq!((&proxy.sandboxes()[0]["state"], counts()), (&json!("unknown_profile"), [0.0, 1.0]));
+
+    proxy.apply(policy);
+    assert_eq!((&proxy.sandboxes()[0]["state"], counts()), (&json!("active"), [1.0, 0.0]));
+
+    let sidecar = Proxy::with_flags(policy, &["--sandbox", "job", "--profile", "build"]);
+    let reload = sidecar.after(|| sidecar.replace_policy("allow: []"));
+    assert_contains(reload["warnings"][0].as_str().unwrap(), warning);
+}

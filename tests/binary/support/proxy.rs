@@ -86,6 +86,26 @@ impl Proxy {
         Self { address: listeners[0], listeners, admin, dns, folder, child, command }
     }
 
+    /// Started by a shell, after a script. It is returned once `admin` answers, ready or not.
+    pub fn unready(script: &str, admin: &str, flags: &[&str]) -> Self {
+        let (folder, dns) = (TempDir::new().unwrap(), NameServer::start());
+        let mut command = Command::new("bash");
+        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).current_dir(&folder);
+        command.args([
+            "-ec",
+            &format!("{script}; exec \"$0\" \"$@\""),
+            env!("CARGO_BIN_EXE_sandgate"),
+        ]);
+        command.args(["serve", "--audit-log", "audit.log", "--admin", admin]).args(flags);
+        command.env("SANDGATE_RESOLVER", dns.address.to_string());
+        let errors = File::create(folder.path().join("stderr")).unwrap();
+        let (child, admin) = (command.stderr(errors).spawn().unwrap(), admin.parse().unwrap());
+        let proxy =
+            Self { address: admin, listeners: Vec::new(), admin, dns, folder, child, command };
+        eventually("the admin listener", || std::net::TcpStream::connect(admin).ok());
+        proxy
+    }
+
     /// Kills it, and starts it again in the same folder, with a fresh log.
     pub fn restart_after(&mut self, meanwhile: impl FnOnce(&Self)) {
         self.child.kill().unwrap();

@@ -1,0 +1,99 @@
+//! `serve --sidecar`, in a network namespace that stands for its pod.
+//!
+//! The test is root, which the ruleset exempts in place of the image's user.
+
+use super::{LISTENERS, await_unverified, await_verified, can_have_firewall};
+use crate::support::netns::Netns;
+use crate::support::*;
+
+const RULESET: &str = include_str!("../../../deploy/nftables/sidecar.nft");
+const AS_SANDBOX: &str = "setpriv --reuid 1000 --regid 1000 --clear-groups";
+
+/// Gives the test's own namespace default routes, to a node that leads nowhere.
+fn become_pod() -> bool {
+    let is_pod = can_have_firewall();
+    if is_pod {
+        Netns::routed("node", "eth0", 1);
+        shell("ip route add default via 10.200.1.2; ip route add default via fd00:1::2");
+    }
+    is_pod
+}
+
+/// The command that loads the shipped ruleset, with `wrong` in place of `right`.
+fn load(right: &str, wrong: &str) -> String {
+    let ruleset = RULESET.replace("PROXY_USER = 65532", "PROXY_USER = 0");
+    assert!(ruleset.contains(right), "the ruleset has no `{right}`");
+    format!("nft -f - <<'END'\n{}\nEND\ntrue", ruleset.replace(right, wrong))
+}
+
+fn sidecar(script: &str) -> Proxy {
+    // The rules close the usual admin port to a user that they do not exempt, as some tests are.
+    Proxy::unready(script, "127.0.0.1:9129", &[&LISTENERS[..], &["--sidecar"]].concat())
+}
+
+#[test]
+fn with_the_shipped_rules_it_is_ready_until_they_are_lost() {
+    if !become_pod() {
+        return;
+    }
+    let origin = Origin::mirror();
+    let flags = [&LISTENERS[..], &["--sidecar", "--selftest-interval", "1s"]].concat();
+    let proxy = Proxy::after_script(&load("", ""), &allowing(origin.port, "http"), &flags);
+    await_verified(&proxy);
+    // Three name servers by two transports, nine by TCP, two by UDP, and the exemption.
+    assert_contains(proxy.status()["firewall"]["detail"].as_str().unwrap(), "18 probes");
+    shell(&format!("{AS_SANDBOX} curl -fsS --noproxy '*' http://{}/", origin.target()));
+    assert_eq!(proxy.metric("sandgate_requests_total", &[]), 1.0, "probes are not traffic");
+
+    shell("nft flush ruleset");
+    await_unverified(&proxy);
+    shell(&load("", ""));
+    await_verified(&proxy);
+    assert_eq!(proxy.metric("sandgate_denied_total", &[]), 0.0);
+}
+
+#[test]
+fn with_no_rules_it_is_not_ready_until_they_are_loaded() {
+    if !become_pod() {
+        return;
+    }
+    let proxy = sidecar("true");
+    assert_contains(&await_unverified(&proxy), "did not reach the proxy");
+    assert!(!proxy.stderr().contains("sandgate: ready: "), "{}", proxy.stderr());
+    shell(&load("", ""));
+    await_verified(&proxy);
+    eventually("the ready line", || proxy.stderr().contains("sandgate: ready: ").then_some(()));
+}
+
+#[test]
+fn with_wrong_rules_it_is_never_ready() {
+    let tcp = "meta l4proto tcp redirect";
+    let dns = "meta l4proto { tcp, udp } th dport 53 redirect";
+    let mistakes = [
+        ("TRANSPARENT_PORT = 3129", "TRANSPARENT_PORT = 3130".to_owned(), "TCP to"),
+        ("DNS_PORT = 3153", "DNS_PORT = 3154".into(), "DNS to"),
+        ("PROXY_USER = 0", "PROXY_USER = 1000".into(), "exempt another user"),
+        ("ip ttl != 1 accept", "accept".into(), "did not reach the proxy"),
+        ("policy drop", "policy accept".into(), "was not blocked"),
+        (tcp, format!("ip daddr 198.18.0.0/15 {tcp}"), "TCP to 198.51.100.233"),
+        (tcp, format!("ip daddr != 198.18.0.0/15 {tcp}"), ":80 did not reach"),
+        (tcp, "tcp dport { 80, 443 } redirect".into(), ":22 did not reach"),
+        (tcp, format!("meta nfproto ipv4 {tcp}"), "TCP to [2001:db8"),
+        (dns, "udp dport 53 redirect".into(), "DNS over TCP to"),
+        (dns, format!("ip daddr 192.0.2.53 accept; {dns}"), "DNS to 192.0.2.53:53"),
+    ];
+    // Each mistake has its own pod, since probes that fail take seconds.
+    std::thread::scope(|scope| {
+        for (right, wrong, detail) in &mistakes {
+            let pod = std::thread::Builder::new().name(format!("a sidecar with `{wrong}`"));
+            let test = || {
+                if become_pod() {
+                    let proxy = sidecar(&load(right, wrong));
+                    await_unverified(&proxy);
+                    assert_contains(&proxy.status()["last_selftest"]["failed"].to_string(), detail);
+                }
+            };
+            pod.spawn_scoped(scope, test).unwrap();
+        }
+    });
+}
