@@ -1,7 +1,182 @@
-//! The unit in `deploy/systemd`.
+//! The unit and the drop-ins in `deploy/systemd`, under a real systemd.
 
-use crate::ROOT;
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::netns::{Netns, isolate_for_namespaces};
 use crate::support::*;
+use crate::{Daemon, ROOT, until};
+
+const BINARY: &str = env!("CARGO_BIN_EXE_sandgate");
+
+/// Starts systemd on a throwaway overlay of this machine's root. It sees none of the machine's
+/// units, devices or cgroups, and the kernel's settings are read-only.
+const BOOT: &str = r#"
+mkdir layers root
+mount -t tmpfs tmpfs layers
+mkdir layers/upper layers/work
+mount -t overlay overlay -o lowerdir=/,upperdir=layers/upper,workdir=layers/work root
+cd root
+mount -t proc proc proc
+mount --bind -o ro proc/sys proc/sys
+mount -t sysfs -o ro sysfs sys
+mount -t cgroup2 cgroup2 sys/fs/cgroup
+for folder in dev run tmp var/log; do mount -t tmpfs -o mode=755 tmpfs $folder; done
+cp -a /dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/tty dev
+mkdir dev/pts dev/shm
+mount -t devpts -o newinstance devpts dev/pts
+ln -s pts/ptmx dev/ptmx
+cp -r ../files/. .
+
+units=etc/systemd/system
+rm -rf $units && mkdir $units
+cp lib/systemd/system/systemd-journald.service lib/systemd/system/systemd-journald.socket \
+    lib/systemd/system/nftables.service $units
+for target in sysinit basic; do echo '[Unit]' > $units/$target.target; done
+printf '[Unit]\nWants=systemd-journald.service\n' > $units/default.target
+rm -rf lib/systemd/system-generators
+echo 0123456789abcdef0123456789abcdef > etc/machine-id
+
+pivot_root . mnt
+umount -l /mnt
+mount --make-rshared /
+exec setpriv --bounding-set -sys_module,-sys_time,-sys_boot,-sys_rawio \
+    env -i container=test SYSTEMD_UNIT_PATH=/$units /lib/systemd/systemd
+"#;
+
+/// A container that shares the test's network, with sandgate installed as the docs say.
+struct Machine {
+    init: u32,
+    cgroup: PathBuf,
+    origin: Origin,
+    _daemon: Daemon,
+    _folder: TempDir,
+}
+
+impl Machine {
+    /// `settings` are more lines for `/etc/sandgate/environment`.
+    fn boot(drop_ins: &[&str], settings: &str) -> Option<Self> {
+        let mount = Command::new("findmnt").args(["-fno", "TARGET", "-t", "cgroup2"]).output();
+        let mount = mount.map(|output| text_of(&output)).unwrap_or_default();
+        if !(requires_program(&["systemctl", "--version"])
+            && requires_program(&["nft", "--version"])
+            && requires("cgroup v2", !mount.is_empty())
+            && isolate_for_namespaces())
+        {
+            return None;
+        }
+        let (folder, origin, dns) =
+            (TempDir::new().unwrap(), Origin::mirror(), NameServer::start());
+        let (path, resolver) = (folder.path().display(), dns.address);
+        let policy = allowing(origin.port, "http");
+        shell(&format!(
+            "umask 022 && mkdir {path}/files && cd {path}/files
+             mkdir -p etc/sandgate etc/systemd root
+             install -D -t usr/local/bin {BINARY}
+             cp -r {ROOT}/deploy/systemd root/deploy
+             echo \"{policy}\" > etc/sandgate/policy.yaml
+             echo the-admin-token > root/admin.token && chmod 600 root/admin.token
+             echo 'nameserver 192.0.2.53' > etc/resolv.conf
+             printf '[Journal]\nRateLimitBurst=50\nReadKMsg=no\nAudit=\n' > etc/systemd/journald.conf
+             echo 'SANDGATE_POLICY=/etc/sandgate/policy.yaml
+SANDGATE_RESOLVER={resolver}
+SANDGATE_ADMIN_TOKEN_FILE=/run/credentials/sandgate.service/admin.token
+{settings}' > etc/sandgate/environment"
+        ));
+
+        let own = shell("sed -n 's/^0:://p' /proc/self/cgroup");
+        let cgroup = PathBuf::from(format!("{}{}", mount.trim(), own.trim()))
+            .join(format!("sandgate-test{}", folder.path().file_name().unwrap().display()));
+        fs::create_dir(&cgroup).unwrap();
+        fs::write(folder.path().join("boot"), BOOT).unwrap();
+        let start = format!(
+            "echo $$ > {}/cgroup.procs
+             exec unshare --cgroup --ipc --mount --pid --uts --kill-child sh -e boot",
+            cgroup.display()
+        );
+        fs::write(folder.path().join("start"), start).unwrap();
+        let daemon = Daemon::start(folder.path(), "sh -e start");
+        let init = eventually("the container's first process", || {
+            let children = format!("/proc/{0}/task/{0}/children", daemon.0.id());
+            fs::read_to_string(children).ok()?.trim().parse().ok()
+        });
+        let machine = Self { init, cgroup, origin, _daemon: daemon, _folder: folder };
+        // Until systemd runs, the container's root may still be this machine's.
+        until(&format!("grep -x systemd /proc/{init}/comm"));
+        until(&format!("nsenter -t {init} -m -p systemctl is-active systemd-journald"));
+
+        machine.run(
+            "cd /etc/systemd/system && mkdir sandgate.service.d
+             install -m 644 /root/deploy/sandgate.service .
+             printf '[Service]\nLoadCredential=admin.token:/root/admin.token\n' \
+                 > sandgate.service.d/token.conf",
+        );
+        for name in drop_ins {
+            machine.run(&format!(
+                "install -m 644 /root/deploy/{name} /etc/systemd/system/sandgate.service.d/"
+            ));
+        }
+        machine.run("systemctl daemon-reload");
+        Some(machine)
+    }
+
+    fn command(&self, script: &str) -> Command {
+        let mut command = Command::new("nsenter");
+        command.args(["-t", &self.init.to_string(), "-m", "-p", "-C", "sh", "-ec", script]);
+        command.env_clear().env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin");
+        command.env("SANDGATE_ADMIN_TOKEN_FILE", "/root/admin.token");
+        command
+    }
+
+    #[track_caller]
+    fn run(&self, script: &str) -> String {
+        let output = self.command(script).output().unwrap();
+        assert!(output.status.success(), "{script}: {}", text_of(&output));
+        text_of(&output)
+    }
+
+    /// The audit lines of one kind in the journal.
+    fn logged(&self, event: &str) -> Vec<Value> {
+        lines_of(&self.run("journalctl -u sandgate -o cat | sed -n '/^{/p'"), event)
+    }
+
+    /// The proxy's effective capabilities. It must not be root, and must have a seccomp filter.
+    fn capabilities(&self) -> u64 {
+        let status = self.run("cat /proc/$(systemctl show -P MainPID sandgate)/status");
+        let field = |name| status.split_once(name).unwrap().1.split_whitespace().next().unwrap();
+        assert_ne!(field("\nUid:"), "0");
+        assert_eq!(field("\nSeccomp:"), "2");
+        u64::from_str_radix(field("\nCapEff:"), 16).unwrap()
+    }
+
+    fn allowed_url(&self) -> String {
+        format!("http://{}/", self.origin.target())
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let journal = self.command("journalctl -n 30 -o cat").output();
+            eprintln!("{}", journal.map(|output| text_of(&output)).unwrap_or_default());
+        }
+        // The kernel ends the container's other processes with its first, and that takes a moment.
+        crate::works(&format!(
+            "kill -KILL {} || true
+             for attempt in $(seq 50); do find {} -depth -type d -delete && break; sleep 0.2; done",
+            self.init,
+            self.cgroup.display()
+        ));
+    }
+}
+
+const NET_ADMIN: u64 = 1 << 12;
+const SYS_PTRACE: u64 = 1 << 19;
+const SYS_ADMIN: u64 = 1 << 21;
 
 #[test]
 fn the_unit_is_valid_and_hardened() {
@@ -9,17 +184,85 @@ fn the_unit_is_valid_and_hardened() {
         return;
     }
     let units = tempfile::tempdir().unwrap();
-    let (units, binary) = (units.path().display(), env!("CARGO_BIN_EXE_sandgate"));
+    let units = units.path().display();
     shell(&format!(
-        "mount -t tmpfs tmpfs /usr/local/bin && ln -s {binary} /usr/local/bin
+        "mount -t tmpfs tmpfs /usr/local/bin && ln -s {BINARY} /usr/local/bin
          cp {ROOT}/deploy/systemd/sandgate.service {units}
          systemd-analyze security --offline=true --threshold=15 {units}/sandgate.service"
     ));
     // It reports a key that it does not know, and still exits with 0.
     let verify = format!("systemd-analyze verify --man=no {units}/sandgate.service 2>&1");
     assert_eq!(shell(&verify), "");
-    shell(&format!(
-        "install -D -m 644 -t {units}/sandgate.service.d {ROOT}/deploy/systemd/attach.conf"
-    ));
+    shell(&format!("install -D -m 644 -t {units}/sandgate.service.d {ROOT}/deploy/systemd/*.conf"));
     assert_eq!(shell(&verify), "");
+}
+
+#[test]
+fn the_unit_serves_reloads_and_keeps_every_line_of_a_surge() {
+    let Some(machine) = Machine::boot(&[], "") else { return };
+    machine.run("systemctl start sandgate");
+    assert_eq!(machine.capabilities(), 0);
+    machine.run(&format!("curl -fsS -x 127.0.0.1:3128 {}", machine.allowed_url()));
+
+    // This journald's own limit is at most a few hundred lines in 30 seconds.
+    machine.run("curl -sS -x 127.0.0.1:3128 'http://bad.test/[1-2000]'");
+    eventually("every denial in the journal", || {
+        (machine.logged("deny").len() == 2000).then_some(())
+    });
+
+    machine.run("echo 'allow: []' > /etc/sandgate/policy.yaml && systemctl reload sandgate");
+    eventually("the new policy", || (machine.logged("policy").len() >= 2).then_some(()));
+    let denial = machine.run(&format!("curl -sS -x 127.0.0.1:3128 {}", machine.allowed_url()));
+    assert_contains(&denial, "Egress denied");
+    assert_eq!(
+        machine.run("systemctl stop sandgate; systemctl show -P Result sandgate"),
+        "success\n"
+    );
+}
+
+#[test]
+fn the_attach_drop_in_lets_the_proxy_attach_namespaces() {
+    let Some(machine) = Machine::boot(&["attach.conf"], "") else { return };
+    machine.run("systemctl start sandgate");
+    assert_eq!(machine.capabilities(), NET_ADMIN | SYS_ADMIN | SYS_PTRACE);
+    let fetch = format!("curl -fsS -m 20 {}", machine.allowed_url());
+    machine.run(&format!(
+        "ip netns add named
+         sandgate sandbox add named --profile default --netns named
+         ip netns exec named {fetch}
+
+         unshare --net --setuid 1000 --setgid 1000 sleep 600 >/dev/null 2>&1 &
+         timeout 20 sh -c \"until grep -x sleep /proc/$!/comm; do sleep 0.1; done\"
+         sandgate sandbox add of-a-user --profile default --netns /proc/$!/ns/net
+         nsenter -t $! -n {fetch}
+
+         systemctl restart sandgate
+         ip netns exec named {fetch}"
+    ));
+}
+
+#[test]
+fn the_gateway_drop_in_lets_the_proxy_install_and_restore_its_firewall() {
+    let settings = "SANDGATE_GATEWAY=sb-*\nSANDGATE_LISTEN=[::]:3128\n\
+                    SANDGATE_TRANSPARENT=[::]:3129\nSANDGATE_DNS=[::]:3153";
+    let Some(machine) = Machine::boot(&["gateway.conf"], settings) else { return };
+    // Debian's nftables.conf begins with `flush ruleset`, so the order of the two matters.
+    machine.run("systemctl start sandgate nftables");
+    assert_eq!(machine.capabilities(), NET_ADMIN | SYS_ADMIN);
+    let firewall = || {
+        let status = machine.run("curl -sS 127.0.0.1:9128/v1/status");
+        status.parse::<Value>().unwrap()["firewall"].clone()
+    };
+    let restores =
+        || machine.logged("firewall").iter().filter(|line| line["result"] == "restored").count();
+    assert_fields(&firewall(), json!({"mode": "gateway", "verified": true}));
+    let sandbox = Netns::routed("vm-7", "sb-7", 7);
+    assert!(sandbox.curl(&machine.allowed_url()).is_some());
+    assert_eq!(restores(), 0);
+
+    machine.run("systemctl reload nftables");
+    eventually("the restored firewall", || {
+        (restores() > 0 && firewall()["verified"] == true).then_some(())
+    });
+    assert!(sandbox.curl(&machine.allowed_url()).is_some());
 }
