@@ -12,6 +12,7 @@ mod pods;
 #[path = "../binary/support/mod.rs"]
 mod support;
 mod systemd;
+mod vm;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
