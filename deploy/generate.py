@@ -69,6 +69,22 @@ def state(title: str, promql: str, good: str, bad: str) -> stat.Panel:
     return panel.thresholds(colours("red", (1, "green")))
 
 
+def firewall() -> stat.Panel:
+    """Shows the worst state among the chosen proxies.
+
+    A proxy that tests no firewall has no series. It counts as 0.5, between failing and verified,
+    so that the panel is green only if every proxy has verified its firewall.
+    """
+    verified = f"sandgate_firewall_verified{{{OF_INSTANCE}}}"
+    untested = f"0.5 * sandgate_build_info{{{OF_INSTANCE}}}"
+    promql = f"min({verified} or on (job, instance) {untested}) or vector(0.5)"
+    texts = {"0": "Failing", "0.5": "Not tested", "1": "Verified"}
+    words = {value: model.ValueMappingResult(text=text) for value, text in texts.items()}
+    panel = tile("Firewall", promql).mappings([model.ValueMap(options=words)])
+    panel.description("Probes through the real firewall, sent with --gateway or --sidecar only.")
+    return panel.thresholds(colours("red", (0.5, "gray"), (1, "green")))
+
+
 def graph(title: str, unit: str, *queries: tuple[str, str]) -> timeseries.Panel:
     panel = timeseries.Panel().title(title).datasource(SOURCE).unit(unit).min(0)
     for name, (promql, legend) in zip("AB", queries, strict=False):
@@ -97,18 +113,20 @@ def add_enforcement(board: dashboard.Dashboard) -> None:
     hosts = growth(f"sandgate_denied_hosts_total{{{OF_PROFILE}}}", "$__range")
     enforcing = f"min(sandgate_profile_enforcing{{{OF_PROFILE}}})"
     age = f"time() - min({of('selftest_last_success_timestamp_seconds')})"
+    # A panel with no data takes the base colour, which therefore must not be green.
+    age_colours = colours("gray", (-60, "green"), (900, "red"))
     board.with_row(dashboard.Row("Is it enforcing, and what is being blocked?"))
     for panel in [
         state("Self-test", f"min({of('selftest_passing')})", "Passing", "Failing"),
-        tile("Since the last pass", age).unit("s").thresholds(colours("green", (900, "red"))),
+        firewall(),
+        tile("Since the last pass", age).unit("s").thresholds(age_colours),
         state("Profiles", enforcing, "Enforcing", "Observing"),
         state(
             "Latest policy", f"min({of('policy_last_reload_successful')})", "Applied", "Rejected"
         ),
         tile("Replicas by revision", f"count by (revision) ({of('policy_info')})", "{{revision}}")
         .text_mode(common.BigValueTextMode.VALUE_AND_NAME)
-        .thresholds(colours("blue"))
-        .span(8),
+        .thresholds(colours("blue")),
     ]:
         board.with_panel(panel)
     by_reason = (f"sum by (reason) ({growth(denials, '5m')}) > 0", "{{reason}}")
@@ -123,6 +141,8 @@ def add_enforcement(board: dashboard.Dashboard) -> None:
             .instant()
         )
         .reduce_options(ReduceDataOptions().calcs(["lastNotNull"]))
+        # Without a display name, a bar gauge hides the name when there is only one series.
+        .display_name("${__field.labels.host}")
         .orientation(common.VizOrientation.HORIZONTAL)
         .thresholds(colours("orange"))
         .decimals(0)
@@ -138,10 +158,14 @@ def make_dashboard() -> model.Dashboard:
     board.with_variable(dashboard.DatasourceVariable("datasource").type("prometheus"))
     board.with_variable(variable("instance", "sandgate_build_info"))
     board.with_variable(variable("profile", f"sandgate_profile_enforcing{{{OF_INSTANCE}}}"))
-    for result, colour in [("applied", "blue"), ("rejected", "red")]:
-        counter = f'sandgate_policy_reloads_total{{{OF_INSTANCE}, result="{result}"}}'
-        marks = dashboard.AnnotationQuery().name(f"Policy {result}").icon_color(colour)
-        board.annotation(marks.datasource(SOURCE).expr(f"sum(increase({counter}[1m])) > 0"))
+    for name, colour, counter in [
+        ("Policy applied", "blue", reloads.replace("}", ', result="applied"}')),
+        ("Policy rejected", "red", reloads.replace("}", ', result="rejected"}')),
+        ("Firewall restored", "orange", f"sandgate_firewall_restores_total{{{OF_INSTANCE}}}"),
+    ]:
+        marks = dashboard.AnnotationQuery().name(name).icon_color(colour)
+        promql = f"sum(increase({counter}[$__rate_interval])) > 0"
+        board.annotation(marks.datasource(SOURCE).expr(promql))
     add_enforcement(board)
 
     connections = f"sum by (profile) (sandgate_open_connections{{{OF_PROFILE}}})"

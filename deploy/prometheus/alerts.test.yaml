@@ -35,6 +35,12 @@ tests:
         values: 0x30
       - series: 'sandgate_audit_dropped_total{job="sandgate", instance="a"}'
         values: 0x30
+      - series: 'sandgate_sandboxes{job="sandgate", instance="a", state="unknown_profile"}'
+        values: 0x30
+      - series: 'sandgate_firewall_verified{job="sandgate", instance="a"}'
+        values: 0 1x30
+      - series: 'sandgate_firewall_restores_total{job="sandgate", instance="a"}'
+        values: 0x30
     promql_expr_test:
       - expr: &firing group by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 1m
@@ -223,6 +229,71 @@ tests:
         eval_time: 1m
         exp_samples:
           - {labels: '{alertname="SandgateSandboxCutOff"}', value: 1}
+
+  - name: a sandbox whose profile has left the policy
+    interval: 1m
+    input_series:
+      - series: 'sandgate_sandboxes{job="sandgate", instance="a", state="unknown_profile"}'
+        values: 0 2x3 0
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{alertname="SandgateSandboxUnknownProfile"}', value: 1}
+      - expr: *firing
+        eval_time: 5m
+        exp_samples: []
+
+  - name: a firewall that fails its probes, and then passes
+    interval: 1m
+    input_series:
+      - series: 'sandgate_firewall_verified{job="sandgate", instance="a"}'
+        values: 1 0x3 1
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{alertname="SandgateFirewallUnverified"}', value: 1}
+      - expr: *firing
+        eval_time: 5m
+        exp_samples: []
+
+  - name: a restored firewall fires at once, and resolves five minutes later
+    interval: 1m
+    input_series:
+      - series: 'sandgate_firewall_restores_total{job="sandgate", instance="a"}'
+        values: 0x9 1x20
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 9m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="SandgateFirewallRestored"}', value: 1}
+      - expr: *firing
+        eval_time: 16m
+        exp_samples: []
+
+  - name: a firewall that was restored before the first scrape
+    interval: 1m
+    input_series:
+      - series: 'sandgate_firewall_restores_total{job="sandgate", instance="a"}'
+        values: _x10 1x10
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{alertname="SandgateFirewallRestored"}', value: 1}
+      - expr: *firing
+        eval_time: 17m
+        exp_samples: []
 
   - name: lost audit lines
     interval: 1m

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::sync::mpsc;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -23,23 +24,71 @@ fn query(promql: &str) -> Vec<Value> {
     answer.parse::<Value>().unwrap()["data"]["result"].as_array().unwrap().clone()
 }
 
-/// Every query of a panel or an annotation, with the variables filled in as Grafana would.
-fn queries_in(value: &Value) -> Vec<String> {
-    let filled = |promql: &str| {
-        let variables = [
-            ("$instance", ".*"),
-            ("$profile", ".*"),
-            ("$__rate_interval", "1m"),
-            ("$__range", "1h"),
-        ];
-        variables.iter().fold(promql.to_owned(), |text, (name, value)| text.replace(name, value))
-    };
+/// Waits until an alert is pending or firing.
+fn await_alert(name: &str) {
+    until(&format!("curl -fsS --noproxy '*' 127.0.0.1:9090/api/v1/alerts | grep {name}"));
+}
+
+fn dashboard() -> Value {
+    include_str!("../../dashboards/sandgate.json").parse().unwrap()
+}
+
+fn panels() -> Vec<Value> {
+    let all = dashboard()["panels"].as_array().unwrap().clone();
+    all.into_iter().filter(|panel| panel["type"] != "row").collect()
+}
+
+/// Every query of a panel or an annotation.
+fn queries_in(value: &Value) -> Vec<&str> {
     match value {
         Value::Array(items) => items.iter().flat_map(queries_in).collect(),
         Value::Object(fields) => {
-            fields.values().flat_map(queries_in).chain(value["expr"].as_str().map(filled)).collect()
+            fields.values().flat_map(queries_in).chain(value["expr"].as_str()).collect()
         }
         _ => Vec::new(),
+    }
+}
+
+/// Fills in the variables as Grafana would.
+fn interpolate(promql: &str, instance: &str) -> String {
+    [("$instance", instance), ("$profile", ".*"), ("$__rate_interval", "4m"), ("$__range", "1h")]
+        .iter()
+        .fold(promql.to_owned(), |text, (name, value)| text.replace(name, value))
+}
+
+/// The text and the colour of the "Firewall" panel for the instances that match a pattern.
+fn firewall_panel(instance: &str) -> [String; 2] {
+    let panel = panels().into_iter().find(|panel| panel["title"] == "Firewall").unwrap();
+    let series = query(&interpolate(queries_in(&panel)[0], instance));
+    let value = series[0]["value"][1].as_str().unwrap();
+    let defaults = &panel["fieldConfig"]["defaults"];
+    let mut steps = defaults["thresholds"]["steps"].as_array().unwrap().iter();
+    let step = steps.rfind(|step| step["value"].as_f64() <= value.parse().ok()).unwrap();
+    [&defaults["mappings"][0]["options"][value]["text"], &step["color"]]
+        .map(|text| text.as_str().unwrap().to_owned())
+}
+
+#[test]
+fn no_query_needs_more_than_one_scrape_a_minute() {
+    let (dashboard, alerts) = (dashboard(), Value::from(alerts()));
+    for promql in [queries_in(&dashboard), queries_in(&alerts)].concat() {
+        for range in promql.split('[').skip(1).map(|rest| rest.split_once(']').unwrap().0) {
+            let is_long_enough = range.starts_with('$')
+                || humantime::parse_duration(range).unwrap() >= Duration::from_secs(4 * 60);
+            assert!(is_long_enough, "[{range}] holds fewer than four samples in {promql}");
+        }
+    }
+}
+
+#[test]
+fn a_panel_shows_the_name_of_a_single_series() {
+    for panel in panels().iter().filter(|panel| panel["targets"][0]["legendFormat"] != "") {
+        let shows_name = match panel["type"].as_str().unwrap() {
+            "timeseries" => panel["options"]["legend"]["showLegend"] != false,
+            "stat" => panel["options"]["textMode"] == "value_and_name",
+            _ => panel["fieldConfig"]["defaults"]["displayName"].is_string(),
+        };
+        assert!(shows_name, "{panel}");
     }
 }
 
@@ -64,6 +113,7 @@ fn each_alert_has_a_passing_case_and_a_runbook_entry() {
 fn a_denial_reaches_the_webhook_and_every_panel_has_data() {
     if !(requires_program(&["prometheus", "--version"])
         && requires_program(&["prometheus-alertmanager", "--version"])
+        && requires_program(&["nft", "--version"])
         && isolate())
     {
         return;
@@ -76,11 +126,20 @@ fn a_denial_reaches_the_webhook_and_every_panel_has_data() {
         });
     });
     let origin = Origin::mirror();
-    let proxy = Proxy::start(&allowing(origin.port, "http"));
+    let flags = "--gateway sb-* --listen [::]:3128 --transparent [::]:3129 --dns [::]:3153 \
+                 --selftest-interval 2s";
+    let flags: Vec<_> = flags.split_whitespace().collect();
+    let policy = allowing(origin.port, "http");
+    let mut proxy = Proxy::with_flags(&policy, &flags);
+    proxy.address = ([127, 0, 0, 1], 3128).into();
+    let without_firewall = Proxy::start(&policy);
     let mut config = documents(include_str!("../../deploy/prometheus/prometheus.yml")).remove(0);
     config["global"]["scrape_interval"] = "1s".into();
     config["rule_files"][0] = format!("{ROOT}/deploy/prometheus/alerts.yaml").into();
     config["scrape_configs"][0]["static_configs"][0]["targets"][0] = json!(proxy.admin);
+    let second_job =
+        json!({"job_name": "plain", "static_configs": [{"targets": [without_firewall.admin]}]});
+    config["scrape_configs"].as_array_mut().unwrap().push(second_job);
     config["alerting"] =
         json!({"alertmanagers": [{"static_configs": [{"targets": ["127.0.0.1:9093"]}]}]});
     let receiver = json!({"name": "test", "webhook_configs": [{"url": format!("http://127.0.0.1:{}", webhook.port)}]});
@@ -103,16 +162,24 @@ fn a_denial_reaches_the_webhook_and_every_panel_has_data() {
     proxy.connect("bad.test:443");
     assert_contains(&notifications.recv_timeout(3 * PATIENCE).unwrap(), "SandgateBlockedEgress");
 
+    let gateway = proxy.admin.to_string();
+    assert_eq!(firewall_panel(&gateway), ["Verified", "green"]);
+    for instance in [&without_firewall.admin.to_string(), ".*", "no-such-instance"] {
+        assert_eq!(firewall_panel(instance), ["Not tested", "gray"], "{instance}");
+    }
+
     assert_eq!(proxy.get(&format!("http://{}/", origin.target())).status, 200);
+    proxy.apply("profiles: {build: {allow: []}}");
+    proxy.register("vm-7", json!({"profile": "build", "client": "10.200.7.2"}));
     proxy.after(|| proxy.replace_policy("alow: []"));
     proxy.apply("allow: []");
-    let dashboard: Value = include_str!("../../dashboards/sandgate.json").parse().unwrap();
-    let queries = queries_in(&dashboard);
-    assert!(
-        queries.len() > dashboard["panels"].as_array().unwrap().len() - 4,
-        "each but the rows has one"
-    );
-    for promql in queries {
+    shell("nft flush ruleset");
+    await_alert("SandgateFirewallRestored");
+    await_alert("SandgateSandboxUnknownProfile");
+
+    let dashboard = dashboard();
+    assert!(panels().iter().all(|panel| !queries_in(panel).is_empty()));
+    for promql in queries_in(&dashboard).iter().map(|promql| interpolate(promql, &gateway)) {
         eventually(&promql, || {
             query(&promql).iter().any(|series| series["value"][1] != "NaN").then_some(())
         });
@@ -124,4 +191,19 @@ fn a_denial_reaches_the_webhook_and_every_panel_has_data() {
         let series = source.strip_prefix("label_values(").unwrap().rsplit_once(", ").unwrap().0;
         assert!(query(&series.replace("$instance", ".*"))[0]["metric"][variable].is_string());
     }
+
+    // The proxy restores only its own table, so another table can make the probes fail for good.
+    shell(
+        "nft add table inet filter
+         nft add chain inet filter input '{ type filter hook input priority 0; }'
+         nft add rule inet filter input iifname 'sb-*' reject",
+    );
+    await_alert("SandgateFirewallUnverified");
+    assert_eq!(firewall_panel(".*"), ["Failing", "red"]);
+    // This is the fix that the runbook gives.
+    let runbook = include_str!("../../docs/deploy/runbook.md");
+    for command in runbook.lines().filter(|line| line.starts_with("nft insert rule")) {
+        shell(command);
+    }
+    eventually("the probes to pass", || (firewall_panel(&gateway)[0] == "Verified").then_some(()));
 }

@@ -159,6 +159,65 @@ groups:
     data:
     - datasourceUid: prometheus
       model:
+        expr: sandgate_firewall_verified == 0
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: is_number($A)
+        refId: B
+        type: math
+      refId: B
+    execErrState: Error
+    for: 1m
+    noDataState: OK
+    title: SandgateFirewallUnverified
+    annotations:
+      summary: '{{ $labels.instance }} fails the probes through its firewall, so sandboxes may bypass
+        it'
+      runbook: docs/deploy/runbook.md#sandgatefirewallunverified
+    labels:
+      severity: critical
+    uid: SandgateFirewallUnverified
+  - condition: B
+    data:
+    - datasourceUid: prometheus
+      model:
+        expr: "sum by (job, instance) (\n  (\n    max_over_time(sandgate_firewall_restores_total[5m])\n\
+          \    unless last_over_time(sandgate_firewall_restores_total[1h] offset 5m)\n  )\n  or increase(sandgate_firewall_restores_total[5m])\n\
+          ) > 0\n"
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: is_number($A)
+        refId: B
+        type: math
+      refId: B
+    execErrState: Error
+    for: 0s
+    noDataState: OK
+    title: SandgateFirewallRestored
+    annotations:
+      summary: '{{ $labels.instance }} restored its firewall after another program changed it'
+      runbook: docs/deploy/runbook.md#sandgatefirewallrestored
+    labels:
+      severity: warning
+    uid: SandgateFirewallRestored
+  - condition: B
+    data:
+    - datasourceUid: prometheus
+      model:
         expr: sandgate_policy_last_reload_successful == 0
         refId: A
         instant: true
@@ -324,6 +383,34 @@ groups:
     labels:
       severity: warning
     uid: SandgateSandboxCutOff
+  - condition: B
+    data:
+    - datasourceUid: prometheus
+      model:
+        expr: sandgate_sandboxes{state="unknown_profile"} > 0
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: is_number($A)
+        refId: B
+        type: math
+      refId: B
+    execErrState: Error
+    for: 1m
+    noDataState: OK
+    title: SandgateSandboxUnknownProfile
+    annotations:
+      summary: '{{ $labels.instance }} has registered sandboxes whose profile is no longer in the policy'
+      runbook: docs/deploy/runbook.md#sandgatesandboxunknownprofile
+    labels:
+      severity: warning
+    uid: SandgateSandboxUnknownProfile
   - condition: B
     data:
     - datasourceUid: prometheus

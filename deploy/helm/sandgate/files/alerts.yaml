@@ -61,6 +61,28 @@ groups:
           summary: "{{ $labels.instance }} has not passed a self-test for 15 minutes"
           runbook: docs/deploy/runbook.md#sandgateselfteststale
 
+      - alert: SandgateFirewallUnverified
+        expr: sandgate_firewall_verified == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} fails the probes through its firewall, so sandboxes may bypass it"
+          runbook: docs/deploy/runbook.md#sandgatefirewallunverified
+
+      - alert: SandgateFirewallRestored
+        expr: |
+          sum by (job, instance) (
+            (
+              max_over_time(sandgate_firewall_restores_total[5m])
+              unless last_over_time(sandgate_firewall_restores_total[1h] offset 5m)
+            )
+            or increase(sandgate_firewall_restores_total[5m])
+          ) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} restored its firewall after another program changed it"
+          runbook: docs/deploy/runbook.md#sandgatefirewallrestored
+
       - alert: SandgatePolicyRejected
         expr: sandgate_policy_last_reload_successful == 0
         for: 1m
@@ -106,6 +128,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has cut off a sandbox that failed its probes"
           runbook: docs/deploy/runbook.md#sandgatesandboxcutoff
+
+      - alert: SandgateSandboxUnknownProfile
+        expr: sandgate_sandboxes{state="unknown_profile"} > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has registered sandboxes whose profile is no longer in the policy"
+          runbook: docs/deploy/runbook.md#sandgatesandboxunknownprofile
 
       - alert: SandgateAuditDropped
         expr: |
