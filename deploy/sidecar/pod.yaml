@@ -22,6 +22,10 @@ spec:
     options: [{name: ndots, value: "1"}] # or each name is first tried under every search domain
   securityContext:
     runAsNonRoot: true
+    # A container that names no user, such as one from `kubectl debug`, gets this one. Otherwise it
+    # would get its image's user, which is often 65532, and would not be redirected.
+    runAsUser: 1000
+    runAsGroup: 1000
     seccompProfile: {type: RuntimeDefault}
 
   initContainers:
@@ -41,39 +45,50 @@ spec:
       restartPolicy: Always # a native sidecar: it starts before the sandbox, and stops after it
       args:
         - serve
+        - --sidecar # not ready until its probes have passed through the rules above
         - --policy=/etc/sandgate/policy
         - --listen=127.0.0.1:3128
         - --transparent=[::]:3129
         - --dns=[::]:3153
         - --admin=[::]:9128
         - --drain=5s
-        - --linger=45s # until one last scrape has its denials
+        - --max-connections=1024 # what the memory limit holds: 64 MiB, and 192 KiB for each
       env:
         - name: SANDGATE_SANDBOX
           valueFrom: {fieldRef: {fieldPath: metadata.name}}
+        # Set only once monitoring/podmonitor.yaml is applied, since nothing scrapes the pod before.
+        - name: SANDGATE_LINGER
+          valueFrom: {configMapKeyRef: {name: sandgate-monitoring, key: linger, optional: true}}
       ports:
         - {name: sandgate-admin, containerPort: 9128}
       startupProbe:
         exec: {command: [sandgate, health]}
         periodSeconds: 1
+        timeoutSeconds: 5
         failureThreshold: 60
+      readinessProbe:
+        httpGet: {path: /readyz, port: 9128}
+        periodSeconds: 5
+        timeoutSeconds: 5
       resources:
         requests: {cpu: 50m, memory: 32Mi}
         limits: {memory: 256Mi}
       securityContext:
         runAsUser: 65532 # the one user whose traffic is not redirected
+        runAsGroup: 65532
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true
         capabilities: {drop: [ALL]}
       volumeMounts:
         - {name: policy, mountPath: /etc/sandgate/policy, readOnly: true}
+        - {name: state, mountPath: /var/lib/sandgate}
 
   containers:
     - name: sandbox
       image: sandgate-sandbox
       command: [curl, -sS, "https://example.com/"]
       securityContext:
-        # All three keep it from passing for the proxy's user. Leave none out.
+        # All three keep it from becoming the proxy's user. Leave none out.
         runAsUser: 1000
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
@@ -81,3 +96,5 @@ spec:
   volumes:
     - name: policy
       configMap: {name: sandgate-policy}
+    - name: state
+      emptyDir: {} # CRI-O makes no volume for the image's VOLUME

@@ -1,4 +1,4 @@
-//! The chart and the sidecar, against a real API server, etcd and controller manager.
+//! That an API server admits the chart, with each of its options, and the sidecar.
 
 use serde_json::{Value, json};
 
@@ -106,7 +106,7 @@ fn the_chart_and_the_sidecar_are_admitted() {
         (1, &json!([{"port": 3128, "protocol": "TCP"}]))
     );
 
-    run(&format!("kubectl -n lax apply --validate=strict -f {ROOT}/deploy/sidecar"));
+    run(&format!("kubectl -n lax apply --validate=strict --recursive -f {ROOT}/deploy/sidecar"));
     let mut pod = of_kind(&documents(include_str!("../../deploy/sidecar/pod.yaml")), "Pod");
     assert!(!works(&apply(&pod)), "the init step needs NET_ADMIN");
     pod["spec"]["initContainers"].as_array_mut().unwrap().remove(0);
