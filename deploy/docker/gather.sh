@@ -7,6 +7,7 @@ programs=(
     /usr/bin/git /usr/lib/git-core/git-remote-http # --policy-git
     /usr/bin/ssh /usr/bin/ssh-keygen /usr/bin/gpg  # SSH remotes, and --git-verify
     /usr/bin/sh /usr/bin/cat                       # git runs credential helpers in a shell
+    /usr/bin/sleep                                 # the chart's test waits for the proxy
     /usr/sbin/nft                                  # the sidecar's init step
 )
 

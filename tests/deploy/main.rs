@@ -3,11 +3,14 @@
 #![allow(clippy::disallowed_methods, reason = "the tests are the proxy's clients")]
 
 mod balancer;
+mod chart;
 mod cluster;
 mod compose;
 mod docker;
 mod kubernetes;
+mod memory_limits;
 mod monitoring;
+mod network_policy;
 mod sidecar;
 #[allow(dead_code, unused_imports, reason = "it needs only a part of the other tests' world")]
 #[path = "../binary/support/mod.rs"]

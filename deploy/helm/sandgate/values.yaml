@@ -11,6 +11,7 @@ policy:
     allow: []
   existingConfigMap: "" # each of its *.yaml keys is a file of the policy
   git:
+    # Keep a password out of this value: use credentialsSecret, or $(NAME) with a variable in extraEnv.
     url: ""
     ref: HEAD
     path: .
@@ -57,6 +58,10 @@ resources:
   requests: {cpu: 250m, memory: 64Mi}
   limits: {memory: 512Mi}
 
+# Maximum client connections for each replica. One sandbox may use half of them. By default this is
+# what resources.limits.memory holds, at 192 KiB each after 64 MiB for the rest: 2,389 for 512Mi.
+maxConnections: ""
+
 # The volume that keeps the last good commit. This one outlasts a container, but not its pod.
 stateVolume:
   emptyDir: {}
@@ -70,6 +75,11 @@ dashboard:
 test:
   # An HTTP server, as ADDRESS:PORT, that a sandbox must not reach. By default, the admin port.
   canary: ""
+  # A name that the cluster's name server resolves, and that a sandbox must not be able to resolve.
+  canaryName: ""
+  # Ports of the test pod's own node that it must not reach, such as the kubelet's 10250. A
+  # NetworkPolicy does not close these: see docs/deploy/helm.md.
+  portsOnNode: []
   profile: default # of the test's token, if tokens are on
 
 extraArgs: []

@@ -46,3 +46,32 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
 {{- end }}
+
+{{/* The bytes in a Kubernetes quantity, such as 512Mi, 1.5G or 5e8. */}}
+{{- define "sandgate.bytes" -}}
+{{- $units := dict "" 1 "m" 0.001 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "P" 1e15 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 "Pi" 1125899906842624 }}
+{{- $unit := regexFind "[A-Za-z]*$" (toString .) }}
+{{- if not (hasKey $units $unit) }}
+{{- fail (printf "resources.limits.memory: %v is not a quantity such as 512Mi" .) }}
+{{- end }}
+{{- mulf (toString . | trimSuffix $unit | float64) (get $units $unit) | int64 }}
+{{- end }}
+
+{{/*
+The connection cap, or nothing if extraEnv sets it or there is no memory limit to follow. The rest
+of the process gets 64 MiB, or half of a small limit. 32768 is the proxy's own highest default.
+*/}}
+{{- define "sandgate.maxConnections" -}}
+{{- $inExtraEnv := false }}
+{{- range .Values.extraEnv }}
+{{- $inExtraEnv = or $inExtraEnv (eq .name "SANDGATE_MAX_CONNECTIONS") }}
+{{- end }}
+{{- $limit := include "sandgate.bytes" (((.Values.resources).limits).memory | default 0) | int64 }}
+{{- if $inExtraEnv }}
+{{- else if .Values.maxConnections }}
+{{- int64 .Values.maxConnections | default nil | required "maxConnections must be a whole number" }}
+{{- else if $limit }}
+{{- $reserved := min (mul 64 1024 1024) (div $limit 2) }}
+{{- div (sub $limit $reserved) (mul 192 1024) | min 32768 | max 1 }}
+{{- end }}
+{{- end }}

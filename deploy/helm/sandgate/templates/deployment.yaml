@@ -34,7 +34,6 @@ spec:
             - --shutdown-delay={{ .Values.shutdown.delaySeconds }}s
             - --drain={{ .Values.shutdown.drainSeconds }}s
             {{- if $git.url }}
-            - {{ print "--policy-git=" $git.url | quote }}
             - {{ print "--git-ref=" $git.ref | quote }}
             - {{ print "--git-path=" $git.path | quote }}
             - --git-interval={{ $git.interval }}
@@ -53,6 +52,10 @@ spec:
             - {{ quote . }}
             {{- end }}
           env:
+            {{- with include "sandgate.maxConnections" . }}
+            # A variable, so that --max-connections in extraArgs overrides it.
+            - {name: SANDGATE_MAX_CONNECTIONS, value: {{ quote . }}}
+            {{- end }}
             {{- if $git.credentialsSecret }}
             - {name: GIT_CONFIG_COUNT, value: "1"}
             - {name: GIT_CONFIG_KEY_0, value: credential.helper}
@@ -63,6 +66,11 @@ spec:
             {{- end }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
+            {{- end }}
+            {{- with $git.url }}
+            # The URL may hold a password, and every user of the node can read a process's arguments.
+            # It comes last so that it can refer to a variable from extraEnv as $(NAME).
+            - {name: SANDGATE_POLICY_GIT, value: {{ quote . }}}
             {{- end }}
           ports:
             - {name: proxy, containerPort: 3128}
