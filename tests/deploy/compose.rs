@@ -37,11 +37,14 @@ fn the_sandbox_has_no_way_out_but_the_proxy_and_changes_take_effect() {
         "volumes": [format!("{}:/www:ro", repository.path("").display())],
         "networks": {"outside": {"ipv4_address": ORIGIN, "aliases": ["good.test", "other.test"]}},
     });
-    let mut outside =
-        documents(include_str!("../../deploy/compose/compose.yaml"))[0]["networks"]["outside"]
-            .take();
+    let mut shipped = documents(include_str!("../../deploy/compose/compose.yaml")).remove(0);
+    let mut outside = shipped["networks"]["outside"].take();
     outside["internal"] = true.into();
-    let additions = json!({"services": {"origin": origin}, "networks": {"outside": outside}});
+    // Docker passes the names that it does not know, such as those that `verify` tries, to this
+    // machine's name server, unless the container names another. 127.0.0.1 is the container itself.
+    assert_eq!(shipped["services"]["sandbox"]["dns"], "127.0.0.1");
+    let services = json!({"origin": origin, "sandgate": {"dns": "127.0.0.1"}});
+    let additions = json!({"services": services, "networks": {"outside": outside}});
     fs::write(folder.path().join("test.yaml"), additions.to_string()).unwrap();
 
     let compose = format!(
