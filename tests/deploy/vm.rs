@@ -206,6 +206,16 @@ fn make_initramfs(folder: &Path) {
     ));
 }
 
+/// The host's commands and QEMU's options for a tap, read from docs/pool.md and renumbered.
+fn documented_tap(number: u8) -> (String, String) {
+    let page = include_str!("../../docs/pool.md");
+    let example = &page[page.find("ip tuntap add").unwrap()..];
+    let example = example.split_once("```").unwrap().0.replace('7', &number.to_string());
+    let commands: Vec<_> = example.lines().filter(|line| line.starts_with("ip ")).collect();
+    let options = example.split_once("qemu-system-x86_64 ...").unwrap().1.trim();
+    (commands.join("\n"), options.replace("net0", &format!("net{number}")))
+}
+
 /// Creates the taps, boots the guest, and returns once both sandboxes take commands.
 fn boot(folder: &Path) -> (Daemon, [Sandbox; 2]) {
     make_initramfs(folder);
@@ -216,17 +226,9 @@ fn boot(folder: &Path) -> (Daemon, [Sandbox; 2]) {
          -append 'console=ttyS0 quiet panic=-1 mitigations=off no_timer_check'"
     );
     let sandboxes = [("vm-7", 7, "QEMU"), ("gvisor-8", 8, "gVisor")].map(|(id, n, runtime)| {
-        // The first three commands and QEMU's network options are the ones in docs/pool.md.
-        shell(&format!(
-            "ip tuntap add sb-{n} mode tap
-             ip address add 10.200.{n}.1/30 dev sb-{n}
-             ip link set sb-{n} up
-             ip address add fd00:{n}::1/64 dev sb-{n} nodad"
-        ));
-        qemu += &format!(
-            " -netdev tap,id=net{n},ifname=sb-{n},script=no,downscript=no \
-             -device virtio-net-pci,netdev=net{n} -serial unix:{id}.socket"
-        );
+        let (commands, options) = documented_tap(n);
+        shell(&format!("{commands}\nip address add fd00:{n}::1/64 dev sb-{n} nodad"));
+        qemu += &format!(" {options} -serial unix:{id}.socket");
         (id, n, runtime, UnixListener::bind(folder.join(format!("{id}.socket"))).unwrap())
     });
     fs::write(folder.join("qemu"), qemu).unwrap();
