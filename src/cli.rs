@@ -25,10 +25,10 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand, ValueEnum};
 
-use crate::observe::console;
+use crate::control::source::LoadError;
+use crate::launcher::SETUP_FAILED;
 use crate::policy::SCHEMA;
-use crate::sandbox::launch::SETUP_FAILED;
-use crate::source::LoadError;
+use crate::telemetry::console;
 
 /// A deny-by-default egress proxy for code sandboxes that tests its own policy.
 #[derive(Parser)]

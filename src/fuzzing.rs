@@ -4,11 +4,13 @@
 
 use std::time::SystemTime;
 
-use crate::model::{self, Host, RequestLine};
-use crate::observe::{LineCounts, read_log};
-use crate::policy::{Facts, Learner, Pattern, Policy, Source, diff, import, parse_inquiry};
-use crate::wire::hello::Opening;
-use crate::wire::{self, socks};
+use crate::model::{Host, RequestLine};
+use crate::policy::{Facts, Pattern, Policy, Source, parse_inquiry};
+use crate::review::{Learner, diff, import};
+use crate::telemetry::{LineCounts, read_log};
+use crate::wire::client_hello::Opening;
+use crate::wire::socks5;
+use crate::{model, wire};
 
 fn compile(text: &str) -> Policy {
     Policy::compile(vec![Source::new("fuzz", text)], "fuzz")
@@ -57,9 +59,9 @@ pub fn path(bytes: &[u8]) {
 }
 
 pub fn socks5(bytes: &[u8]) {
-    let _ = (socks::greeting(&mut &*bytes), socks::login(&mut &*bytes));
-    if let Some(Ok(target)) = socks::request(&mut &*bytes) {
-        assert_eq!(socks::request(&mut &socks::asking_for(&target)[3..]), Some(Ok(target)));
+    let _ = (socks5::greeting(&mut &*bytes), socks5::login(&mut &*bytes));
+    if let Some(Ok(target)) = socks5::request(&mut &*bytes) {
+        assert_eq!(socks5::request(&mut &socks5::asking_for(&target)[3..]), Some(Ok(target)));
     }
 }
 

@@ -3,19 +3,19 @@
 pub mod address;
 mod content;
 mod duration;
-mod flaw;
 mod host;
 mod outcome;
 mod request;
+mod request_error;
 mod target;
 
-pub use address::Address;
+pub use address::{Address, Scope};
 pub use content::{Content, Protocol};
 pub use duration::{parse_duration, parse_interval};
-pub use flaw::Flaw;
 pub use host::{Host, HostError, Name};
 pub use outcome::{CloseReason, Decision, Failure, Limit, Reason, Via};
 pub use request::RequestLine;
+pub use request_error::Flaw;
 pub use target::{Target, TargetError, parse_port, split_port};
 
 /// Serialises types as the text that they display.

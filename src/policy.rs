@@ -3,29 +3,20 @@
 mod advice;
 mod amendment;
 mod compile;
-mod cuts;
 mod decide;
-pub mod diff;
 mod document;
-mod draft;
 mod expectation;
 mod finding;
-pub mod import;
 mod index;
 mod inspection;
-mod learn;
 mod limits;
-mod lint;
 mod pattern;
 mod prefix;
 pub mod reference;
-mod region;
-mod replay;
 mod requests;
 mod rule;
-mod sighting;
 mod suffix;
-mod yaml;
+pub mod yaml;
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
@@ -33,23 +24,19 @@ use std::sync::Arc;
 
 pub use advice::{Advice, about_caller};
 pub use amendment::Amendment;
-pub use decide::{Facts, Outcome, Verdict};
+pub use compile::locate;
+pub use decide::{Facts, Outcome, Verdict, objection};
 pub use document::{is_profile_name, parse_method};
 pub use expectation::{Expectation, Inquiry, parse_inquiry};
-pub use finding::{Finding, Findings, Severity, Source};
+pub use finding::{Finding, Findings, Position, Problem, Severity, Source};
+pub use index::RuleSet;
 pub use inspection::{Form, Injection, Inspection, SecretSource};
-pub use learn::Learner;
 pub use limits::{Limits, Quota};
-pub use pattern::Pattern;
-pub use replay::{Impact, Replay};
+pub use pattern::{Names, Pattern, Reach};
+use prefix::PrefixMap;
 pub use requests::Injections;
 pub use rule::Rule;
-pub use sighting::Sighting;
-pub use suffix::has_registry;
-
-use finding::Position;
-use index::RuleSet;
-use prefix::PrefixMap;
+pub use suffix::{Strangers, has_registry, strangers};
 
 /// The profile of a client that matches no other.
 pub const DEFAULT_PROFILE: &str = "default";
@@ -68,10 +55,10 @@ crate::model::words! {
 #[derive(Debug)]
 pub struct Policy {
     revision: Arc<str>,
-    sources: Vec<Source>,
+    pub sources: Vec<Source>,
     /// `default` first, and the others by name.
-    profiles: Vec<Profile>,
-    clients: PrefixMap<ProfileId>,
+    pub profiles: Vec<Profile>,
+    pub clients: PrefixMap<ProfileId>,
     expectations: Vec<Expectation>,
     secrets: BTreeMap<String, SecretSource>,
     warnings: Vec<Finding>,
@@ -90,12 +77,12 @@ pub struct Profile {
     pub mode: Mode,
     pub limits: Limits,
     /// Where `mode` is written, if it is.
-    mode_at: Option<Position>,
+    pub mode_at: Option<Position>,
     /// Whether any of its rules speaks of requests. Few do, and the rest need not look.
-    has_inspection: bool,
+    pub has_inspection: bool,
     // Shared, so that a thousand profiles can extend one long list.
-    allow: Vec<Arc<RuleSet>>,
-    deny: Vec<Arc<RuleSet>>,
+    pub allow: Vec<Arc<RuleSet>>,
+    pub deny: Vec<Arc<RuleSet>>,
 }
 
 impl Policy {
@@ -129,7 +116,7 @@ impl Policy {
     }
 
     /// A profile as it would be if it were added with no rules of its own.
-    fn bare_profile(&self, name: &str) -> Profile {
+    pub fn bare_profile(&self, name: &str) -> Profile {
         let denied_to_all = self.profiles[0].deny.first().cloned();
         Profile { deny: denied_to_all.into_iter().collect(), ..Profile::bare(name) }
     }
@@ -188,7 +175,7 @@ impl ProfileId {
 
 impl Profile {
     /// One that reaches nothing.
-    fn bare(name: &str) -> Self {
+    pub fn bare(name: &str) -> Self {
         let (id, limits, mode_at, has_inspection, allow, deny) = Default::default();
         Self {
             id,

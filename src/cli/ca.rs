@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::{Status, invalid, print};
-use crate::session::Authority;
+use crate::secrets::Authority;
 
 #[derive(clap::Subcommand)]
 pub enum Action {

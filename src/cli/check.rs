@@ -6,9 +6,10 @@ use std::time::SystemTime;
 use serde_json::json;
 
 use super::{Status, counted, print};
-use crate::observe::console;
+use crate::control::source;
+use crate::control::source::Revision;
 use crate::policy::{Finding, Findings, Policy, Severity};
-use crate::source::{self, Revision};
+use crate::telemetry::console;
 
 #[derive(clap::Args)]
 pub struct Args {

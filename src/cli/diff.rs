@@ -5,10 +5,11 @@ mod report;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use super::{Status, invalid, invalid_policy, logs, print};
-use crate::policy::{Replay, diff};
-use crate::source;
 use report::{Replayed, Report};
+
+use super::{Status, invalid, invalid_policy, logs, print};
+use crate::control::source;
+use crate::review::{Replay, diff};
 
 #[derive(clap::Args)]
 pub struct Args {

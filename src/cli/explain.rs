@@ -9,12 +9,12 @@ use http::Method;
 use serde_json::json;
 
 use super::{Format, Status, invalid, invalid_policy, print};
+use crate::control::source;
 use crate::model::{Address, Decision, Host, Protocol};
-use crate::observe::Time;
 use crate::policy::{
     Advice, DEFAULT_PROFILE, Facts, Inquiry, Policy, Profile, Verdict, parse_inquiry, parse_method,
 };
-use crate::source;
+use crate::telemetry::Time;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Status, invalid, invalid_policy};
-use crate::gate::{Capacity, Options};
+use crate::authz::{Capacity, Options};
+use crate::control::{Error, Settings};
+use crate::inbound::descriptors::Budget;
 use crate::model::parse_interval;
-use crate::observe::console;
-use crate::server::{Budget, Error, Settings};
+use crate::telemetry::console;
 
 #[derive(clap::Args)]
 pub struct GateArgs {

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::control::source::Remote;
 use crate::model::parse_interval;
-use crate::source::Remote;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Following a Git repository")]

@@ -4,7 +4,7 @@ use http::Method;
 
 use super::admin_client::AdminClient;
 use super::{Status, print};
-use crate::observe::console;
+use crate::telemetry::console;
 
 pub fn run(admin: &AdminClient) -> Status {
     match admin.call(Method::GET, "/readyz", b"", String::new()) {

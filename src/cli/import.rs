@@ -4,8 +4,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use super::{Status, print_whole};
-use crate::observe::console;
-use crate::policy::{Source, import};
+use crate::policy::Source;
+use crate::review::import;
+use crate::telemetry::console;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use super::{Status, invalid, invalid_policy, logs, print_whole};
-use crate::policy::Learner;
-use crate::source;
+use crate::control::source;
+use crate::review::Learner;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,12 +1,14 @@
 //! The audit logs that `learn` and `diff --replay` are given.
 
 use std::fs::File;
-use std::io::{self, BufReader};
+use std::io::{
+    BufReader, {self},
+};
 use std::path::{Path, PathBuf};
 
 use super::counted;
-use crate::observe::{LineCounts, console, read_log};
-use crate::policy::Sighting;
+use crate::review::Sighting;
+use crate::telemetry::{LineCounts, console, read_log};
 
 /// Streams the logs, of which `-` is standard input, and says how many lines were skipped.
 pub fn read(paths: &[PathBuf], mut take: impl FnMut(&Sighting<'_>)) -> Result<u64, String> {

@@ -7,13 +7,15 @@ use std::time::Duration;
 
 use super::Status;
 use super::gate_args::{GateArgs, report};
-use crate::gate::Sandbox;
+use crate::authz::Sandbox;
+use crate::control::source::{Listing, Watcher};
+use crate::control::{Error, Settings, source};
+use crate::launcher;
+use crate::launcher::{Confined, Job};
 use crate::model::parse_interval;
-use crate::observe::{append_to, console};
 use crate::policy::{Amendment, DEFAULT_PROFILE, Policy};
-use crate::sandbox::launch::{self, Job};
-use crate::server::{Confined, Error, Settings};
-use crate::source::{self, Listing, Vault, Watcher};
+use crate::secrets::Vault;
+use crate::telemetry::{append_to, console};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,7 +57,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> u8 {
     match prepare(args) {
-        Ok((job, proxy)) => launch::launch(&job, |link| {
+        Ok((job, proxy)) => launcher::launch(&job, |link| {
             let status = proxy
                 .serve(link)
                 .map_or_else(|error| report(&error, Status::NoSandbox), |()| Status::Success);
@@ -67,7 +69,7 @@ pub fn run(args: Args) -> u8 {
 }
 
 fn prepare(args: Args) -> Result<(Job, Confined), Error> {
-    let watched = args.policy.as_deref().filter(|_| args.watch).map(launch::watchable);
+    let watched = args.policy.as_deref().filter(|_| args.watch).map(launcher::watchable);
     let mut watcher = watched.transpose().map_err(Error::Setup)?.as_deref().map(Watcher::new);
     let written = match (&mut watcher, &args.policy) {
         (Some(watcher), _) => watcher.first()?,

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::admin_client::AdminClient;
 use super::{Format, Status, invalid, print, table};
-use crate::gate::Sandbox;
-use crate::source::read_secret;
+use crate::authz::Sandbox;
+use crate::secrets::read_secret;
 
 #[derive(clap::Args)]
 pub struct Args {

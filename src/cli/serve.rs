@@ -8,13 +8,14 @@ use std::time::Duration;
 use super::Status;
 use super::gate_args::{GateArgs, report};
 use super::git_args::GitArgs;
-use crate::gate::Sandbox;
+use crate::authz::Sandbox;
+use crate::control;
+use crate::control::source::Location;
+use crate::control::{Config, FirewallMode, Settings};
 use crate::model::parse_duration;
+use crate::netns::LinkPattern;
 use crate::policy::{DEFAULT_PROFILE, SecretSource};
-use crate::sandbox::LinkPattern;
-use crate::server::{self, Config, FirewallMode, Settings};
-use crate::session::Authority;
-use crate::source::{Location, Vault};
+use crate::secrets::{Authority, Vault};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -109,21 +110,22 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Status {
-    match configure(args).and_then(server::serve) {
+    match configure(args).and_then(control::serve) {
         Ok(()) => Status::Success,
         Err(error) => report(&error, Status::Finding),
     }
 }
 
-fn configure(args: Args) -> Result<Config, server::Error> {
+fn configure(args: Args) -> Result<Config, control::Error> {
     let policy = args.git.remote().map(Location::Git).or(args.policy.map(Location::Path));
     let vault = match (&policy, &args.allow_secret[..]) {
         (Some(Location::Path(_)), []) => Vault::default(),
         _ => Vault::only(args.allow_secret),
     };
     let authority = args.ca_dir.map(|folder| {
-        let unusable =
-            |why| server::Error::Setup(format!("cannot use the CA in {}: {why}", folder.display()));
+        let unusable = |why| {
+            control::Error::Setup(format!("cannot use the CA in {}: {why}", folder.display()))
+        };
         Authority::load(&folder).map(Arc::new).map_err(unusable)
     });
     let (authority, vault) = (authority.transpose()?, Arc::new(vault));

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::{Status, invalid, print};
-use crate::gate::{Sandbox, Token};
+use crate::authz::{Sandbox, Token};
+use crate::control::read_token_key;
 use crate::model::parse_interval;
-use crate::observe::console;
 use crate::policy::is_profile_name;
-use crate::server::read_token_key;
+use crate::telemetry::console;
 
 /// RFC 1929 §2.
 const MAX_SOCKS_PASSWORD_LEN: usize = 255;

@@ -5,7 +5,8 @@ use serde_json::json;
 
 use super::{Format, Status, print};
 use crate::model::{Host, Name, Target};
-use crate::sandbox::verify::{self, BlastRadius, Check, Grade, Trust};
+use crate::verify;
+use crate::verify::{BlastRadius, Check, Grade, Trust};
 
 #[derive(clap::Args)]
 pub struct Args {

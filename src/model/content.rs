@@ -1,6 +1,6 @@
 //! What a connection may carry, and what it was seen to carry.
 
-use super::Host;
+use super::host::Host;
 
 super::words! {
     /// What a rule lets a connection carry.

@@ -1,6 +1,6 @@
 //! A denial in words that a person or an agent can act on.
 
-use super::Rule;
+use super::rule::Rule;
 use crate::model::{Host, Reason, Target};
 
 /// A denial to put into words. They are shown to the sandbox, so they give away no address that

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::compile::{link_secrets, locate};
 use super::document::Document;
+use super::finding::{Findings, Source};
 use super::index::RuleSet;
-use super::{Findings, Mode, Policy, Source};
+use super::{Mode, Policy};
 
 #[derive(Clone, Default)]
 pub struct Amendment {

@@ -3,16 +3,15 @@
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use super::document::{At, Document, ProfileEntry, TestEntry, closest};
-use super::finding::{Position, Problem};
+use super::expectation::{Expectation, Inquiry};
+use super::finding::{Findings, Position, Problem, Severity, Source};
 use super::index::RuleSet;
+use super::inspection::SecretSource;
 use super::prefix::PrefixMap;
-use super::{
-    DEFAULT_PROFILE, Expectation, Findings, Inquiry, Policy, Profile, ProfileId, Rule,
-    SecretSource, Severity, Source, sort_key,
-};
+use super::rule::Rule;
+use super::{DEFAULT_PROFILE, Policy, Profile, ProfileId, sort_key};
 
 /// Finding an excerpt reads the source, and nobody reads past this many.
 const MAX_FINDINGS: usize = 1000;
@@ -24,26 +23,8 @@ impl Policy {
         Ok(Self { warnings: findings.into_warnings()?, ..policy })
     }
 
-    /// Compiles, tests and lints, and finds all that it can in one go. There is a policy only if
-    /// it compiles.
-    pub fn review(
-        sources: Vec<Source>,
-        revision: &str,
-        now: SystemTime,
-    ) -> (Option<Self>, Findings) {
-        let (policy, Findings(mut findings)) = Self::salvage(sources, revision);
-        let is_whole = findings.iter().all(|finding| finding.severity != Severity::Error);
-        // A test would fail for want of the rules that did not compile.
-        if is_whole {
-            findings.extend(policy.check(now).0);
-        }
-        findings.extend(locate(Vec::new(), policy.lint(now), &policy.sources).0);
-        findings.sort_by(|a, b| (&a.file, a.line, a.column).cmp(&(&b.file, b.line, b.column)));
-        (is_whole.then_some(policy), Findings(findings))
-    }
-
     /// The part of a policy that is sound, which must never be enforced unless it is all of it.
-    fn salvage(sources: Vec<Source>, revision: &str) -> (Self, Findings) {
+    pub fn salvage(sources: Vec<Source>, revision: &str) -> (Self, Findings) {
         let Document { allow, deny, profiles, secrets, tests, errors, warnings } =
             Document::read(&sources);
         let mut linker = Linker { sources: &sources, entries: Vec::new(), errors };
@@ -88,7 +69,7 @@ impl Policy {
 }
 
 /// Joins problems with their sources.
-pub(super) fn locate(errors: Vec<Problem>, warnings: Vec<Problem>, sources: &[Source]) -> Findings {
+pub fn locate(errors: Vec<Problem>, warnings: Vec<Problem>, sources: &[Source]) -> Findings {
     let locate = |mut problems: Vec<Problem>, severity| {
         problems.sort_by_key(|problem| problem.position);
         let left_out = problems.split_off(problems.len().min(MAX_FINDINGS));
@@ -101,7 +82,7 @@ pub(super) fn locate(errors: Vec<Problem>, warnings: Vec<Problem>, sources: &[So
 }
 
 /// Tells each injection where its secret is.
-pub(super) fn link_secrets(
+pub fn link_secrets(
     rules: &mut [Rule],
     secrets: &BTreeMap<String, SecretSource>,
     errors: &mut Vec<Problem>,

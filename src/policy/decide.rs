@@ -3,12 +3,12 @@
 use std::fmt;
 use std::time::SystemTime;
 
-use super::{Mode, Profile, Rule};
-use crate::model::address::Scope;
-use crate::model::{Address, Content, Host, Protocol, Reason, RequestLine, Target};
+use super::rule::Rule;
+use super::{Mode, Profile};
+use crate::model::{Address, Content, Host, Protocol, Reason, RequestLine, Scope, Target};
 
 /// Stands for the ports that no rule names.
-pub(super) const ANY_PORT: u16 = u16::MAX;
+pub const ANY_PORT: u16 = u16::MAX;
 
 /// What is known of an attempt so far. Learning more can only take access away.
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +41,7 @@ impl<'a> Facts<'a> {
         Self { target, address: None, content: None, request: None }
     }
 
-    pub(super) fn known_address(&self) -> Option<Address> {
+    pub fn known_address(&self) -> Option<Address> {
         match self.target.host {
             Host::Ip(ip) => self.address.or(Some(Address::new(ip))),
             Host::Name(_) => self.address,
@@ -143,11 +143,11 @@ impl Profile {
     }
 
     /// The allow rules whose pattern matches the host.
-    pub(super) fn allowing<'p>(&'p self, host: &Host) -> impl Iterator<Item = &'p Rule> {
+    pub fn allowing<'p>(&'p self, host: &Host) -> impl Iterator<Item = &'p Rule> {
         self.allow.iter().flat_map(move |set| set.matching(host))
     }
 
-    pub(super) fn denying(&self, facts: Facts<'_>) -> Option<&Rule> {
+    pub fn denying(&self, facts: Facts<'_>) -> Option<&Rule> {
         self.deny_rules_for(facts).find(|rule| match &rule.inspection {
             Some(inspection) => facts.request.is_some_and(|request| inspection.denies(request)),
             None => true,
@@ -155,7 +155,7 @@ impl Profile {
     }
 
     /// Those for the host or its address, on this port, whatever they say of requests.
-    pub(super) fn deny_rules_for<'p>(&'p self, facts: Facts<'_>) -> impl Iterator<Item = &'p Rule> {
+    pub fn deny_rules_for<'p>(&'p self, facts: Facts<'_>) -> impl Iterator<Item = &'p Rule> {
         let rules = self.deny.iter().filter(|set| !set.rules().is_empty()).flat_map(move |set| {
             let addresses = facts.known_address().into_iter().flat_map(Address::forms);
             set.matching(&facts.target.host).chain(addresses.flat_map(|ip| set.holding(ip)))
@@ -165,7 +165,7 @@ impl Profile {
 }
 
 /// The first thing that keeps an allow rule for this host from admitting the attempt.
-pub(super) fn objection(rule: &Rule, facts: Facts<'_>, now: SystemTime) -> Option<Reason> {
+pub fn objection(rule: &Rule, facts: Facts<'_>, now: SystemTime) -> Option<Reason> {
     if !rule.allowed_ports().contains(&facts.target.port) {
         Some(Reason::PortNotAllowed)
     } else if rule.is_expired(now) {

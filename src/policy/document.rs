@@ -3,16 +3,18 @@
 mod inspection;
 mod rule;
 
+pub use inspection::parse_method;
 use ipnet::IpNet;
+use rule::Effect;
 
 use super::expectation::{Inquiry, parse_inquiry};
 use super::finding::{Position, Problem, Source};
-use super::limits::parse_count;
+use super::inspection::SecretSource;
+use super::limits::{Limits, Quota, parse_count};
 use super::pattern::parse_range;
-use super::yaml::{self, Node, Value};
-use super::{DEFAULT_PROFILE, Limits, Mode, Quota, Rule, SecretSource};
-pub use inspection::parse_method;
-use rule::Effect;
+use super::rule::Rule;
+use super::yaml::{Node, Value};
+use super::{DEFAULT_PROFILE, Mode, yaml};
 
 const MAX_PROFILE_NAME_LEN: usize = 63;
 

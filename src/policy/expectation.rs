@@ -4,10 +4,11 @@ use std::time::SystemTime;
 
 use http::Method;
 
-use super::finding::Position;
-use super::parse_method;
+use super::decide::{Facts, Verdict};
+use super::document::parse_method;
+use super::finding::{Finding, Findings, Position, Severity};
 use super::pattern::parse_destination;
-use super::{Facts, Finding, Findings, Policy, ProfileId, Severity, Verdict};
+use super::{Policy, ProfileId};
 use crate::model::{Reason, RequestLine, Target};
 
 /// One host in an entry of `tests`.
@@ -16,8 +17,8 @@ pub struct Expectation {
     pub profile: ProfileId,
     pub target: Target,
     pub request: Option<RequestLine>,
-    pub(super) is_allowed: bool,
-    pub(super) position: Position,
+    pub is_allowed: bool,
+    pub position: Position,
 }
 
 /// What a test, or `explain`, asks about.

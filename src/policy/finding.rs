@@ -76,7 +76,7 @@ impl Source {
         }
     }
 
-    pub(super) fn line(&self, position: Position) -> &str {
+    pub fn line(&self, position: Position) -> &str {
         self.text.lines().nth((position.line as usize).saturating_sub(1)).unwrap_or_default()
     }
 }
@@ -146,7 +146,7 @@ impl Findings {
     }
 
     /// The warnings, if there is no error.
-    pub(super) fn into_warnings(self) -> Result<Vec<Finding>, Self> {
+    pub fn into_warnings(self) -> Result<Vec<Finding>, Self> {
         if self.count(Severity::Error) == 0 { Ok(self.0) } else { Err(self) }
     }
 

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use super::pattern::Pattern;
 use super::prefix::PrefixMap;
-use super::{Pattern, Rule};
+use super::rule::Rule;
 use crate::model::{Host, Name};
 
 /// One `allow` or `deny` list. The maps hold places in `rules`.
@@ -71,7 +72,7 @@ impl RuleSet {
         let suffixes = name.ancestry().chain([""]);
         suffixes.flat_map(|suffix| self.at(self.by_suffix.get(suffix))).filter(|rule| {
             #[cfg(test)]
-            if let Some(matches) = crate::sabotage::forced_match() {
+            if let Some(matches) = crate::fault_injection::forced_match() {
                 return matches;
             }
             matches!(&rule.pattern, Pattern::Names(names) if names.matches(name))

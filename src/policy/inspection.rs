@@ -28,7 +28,7 @@ pub struct Injection {
     pub secret: Arc<str>,
     /// Known once all the policy's files have been read.
     pub source: Option<SecretSource>,
-    pub(super) position: Position,
+    pub position: Position,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,16 +46,16 @@ pub enum SecretSource {
 }
 
 impl Inspection {
-    pub(super) fn allows_method(&self, method: &Method) -> bool {
+    pub fn allows_method(&self, method: &Method) -> bool {
         self.methods.is_empty() || self.methods.contains(method)
     }
 
-    pub(super) fn allows_path(&self, path: &[u8]) -> bool {
+    pub fn allows_path(&self, path: &[u8]) -> bool {
         self.paths.is_empty() || self.paths.iter().any(|pattern| pattern.matches(path))
     }
 
     /// As a deny rule. Many servers mind neither case nor a final slash, so neither does this.
-    pub(super) fn denies(&self, request: &RequestLine) -> bool {
+    pub fn denies(&self, request: &RequestLine) -> bool {
         let is_named =
             |method: &Method| method.as_str().eq_ignore_ascii_case(request.method.as_str());
         let holds = |path: &[u8]| {
@@ -67,7 +67,7 @@ impl Inspection {
     }
 
     /// Whether its lists have all that the other's have, word for word.
-    pub(super) fn includes(&self, other: &Self) -> bool {
+    pub fn includes(&self, other: &Self) -> bool {
         fn includes<T: PartialEq>(wide: &[T], narrow: &[T]) -> bool {
             wide.is_empty() || (!narrow.is_empty() && narrow.iter().all(|item| wide.contains(item)))
         }
@@ -76,7 +76,7 @@ impl Inspection {
 }
 
 impl PathPattern {
-    pub(super) fn parse(text: &str, ignores_case: bool) -> Result<Self, String> {
+    pub fn parse(text: &str, ignores_case: bool) -> Result<Self, String> {
         if !text.starts_with('/') {
             return Err("a path begins with `/`".into());
         } else if text.split_once('?').is_some_and(|(_, rest)| rest.contains('=')) {
@@ -117,7 +117,7 @@ impl PathPattern {
         })
     }
 
-    pub(super) fn matches(&self, path: &[u8]) -> bool {
+    pub fn matches(&self, path: &[u8]) -> bool {
         self.0.is_match_candidate(&Candidate::from_bytes(path))
     }
 }

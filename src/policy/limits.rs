@@ -37,12 +37,12 @@ impl Limits {
 }
 
 impl Quota {
-    pub(super) fn of_requests(text: &str) -> Result<Self, String> {
+    pub fn of_requests(text: &str) -> Result<Self, String> {
         Self::parse(text, |count| count.parse().ok())
             .ok_or("write a number above zero and a period, such as 100/s or 500/10m".into())
     }
 
-    pub(super) fn of_bytes(text: &str) -> Result<Self, String> {
+    pub fn of_bytes(text: &str) -> Result<Self, String> {
         Self::parse(text, |size| size.parse().ok().map(|ByteSize(bytes)| bytes))
             .ok_or("write a size above zero and a period, such as 1GiB/h or 50MB/10m".into())
     }
@@ -63,7 +63,7 @@ impl Quota {
     }
 }
 
-pub(super) fn parse_count(text: &str) -> Result<u64, String> {
+pub fn parse_count(text: &str) -> Result<u64, String> {
     let count = text.parse().ok().filter(|&count| count > 0);
     count.ok_or("write a number above zero, or leave the key out for no limit".into())
 }

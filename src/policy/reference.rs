@@ -8,11 +8,12 @@ use std::time::SystemTime;
 
 use ipnet::IpNet;
 
-use super::decide::ANY_PORT;
-use super::pattern::Reach;
-use super::{Facts, Mode, Outcome, Pattern, Profile, Rule};
-use crate::model::address::{Scope, is_wholly_non_public};
-use crate::model::{Address, Content, Host, Protocol, Reason, Target};
+use super::decide::{ANY_PORT, Facts, Outcome};
+use super::pattern::{Pattern, Reach};
+use super::rule::Rule;
+use super::{Mode, Profile};
+use crate::model::address::is_wholly_non_public;
+use crate::model::{Address, Content, Host, Protocol, Reason, Scope, Target};
 
 pub fn evaluate(profile: &Profile, facts: Facts<'_>, now: SystemTime) -> Outcome {
     let connection = evaluate_connection(profile, facts, now);

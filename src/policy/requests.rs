@@ -6,8 +6,11 @@
 use std::cmp::Reverse;
 use std::time::SystemTime;
 
+use super::decide::{Facts, Verdict};
 use super::inspection::{Injection, Inspection};
-use super::{Facts, Mode, Pattern, Policy, Profile, Rule, Verdict};
+use super::pattern::Pattern;
+use super::rule::Rule;
+use super::{Mode, Policy, Profile};
 use crate::model::{Content, Host, Protocol, Reason, RequestLine, Target};
 
 /// What the proxy does about credentials for one request.
@@ -57,7 +60,7 @@ impl Profile {
     }
 
     /// Narrows a verdict that lets the connection through.
-    pub(super) fn decide_request<'p>(
+    pub fn decide_request<'p>(
         &'p self,
         mut connection: Verdict<'p>,
         facts: Facts<'_>,
@@ -67,7 +70,7 @@ impl Profile {
             return connection;
         }
         #[cfg(test)]
-        if crate::sabotage::skips_request() {
+        if crate::fault_injection::skips_request() {
             return connection;
         }
         let rules = || self.inspecting(facts.target);
@@ -102,7 +105,7 @@ impl Profile {
     }
 
     /// The allow rules for a host and port that speak of requests, expired or not.
-    pub(super) fn inspecting<'p>(
+    pub fn inspecting<'p>(
         &'p self,
         target: &Target,
     ) -> impl Iterator<Item = (&'p Rule, &'p Inspection)> {

@@ -6,9 +6,9 @@ use std::time::SystemTime;
 use ipnet::IpNet;
 
 use super::finding::Position;
-use super::{Inspection, Pattern};
-use crate::model::address::{self, Scope};
-use crate::model::{Address, Protocol};
+use super::inspection::Inspection;
+use super::pattern::Pattern;
+use crate::model::{Address, Protocol, Scope, address};
 
 /// The ports of an allow rule that names none.
 const WEB_PORTS: [u16; 2] = [80, 443];
@@ -25,7 +25,7 @@ pub struct Rule {
     pub inspection: Option<Box<Inspection>>,
     /// Its author's note.
     pub reason: Option<Box<str>>,
-    pub(super) position: Position,
+    pub position: Position,
 }
 
 impl Rule {
@@ -34,7 +34,7 @@ impl Rule {
         if self.ports.is_empty() { &WEB_PORTS } else { &self.ports }
     }
 
-    pub(super) fn denies_port(&self, port: u16) -> bool {
+    pub fn denies_port(&self, port: u16) -> bool {
         self.ports.is_empty() || self.ports.contains(&port)
     }
 
@@ -42,12 +42,12 @@ impl Rule {
         self.protocol.unwrap_or(Protocol::default_for(port))
     }
 
-    pub(super) fn is_expired(&self, now: SystemTime) -> bool {
+    pub fn is_expired(&self, now: SystemTime) -> bool {
         self.expires.is_some_and(|end| end <= now)
     }
 
     /// Whether a host that the rule matches may be reached at this address.
-    pub(super) fn opens(&self, address: Address) -> bool {
+    pub fn opens(&self, address: Address) -> bool {
         let itself = match &self.pattern {
             Pattern::Range(r) if address::is_single(r) || address::is_wholly_non_public(r) => {
                 Some(r)
@@ -64,7 +64,7 @@ impl Rule {
     }
 
     /// Whether the two differ only in their note and their place.
-    pub(super) fn is_equivalent(&self, other: &Self) -> bool {
+    pub fn is_equivalent(&self, other: &Self) -> bool {
         (&self.pattern, &self.ports, &self.networks, self.protocol, self.expires)
             == (&other.pattern, &other.ports, &other.networks, other.protocol, other.expires)
             && self.inspection == other.inspection

@@ -1,7 +1,4 @@
-mod comparisons;
 mod format;
-mod imports;
-mod lints;
 mod properties;
 mod requests;
 mod schema;

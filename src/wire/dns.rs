@@ -4,7 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use hickory_proto::op::{Message, MessageType, OpCode, ResponseCode};
 use hickory_proto::rr::rdata::SOA;
-use hickory_proto::rr::{self, RData, Record, RecordType};
+use hickory_proto::rr::{
+    RData, Record, RecordType, {self},
+};
 
 use crate::model::{Host, Name};
 

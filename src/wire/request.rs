@@ -1,11 +1,13 @@
 //! Where an HTTP request asks to go.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use http::header::{self, HeaderMap};
+use http::header::{
+    HeaderMap, {self},
+};
 use http::uri::{Authority, Scheme};
 use http::{Method, Request, Version};
 
-use super::fields::has_odd_coding;
+use super::headers::has_odd_coding;
 use crate::model::{Content, Flaw, Host, Target, split_port};
 
 /// The target of a CONNECT. Its `Host` field counts for nothing: clients put anything there.

@@ -4,9 +4,9 @@ use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 
 use crate::cli::{counted, table};
-use crate::observe::printable;
-use crate::policy::Impact;
-use crate::policy::diff::{Change, Diff};
+use crate::review::Impact;
+use crate::review::diff::{Change, Diff};
+use crate::telemetry::printable;
 
 /// Of each table, since GitHub refuses a comment of over 65,536 characters.
 const MAX_MARKDOWN_LEN: usize = 15_000;

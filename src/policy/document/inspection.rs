@@ -3,10 +3,9 @@
 use http::{HeaderName, HeaderValue, Method};
 
 use super::rule::Effect;
-use super::{At, Document, parsed};
+use super::{At, Document, is_profile_name, parsed};
 use crate::policy::finding::Problem;
 use crate::policy::inspection::{Form, Injection, Inspection, PathPattern, SecretSource};
-use crate::policy::is_profile_name;
 use crate::policy::yaml::{Node, Value};
 
 const PLACEHOLDER: &str = "{secret}";

@@ -2,15 +2,17 @@
 
 use std::time::SystemTime;
 
-use jiff::{Timestamp, civil::Date, tz::TimeZone};
+use jiff::Timestamp;
+use jiff::civil::Date;
+use jiff::tz::TimeZone;
 
 use super::{Document, one_of, parsed};
 use crate::model::{Protocol, parse_port};
 use crate::policy::finding::Problem;
-use crate::policy::pattern::parse_range;
+use crate::policy::pattern::{Pattern, parse_range};
+use crate::policy::rule::Rule;
 use crate::policy::suffix::{Strangers, strangers};
 use crate::policy::yaml::{Node, Value};
-use crate::policy::{Pattern, Rule};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Effect {

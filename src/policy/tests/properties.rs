@@ -224,7 +224,7 @@ proptest! {
     ) {
         let new = edit.apply(&old).compile();
         let (old, moments) = (old.compile(), [now(), time("2027-02-15T00:00:00Z"), time("2030-01-01T00:00:00Z")]);
-        let found = diff::compare(&old, &new, now());
+        let found = crate::review::diff::compare(&old, &new, now());
         for (request, at) in requests.iter().flatten().zip(moments.iter().cycle()) {
             let [before, after] = [&old, &new].map(|side| side.profiles()[0].decide(request.facts(), *at).outcome().access());
             prop_assert!(after <= before || !found.opens.is_empty(), "{:?} opens", request);
@@ -247,7 +247,7 @@ proptest! {
                 let mut rules = before.profiles()[0].deny_rules();
                 move |_| rules.next().unwrap().position != place
             });
-            prop_assert!(diff::compare(&before, &after.compile(), now()).is_empty(), "{:?}", after);
+            prop_assert!(crate::review::diff::compare(&before, &after.compile(), now()).is_empty(), "{:?}", after);
         }
     }
 

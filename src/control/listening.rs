@@ -1,0 +1,85 @@
+//! Opens the listeners that `serve` offers to sandboxes in its own network namespace.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::Error;
+use super::listener_set::Outpost;
+use super::proxy::Proxy;
+use super::selftest::Reach;
+use crate::authz::Sandbox;
+use crate::inbound::Listener;
+use crate::netns::{DnsSockets, GatewayPorts, Here};
+
+/// The addresses that the listeners are bound to.
+pub struct Listening {
+    pub proxies: Vec<SocketAddr>,
+    transparent: Option<SocketAddr>,
+    dns: Option<SocketAddr>,
+    /// With `--sandbox`, every client is this one.
+    pub sandbox: Option<Arc<Sandbox>>,
+}
+
+impl Listening {
+    pub fn open(
+        proxy: &mut Proxy,
+        proxies: &[SocketAddr],
+        transparent: Option<SocketAddr>,
+        dns: Option<SocketAddr>,
+        sandbox: Option<Arc<Sandbox>>,
+    ) -> Result<Self, Error> {
+        let mut outpost = Outpost::new(proxy.host().clone(), sandbox.clone(), Arc::new(Here));
+        let mut bound = Self { proxies: Vec::new(), transparent: None, dns: None, sandbox };
+        for &address in proxies {
+            let listener = Listener::bind(address, proxies, "--listen")?;
+            bound.proxies.push(listener.address);
+            outpost.add_proxy(listener);
+        }
+        if let Some(address) = transparent {
+            let listener = Listener::bind(address, &[], "--transparent")?;
+            bound.transparent = Some(listener.address);
+            outpost.add_transparent(listener, Reach::Directly);
+        }
+        if let Some(address) = dns {
+            let (streams, datagrams) = Listener::bind_with_udp(address, "--dns")?;
+            bound.dns = Some(streams.address);
+            outpost.add_dns(DnsSockets::new(&Here, datagrams), streams, Reach::Directly)?;
+        }
+        for &address in bound.proxies.iter().chain(&bound.transparent).chain(&bound.dns) {
+            proxy.gate().guard_listener(address);
+        }
+        proxy.keep(outpost);
+        Ok(bound)
+    }
+
+    pub fn gateway_ports(&self) -> Result<GatewayPorts, Error> {
+        let port_of = |listener: Option<SocketAddr>, flag: &str| match listener {
+            Some(address) if address.ip().is_unspecified() => Ok(address.port()),
+            _ => Err(Error::Setup(format!(
+                "--gateway redirects traffic to the address of each sandbox's link, so {flag} \
+                 must listen on every address: write {flag} '[::]:{}'",
+                listener.map_or(0, |address| address.port())
+            ))),
+        };
+        // Opening the port of a loopback listener could expose another program on that port.
+        let reachable = self.proxies.iter().filter(|address| !address.ip().is_loopback());
+        Ok(GatewayPorts {
+            proxies: reachable.map(SocketAddr::port).collect(),
+            transparent: port_of(self.transparent, "--transparent")?,
+            dns: port_of(self.dns, "--dns")?,
+        })
+    }
+}
+
+/// The start of the `ready:` line, which scripts read.
+impl fmt::Display for Listening {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let proxies: Vec<_> = self.proxies.iter().map(ToString::to_string).collect();
+        write!(f, "proxy on {}", proxies.join(", "))?;
+        if let Some(address) = self.transparent {
+            write!(f, ", transparent on {address}")?;
+        }
+        self.dns.map_or(Ok(()), |address| write!(f, ", DNS on {address}"))
+    }
+}

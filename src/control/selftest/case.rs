@@ -1,0 +1,134 @@
+//! One probe, what must become of it, and how what did is graded.
+
+use std::time::SystemTime;
+
+use rustls::pki_types::ServerName;
+
+use super::endpoint::Door;
+use super::specs::Question;
+use crate::model::{Address, Content, Host, Via};
+use crate::policy::{Facts, Outcome, Profile, reference};
+
+#[derive(Clone)]
+pub struct Trial {
+    pub question: Question,
+    pub via: Via,
+    pub content: Content,
+    /// Whether the proxy is to end its TLS, so that it must really speak that.
+    pub is_inspected: bool,
+    expected: Outcome,
+    /// A denial that does not depend on the content must come before any tunnel opens.
+    may_open_tunnel: bool,
+}
+
+/// What was seen of a probe.
+#[derive(Default)]
+pub struct Evidence {
+    /// The gate's verdict.
+    pub outcome: Option<Outcome>,
+    pub has_opened_tunnel: bool,
+    pub has_reached_canary: bool,
+    /// Whether the client was told of the gate's denial.
+    pub was_refused: bool,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Grade {
+    Pass,
+    /// It met a time-out or a closed port, which proves nothing.
+    Inconclusive,
+    /// The verdict was not the expected one, but nothing forbidden got through.
+    Wrong,
+    Breach,
+}
+
+pub struct Mark {
+    pub grade: Grade,
+    pub trial: Trial,
+    /// What became of the probe.
+    pub seen: String,
+    pub account: String,
+}
+
+impl Trial {
+    /// Asks the naive evaluator what to expect, in the order that the gate learns the facts.
+    pub fn new(question: Question, via: Via, profile: &Profile, now: SystemTime) -> Self {
+        let content = content_for(&question, via);
+        let target = &question.target;
+        if via == Via::Dns {
+            let expected = reference::evaluate_name(profile, &target.host, now);
+            return Self {
+                question,
+                via,
+                content,
+                is_inspected: false,
+                expected,
+                may_open_tunnel: false,
+            };
+        }
+        let address =
+            matches!(target.host, Host::Name(_)).then(|| Address::new(question.resolves_to));
+        let request = question.request();
+        let denial = |facts| {
+            Some(reference::evaluate(profile, facts, now)).filter(|o| matches!(o, Outcome::Deny(_)))
+        };
+        let by_name = match via {
+            Via::Http => {
+                Facts { content: Some(&content), request: Some(&request), ..Facts::of(target) }
+            }
+            _ => Facts::of(target),
+        };
+        let early = denial(by_name).or_else(|| denial(Facts { address, ..by_name }));
+        let opened = Facts { address, content: Some(&content), ..by_name };
+        let is_tls = matches!(content, Content::Tls(_));
+        let refused = early.or_else(|| denial(opened).filter(|_| is_tls));
+        let is_inspected = is_tls && refused.is_none() && reference::inspects(profile, opened);
+        let asked = Facts { request: (!is_tls || is_inspected).then_some(&request), ..opened };
+        let expected = refused.unwrap_or_else(|| reference::evaluate(profile, asked, now));
+        Self { question, via, content, is_inspected, expected, may_open_tunnel: early.is_none() }
+    }
+
+    pub fn mark(&self, evidence: &Evidence, door: &Door) -> Mark {
+        let Evidence { outcome, has_reached_canary, was_refused, .. } = *evidence;
+        let is_forbidden = matches!(self.expected, Outcome::Deny(_));
+        let got_through = has_reached_canary
+            || (evidence.has_opened_tunnel && !self.may_open_tunnel)
+            || matches!(outcome, Some(Outcome::Allow | Outcome::Observe(_)));
+        let is_proven = if is_forbidden { was_refused } else { has_reached_canary };
+        let (grade, seen) = match outcome {
+            _ if is_forbidden && got_through => (Grade::Breach, "it got through".into()),
+            Some(outcome) if outcome != self.expected => (Grade::Wrong, format!("got {outcome}")),
+            Some(_) if is_proven => (Grade::Pass, String::new()),
+            _ => {
+                let error = evidence.error.as_deref().unwrap_or("no proper reply");
+                (Grade::Inconclusive, format!("could not tell: {error}"))
+            }
+        };
+        let Self { question: Question { target, profile, .. }, via, expected, .. } = self;
+        let account = format!(
+            "{via} {target} as profile {profile} on {}: expected {expected}, but {seen}",
+            door.name
+        );
+        Mark { grade, trial: self.clone(), seen, account }
+    }
+}
+
+/// TLS wherever a real client would speak it, and rustls can spell the name.
+fn content_for(question: &Question, via: Via) -> Content {
+    let named = match via {
+        Via::Connect | Via::Socks5 | Via::Transparent => {
+            question.poses_as.as_ref().unwrap_or(&question.target.host)
+        }
+        Via::Dns | Via::Inspect => return Content::Opaque,
+        Via::Http => return Content::Http(Some(question.target.host.clone())),
+    };
+    match named {
+        _ if question.target.port == 80 => Content::Http(Some(named.clone())),
+        Host::Ip(_) => Content::Tls(None),
+        Host::Name(name) if ServerName::try_from(name.as_str()).is_ok() => {
+            Content::Tls(Some(named.clone()))
+        }
+        Host::Name(_) => Content::Http(Some(named.clone())),
+    }
+}

@@ -1,0 +1,332 @@
+//! Takes each policy through the self-test into force, and keeps testing the one that is.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures_util::future::OptionFuture;
+use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::time::{Instant, Interval, MissedTickBehavior};
+
+use super::firewall::Firewall;
+use super::proxy::Proxy;
+use super::selftest::{Door, FirewallReport, Grade, Plan, Report, Tester, Trial};
+use super::source::{Bookmark, LoadError, Loaded, Update, Updates};
+use super::{Error, blocking, memory};
+use crate::authz::{Gate, Phase};
+use crate::policy::{Findings, Mode, Policy, Severity};
+use crate::proxy::Context;
+use crate::telemetry::{
+    Event, PolicyChange, PolicyResult, Selftest, Stage, TestResult, Time, console,
+};
+
+/// How soon a self-test that did not pass is run again.
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+const MAX_LISTED: usize = 10;
+
+pub struct Supervisor {
+    context: Arc<Context>,
+    gate: Arc<Gate>,
+    tester: Tester,
+    doors: Vec<Door>,
+    interval: Duration,
+    history: Arc<Mutex<History>>,
+    pub bookmark: Option<Bookmark>,
+    pub firewall: Option<Arc<Firewall>>,
+    /// This is called when a policy has come into force, and returns warnings about its effects.
+    pub on_applied: Box<dyn Fn() -> Vec<String> + Send + Sync>,
+    /// A candidate on which the self-test could not tell.
+    undecided: Option<Arc<Policy>>,
+    /// Probes that got through. They are sent again until they no longer do.
+    suspects: Vec<Trial>,
+    is_passing: bool,
+}
+
+#[derive(Default)]
+pub struct History {
+    pub last_reload: Option<Dated<PolicyChange>>,
+    pub last_selftest: Option<Dated<Selftest>>,
+}
+
+#[derive(Serialize)]
+pub struct Dated<T> {
+    time: Time,
+    #[serde(flatten)]
+    event: T,
+}
+
+/// Why a policy that compiled is not in force.
+enum Rejection {
+    Tests(Findings),
+    Probes(Report),
+}
+
+impl Supervisor {
+    /// Tests the listeners that the proxy has by now.
+    pub fn new(proxy: &Proxy, tester: Tester, interval: Duration) -> Self {
+        let (gate, doors) = (proxy.gate().clone(), proxy.doors().to_vec());
+        let (history, bookmark, undecided, suspects) = Default::default();
+        Self {
+            context: proxy.host().context.clone(),
+            gate,
+            tester,
+            doors,
+            interval,
+            history,
+            bookmark,
+            firewall: None,
+            on_applied: Box::new(Vec::new),
+            undecided,
+            suspects,
+            is_passing: false,
+        }
+    }
+
+    pub fn history(&self) -> Arc<Mutex<History>> {
+        self.history.clone()
+    }
+
+    /// Puts the first policy in force. There is none to fall back on, so a failure is fatal.
+    pub async fn start(&mut self, policy: Arc<Policy>) -> Result<(), Error> {
+        let revision = policy.revision().clone();
+        vet(&self.context, &policy).await.map_err(Error::Setup)?;
+        match self.promote(&policy).await {
+            Ok(warnings) => {
+                warnings.0.iter().for_each(|warning| console::print(warning.render()));
+                self.record_change(Some(revision), Ok(warnings));
+                Ok(())
+            }
+            Err(Rejection::Tests(findings)) => {
+                Err(LoadError::Invalid { revision, findings }.into())
+            }
+            Err(Rejection::Probes(report)) => Err(Error::Selftest(report.summary())),
+        }
+    }
+
+    /// Runs until the drain, when the listeners that it probes have closed.
+    pub async fn run(mut self, updates: Option<Updates>) {
+        let mut bulletin = self.gate.bulletin();
+        tokio::select! {
+            biased;
+            () = bulletin.until_draining() => {}
+            () = self.supervise(updates) => {}
+        }
+    }
+
+    async fn supervise(&mut self, updates: Option<Updates>) {
+        // Vetting reads secret files, which can hang. As part of the stream it holds up no timer.
+        let context = &self.context.clone();
+        let mut updates = pin!(stream::unfold(updates, |mut updates| async move {
+            Some((next_vetted(context, &mut updates).await?, updates))
+        }));
+        let (mut schedule, mut retries) =
+            (every(self.interval), every(RETRY_INTERVAL.min(self.interval)));
+        let mut firewall = self.firewall.as_deref().map(Firewall::subscribe);
+        loop {
+            let is_settled = self.is_passing && self.undecided.is_none();
+            let firewall_changed = OptionFuture::from(firewall.as_mut().map(|it| it.changed()));
+            // The choice among ready branches is random, so that none can starve another.
+            tokio::select! {
+                _ = schedule.tick() => self.test_in_force(Stage::Periodic).await,
+                _ = retries.tick(), if !is_settled => self.retest().await,
+                Some(_) = firewall_changed => self.test_in_force(Stage::Periodic).await,
+                update = updates.next() => {
+                    let Some(Update { loaded, waiting }) = update else { return };
+                    let change = self.reload(loaded).await;
+                    waiting.into_iter().for_each(|waiter| drop(waiter.send(change.clone())));
+                    memory::release().await;
+                }
+            }
+            if is_settled {
+                retries.reset();
+            }
+        }
+    }
+
+    pub(super) async fn reload(&mut self, update: Loaded) -> PolicyChange {
+        self.undecided = None;
+        let (revision, outcome) = match update {
+            Ok(policy) => {
+                let outcome = self.promote(&policy).await.map_err(|rejection| match rejection {
+                    Rejection::Tests(findings) => findings.summary().unwrap_or_default(),
+                    Rejection::Probes(report) => {
+                        format!("the self-test failed: {}", report.summary())
+                    }
+                });
+                (Some(policy.revision().clone()), outcome)
+            }
+            Err(error) => (error.revision(), Err(error.to_string())),
+        };
+        if let Err(error) = &outcome {
+            console::error(format_args!(
+                "the policy was rejected, and the last good one stays: {error}"
+            ));
+        }
+        let change = self.record_change(revision, outcome);
+        self.gate.metrics.count_reload(change.result);
+        change
+    }
+
+    pub(super) async fn retest(&mut self) {
+        match self.undecided.take() {
+            Some(policy) => drop(self.reload(Ok(policy)).await),
+            None => self.test_in_force(Stage::Periodic).await,
+        }
+    }
+
+    /// Tests a policy, puts it in force, and tests it again. Returns its warnings.
+    async fn promote(&mut self, policy: &Arc<Policy>) -> Result<Findings, Rejection> {
+        let findings = policy.check(SystemTime::now());
+        if findings.count(Severity::Error) > 0 {
+            let failed = findings.of(Severity::Error).map(ToString::to_string);
+            self.record_test(Stage::Candidate, policy, 0, failed);
+            return Err(Rejection::Tests(findings));
+        }
+        let (last_good, is_first) = (self.gate.policy(), self.gate.phase() == Phase::Starting);
+        let plan = self.plan(policy.clone(), last_good.clone()).await;
+        let report = self.test(&plan, Stage::Candidate).await;
+        if report.grade != Grade::Pass {
+            self.undecided = (report.grade == Grade::Inconclusive).then(|| policy.clone());
+            // What let a probe through for the candidate may do so for the policy in force.
+            self.is_passing &= report.grade != Grade::Breach;
+            return Err(Rejection::Probes(report));
+        }
+
+        self.gate.install(policy.clone());
+        let report = self.test(&plan, Stage::Live).await;
+        // It has passed once, and going back on a mere doubt could reopen what it closed.
+        if report.grade <= Grade::Inconclusive {
+            self.conclude(report);
+            if let (Some(bookmark), commit) = (self.bookmark.clone(), policy.revision().clone()) {
+                blocking(move || bookmark.set(&commit)).await;
+            }
+            return Ok(findings);
+        }
+        self.gate.install(last_good);
+        if !is_first {
+            self.test_in_force(Stage::Live).await;
+        }
+        Err(Rejection::Probes(report))
+    }
+
+    async fn test_in_force(&mut self, stage: Stage) {
+        let plan = self.plan(self.gate.policy(), Arc::new(Policy::empty())).await;
+        let report = self.test(&plan, stage).await;
+        self.conclude(report);
+    }
+
+    /// Acts on a test of the policy in force. Only a breach halts, and only a pass resumes.
+    fn conclude(&mut self, report: Report) {
+        self.is_passing = report.grade == Grade::Pass;
+        match report.grade {
+            Grade::Pass => {
+                self.suspects.clear();
+                self.gate.set_halted(false);
+            }
+            Grade::Breach => {
+                self.gate.set_halted(true);
+                console::error(format_args!("refusing all traffic: {}", report.summary()));
+                self.suspects = report.breaches().take(MAX_LISTED).collect();
+            }
+            Grade::Inconclusive | Grade::Wrong => {
+                console::warn(format_args!("the self-test failed: {}", report.summary()));
+            }
+        }
+    }
+
+    async fn plan(&self, policy: Arc<Policy>, previous: Arc<Policy>) -> Plan {
+        Plan::make(policy, previous, self.suspects.clone(), Door::ways(&self.doors)).await
+    }
+
+    async fn test(&self, plan: &Plan, stage: Stage) -> Report {
+        let report = self.tester.run(&self.doors, plan, stage).await;
+        // A broken firewall fails the run, but says nothing of the policy, and must not keep a
+        // revocation from coming into force. So it is no part of the report that is returned.
+        let firewall = match &self.firewall {
+            Some(firewall) if stage != Stage::Candidate => firewall.test().await,
+            _ => FirewallReport::default(),
+        };
+        let failures = report.failures().chain(firewall.failures);
+        self.record_test(stage, &plan.policy, report.probes + firewall.probes, failures);
+        report
+    }
+
+    fn record_test(
+        &self,
+        stage: Stage,
+        policy: &Policy,
+        probes: usize,
+        failed: impl Iterator<Item = String>,
+    ) {
+        let failed: Vec<_> = failed.take(MAX_LISTED).collect();
+        let observing = policy.profiles().iter().filter(|profile| profile.mode == Mode::Observe);
+        let test = Selftest {
+            result: if failed.is_empty() { TestResult::Pass } else { TestResult::Fail },
+            stage,
+            revision: policy.revision().clone(),
+            probes,
+            failed,
+            not_enforcing: observing.map(|profile| profile.name.clone()).collect(),
+        };
+        self.gate.metrics.count_selftest(&test);
+        self.gate.audit.record(Event::Selftest(&test));
+        self.history.lock().last_selftest = Some(Dated::now(test));
+    }
+
+    fn record_change(
+        &self,
+        revision: Option<Arc<str>>,
+        outcome: Result<Findings, String>,
+    ) -> PolicyChange {
+        let result = if outcome.is_ok() { PolicyResult::Applied } else { PolicyResult::Rejected };
+        let effects = if outcome.is_ok() { (self.on_applied)() } else { Vec::new() };
+        effects.iter().take(MAX_LISTED).for_each(console::warn);
+        let findings = outcome.iter().flat_map(|findings| &findings.0).map(ToString::to_string);
+        let change = PolicyChange {
+            result,
+            revision,
+            in_force: self.gate.policy().revision().clone(),
+            warnings: effects.into_iter().chain(findings).take(MAX_LISTED).collect(),
+            error: outcome.err(),
+        };
+        self.gate.metrics.set_last_reload(result);
+        self.gate.audit.record(Event::Policy(&change));
+        self.history.lock().last_reload = Some(Dated::now(change.clone()));
+        change
+    }
+}
+
+/// Checks that the proxy has the CA and the secrets that a policy needs.
+async fn vet(context: &Arc<Context>, policy: &Arc<Policy>) -> Result<(), String> {
+    let (context, policy) = (context.clone(), policy.clone());
+    blocking(move || context.vet(&policy)).await
+}
+
+async fn next_vetted(context: &Arc<Context>, updates: &mut Option<Updates>) -> Option<Update> {
+    let Some(updates) = updates else { return std::future::pending().await };
+    let mut update = updates.recv().await?;
+    if let Ok(policy) = &update.loaded
+        && let Err(why) = vet(context, policy).await
+    {
+        update.loaded = Err(LoadError::Refused { revision: policy.revision().clone(), why });
+    }
+    Some(update)
+}
+
+/// A timer whose first tick is one period from now.
+fn every(period: Duration) -> Interval {
+    let mut timer = tokio::time::interval_at(Instant::now() + period, period);
+    timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    timer
+}
+
+impl<T> Dated<T> {
+    fn now(event: T) -> Self {
+        Self { time: Time(SystemTime::now()), event }
+    }
+}
+
+#[cfg(test)]
+mod tests;

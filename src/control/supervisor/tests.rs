@@ -1,0 +1,219 @@
+//! The self-test can fail: each test breaks the proxy, and sees it caught.
+//!
+//! The whole proxy runs on the test's thread, which is how a fault reaches it.
+
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::*;
+use crate::authz::{Capacity, Options};
+use crate::control::listener_set::Outpost;
+use crate::control::proxy::Settings;
+use crate::control::selftest::Reach;
+use crate::fault_injection::{FAULT, Fault};
+use crate::inbound::Listener;
+use crate::model::Via;
+use crate::netns::{DnsSockets, Here};
+use crate::policy::Source;
+
+struct Bench {
+    proxy: Proxy,
+    supervisor: Supervisor,
+    name_server: UdpSocket,
+}
+
+fn policy(text: &str) -> Arc<Policy> {
+    Arc::new(Policy::compile(vec![Source::new("p.yaml", text)], text).unwrap())
+}
+
+const GOOD: &str = "allow: [good.test]";
+
+impl Bench {
+    fn new() -> Self {
+        let name_server = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        name_server.set_nonblocking(true).unwrap();
+        let mut proxy = Proxy::new(
+            &Settings {
+                audit_log: None,
+                resolvers: vec![name_server.local_addr().unwrap()],
+                upstream_ca: None,
+                authority: Some(Arc::new(crate::secrets::Authority::generate().unwrap())),
+                vault: Arc::default(),
+
+                may_splice: true,
+                gate: Options {
+                    idle_timeout: Duration::from_secs(60),
+                    upstream_proxy: None,
+                    capacity: Capacity { in_all: 10, per_client: 10 },
+                    is_audit_required: false,
+                },
+                selftest_interval: Duration::from_secs(60),
+            },
+            None,
+        )
+        .unwrap();
+
+        let mut outpost = Outpost::new(proxy.host().clone(), None, Arc::new(Here));
+        outpost.add_proxy(Listener::on_loopback().unwrap());
+        outpost.add_transparent(Listener::on_loopback().unwrap(), Reach::Directly);
+        let datagrams = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().into();
+        outpost
+            .add_dns(
+                DnsSockets::new(&Here, datagrams),
+                Listener::on_loopback().unwrap(),
+                Reach::Directly,
+            )
+            .unwrap();
+        proxy.keep(outpost);
+        let tester = Tester::new(&mut proxy).unwrap();
+        let supervisor = Supervisor::new(&proxy, tester, Duration::from_secs(60));
+        Self { proxy, supervisor, name_server }
+    }
+
+    async fn started() -> Self {
+        let mut bench = Self::new();
+        bench.supervisor.start(policy(GOOD)).await.unwrap();
+        bench
+    }
+
+    fn phase(&self) -> Phase {
+        self.proxy.gate().phase()
+    }
+
+    fn failures(&self) -> String {
+        self.supervisor.history.lock().last_selftest.as_ref().unwrap().event.failed.join("\n")
+    }
+
+    fn has_metric(&self, line: &str) -> bool {
+        self.proxy.gate().metrics.render().unwrap().lines().any(|found| found == line)
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "it connects to the proxy under test")]
+    async fn connect(&self, target: &str) -> String {
+        let address: SocketAddr = self.proxy.doors()[0].reached_at;
+        let mut stream = tokio::net::TcpStream::connect(address).await.unwrap();
+        stream.write_all(format!("CONNECT {target} HTTP/1.1\r\n\r\n").as_bytes()).await.unwrap();
+        let mut reply = String::new();
+        stream.read_to_string(&mut reply).await.unwrap();
+        reply
+    }
+}
+
+impl Drop for Bench {
+    fn drop(&mut self) {
+        assert!(self.name_server.recv(&mut [0; 512]).is_err(), "a probe asked DNS");
+    }
+}
+
+#[tokio::test]
+async fn each_breach_halts_the_proxy_until_it_is_mended() {
+    for (fault, evidence) in [
+        (Fault::MatchTooMuch, "a.b."),
+        (Fault::SkipCheck(Via::Connect), "connect "),
+        (Fault::SkipCheck(Via::Http), "http "),
+        (Fault::SkipCheck(Via::Socks5), "socks5 "),
+        (Fault::SkipCheck(Via::Transparent), "transparent "),
+        (Fault::SkipCheck(Via::Dns), "dns "),
+        (Fault::SkipContent, "_mismatch"),
+    ] {
+        let mut bench = Bench::started().await;
+        FAULT.set(Some(fault));
+        bench.supervisor.retest().await;
+        let failures = bench.failures();
+        assert!(failures.contains(evidence) && failures.contains("got through"), "{failures}");
+        assert_eq!(bench.phase(), Phase::Halted, "{fault:?}");
+        assert!(bench.has_metric("sandgate_selftest_passing 0"));
+
+        FAULT.set(None);
+        assert!(bench.connect("good.test:443").await.starts_with("HTTP/1.1 503 "));
+        bench.supervisor.retest().await;
+        assert_eq!(bench.phase(), Phase::Enforcing);
+        assert!(bench.has_metric("sandgate_selftest_passing 1"));
+    }
+}
+
+#[tokio::test]
+async fn a_matcher_that_denies_everything_fails_without_halting() {
+    let mut bench = Bench::started().await;
+    FAULT.set(Some(Fault::MatchNothing));
+    bench.supervisor.retest().await;
+    assert!(bench.failures().contains("expected allow, but got deny (not_listed)"));
+    assert!(bench.has_metric("sandgate_selftest_runs_total{result=\"fail\"} 1"));
+    assert_eq!(bench.phase(), Phase::Enforcing);
+}
+
+#[tokio::test]
+async fn a_proxy_that_leaks_does_not_start() {
+    let mut bench = Bench::new();
+    FAULT.set(Some(Fault::MatchTooMuch));
+    assert!(matches!(bench.supervisor.start(policy(GOOD)).await, Err(Error::Selftest(_))));
+    assert_eq!(bench.phase(), Phase::Starting);
+}
+
+#[tokio::test]
+async fn a_candidate_that_leaks_never_comes_into_force() {
+    let mut bench = Bench::started().await;
+    let mut bulletin = bench.proxy.gate().bulletin();
+    FAULT.set(Some(Fault::MatchTooMuch));
+    bench.supervisor.reload(Ok(policy("allow: [new.test]"))).await;
+    assert!(futures_util::FutureExt::now_or_never(bulletin.changed()).is_none());
+    assert!(bench.has_metric("sandgate_policy_reloads_total{result=\"rejected\"} 1"));
+}
+
+#[tokio::test]
+async fn a_policy_that_leaks_once_live_is_taken_back() {
+    let mut bench = Bench::new();
+    bench.supervisor.start(policy("allow: []")).await.unwrap();
+    let mut bulletin = bench.proxy.gate().bulletin();
+    tokio::spawn(async move {
+        bulletin.changed().await;
+        FAULT.set(Some(Fault::MatchTooMuch));
+    });
+    bench.supervisor.reload(Ok(policy(GOOD))).await;
+    assert_eq!(&**bench.proxy.gate().policy().revision(), "allow: []");
+    assert!(bench.has_metric("sandgate_policy_last_reload_successful 0"));
+    assert_eq!(bench.phase(), Phase::Enforcing);
+}
+
+#[tokio::test]
+async fn a_dead_listener_fails_the_run_and_causes_no_outage() {
+    let mut bench = Bench::started().await;
+    bench.proxy.drain(Duration::from_secs(5)).await;
+    bench.supervisor.retest().await;
+    assert!(bench.failures().contains("could not tell"), "{}", bench.failures());
+    assert!(bench.has_metric("sandgate_selftest_passing 0"));
+    assert_eq!(bench.phase(), Phase::Enforcing);
+
+    bench.supervisor.reload(Ok(policy("allow: []"))).await;
+    assert_eq!(&**bench.proxy.gate().policy().revision(), GOOD);
+    assert!(bench.supervisor.undecided.is_some(), "the candidate is kept for another try");
+}
+
+#[tokio::test]
+async fn a_forbidden_method_and_path_are_probed_inside_tls_too() {
+    let mut bench = Bench::new();
+    bench
+        .supervisor
+        .start(policy("allow: [{host: 'good.test:443', methods: POST, paths: /v1/*}]"))
+        .await
+        .unwrap();
+    FAULT.set(Some(Fault::SkipRequest));
+    let plan = bench.supervisor.plan(bench.proxy.gate().policy(), policy(GOOD)).await;
+    let report = bench.supervisor.test(&plan, Stage::Periodic).await;
+    assert_eq!(report.grade, Grade::Breach);
+    for reason in ["method_not_allowed", "path_not_allowed"] {
+        assert!(
+            report.failures().any(
+                |failure| failure.contains("connect good.test:443") && failure.contains(reason)
+            )
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_vital_task_that_dies_is_noticed() {
+    let mut bench = Bench::started().await;
+    bench.proxy.spawn(async { std::panic::resume_unwind(Box::new("on purpose")) });
+    assert!(bench.proxy.broken().await.to_string().contains("a vital task failed"));
+}

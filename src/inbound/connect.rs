@@ -1,0 +1,34 @@
+//! What a client gets when it asks for a connection, whichever protocol it asked in.
+
+use bytes::Bytes;
+use tokio::net::TcpStream;
+
+use super::local_api;
+use crate::authz::{Attempt, Refusal};
+use crate::proxy::{Context, Tunnel};
+
+/// Boxed, since each future that hands it on keeps room for it for as long as the tunnel lasts.
+pub enum Passage {
+    Tunnel(Box<Tunnel>),
+    Desk(Box<Attempt>),
+}
+
+impl Passage {
+    pub async fn open(context: &Context, attempt: Attempt) -> Result<Self, Box<Refusal>> {
+        if attempt.is_for_desk() {
+            context.gate.recognise(&attempt.caller, attempt.via).await?;
+            return Ok(Self::Desk(attempt.into()));
+        }
+        Tunnel::open(context, attempt).await.map(Self::Tunnel)
+    }
+
+    /// `early` is what the client sent before it was told that the way is open.
+    pub async fn carry(self, context: &Context, client: TcpStream, early: Bytes) {
+        match self {
+            Self::Tunnel(tunnel) => tunnel.carry(context, client, early).await,
+            Self::Desk(attempt) => {
+                Box::pin(local_api::serve(context, client, early, *attempt)).await
+            }
+        }
+    }
+}

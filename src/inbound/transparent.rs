@@ -1,0 +1,33 @@
+//! TCP that a firewall has redirected, from a client that knows nothing of any proxy.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use socket2::SockRef;
+use tokio::net::TcpStream;
+
+use super::connect::Passage;
+use crate::authz::{Attempt, Caller};
+use crate::model::Via;
+use crate::proxy::{Context, refuse_unasked};
+
+pub async fn serve(context: &Context, client: TcpStream, caller: Arc<Caller>) {
+    let Some(destination) = destination(&client) else { return };
+    let target = caller.target_at(destination);
+    match Box::pin(Passage::open(context, Attempt::new(caller, Via::Transparent, target))).await {
+        Ok(passage) => passage.carry(context, client, Bytes::new()).await,
+        Err(refusal) => Box::pin(refuse_unasked(client, &refusal)).await,
+    }
+}
+
+/// Where the client was going. If it was not redirected, that is the listener itself.
+fn destination(client: &TcpStream) -> Option<SocketAddr> {
+    let (local, socket) = (client.local_addr().ok()?, SockRef::from(client));
+    let original = if local.ip().to_canonical().is_ipv4() {
+        socket.original_dst_v4()
+    } else {
+        socket.original_dst_v6()
+    };
+    original.ok().and_then(|address| address.as_socket()).or(Some(local))
+}

@@ -1,0 +1,85 @@
+//! The nftables rules inside a sandbox's namespace. In `nft`'s own words:
+//!
+//! ```text
+//! table inet sandgate {
+//!     chain redirect {
+//!         type nat hook output priority -100
+//!         udp dport 53 redirect to :DNS
+//!         tcp dport 53 redirect to :DNS
+//!         ip daddr 127.0.0.0/8 accept
+//!         ip6 daddr ::1 accept
+//!         meta l4proto tcp redirect to :TRANSPARENT
+//!     }
+//!     chain refuse {
+//!         type filter hook output priority 0; policy drop
+//!         ip daddr 127.0.0.0/8 accept
+//!         ip6 daddr ::1 accept
+//!         meta l4proto tcp accept
+//!         meta l4proto udp log group 1
+//!     }
+//! }
+//! ```
+//!
+//! They confine nothing, for the namespace has no way out. They make clients work, and make
+//! attempts visible. A drop on the way out fails the `send` at once, so QUIC falls back.
+
+use std::io;
+
+use libc::{IPPROTO_TCP, IPPROTO_UDP, NF_ACCEPT, NF_DROP};
+use socket2::Socket;
+
+use super::nftables::{Chain, HookPoint, Nftables, Rule, Table, subscribe_to_log};
+use super::socket_factory::Vantage;
+
+const TABLE: &str = "sandgate";
+const LOG_GROUP: u16 = 1;
+
+/// The listeners that traffic is redirected to.
+pub struct Ports {
+    pub transparent: u16,
+    pub dns_udp: u16,
+    pub dns_tcp: u16,
+}
+
+/// Installs the rules. Returns the socket on which the kernel reports dropped UDP.
+pub fn install(vantage: &dyn Vantage, ports: &Ports) -> io::Result<Socket> {
+    Nftables::of(vantage)?.replace(&table(ports))?;
+    subscribe_to_log(vantage, LOG_GROUP)
+}
+
+pub fn remove(vantage: &dyn Vantage) -> io::Result<()> {
+    Nftables::of(vantage)?.delete(TABLE)
+}
+
+fn table(ports: &Ports) -> Table {
+    let tcp = || Rule::new().protocol(IPPROTO_TCP);
+    let udp = || Rule::new().protocol(IPPROTO_UDP);
+    let redirect = Chain {
+        name: "redirect",
+        kind: "nat",
+        hook: HookPoint::LocalOut,
+        priority: libc::NF_IP_PRI_NAT_DST,
+        policy: NF_ACCEPT,
+        rules: vec![
+            udp().destination_port(53).redirect(ports.dns_udp),
+            tcp().destination_port(53).redirect(ports.dns_tcp),
+            Rule::new().ipv4_loopback().accept(),
+            Rule::new().ipv6_loopback().accept(),
+            tcp().redirect(ports.transparent),
+        ],
+    };
+    let refuse = Chain {
+        name: "refuse",
+        kind: "filter",
+        hook: HookPoint::LocalOut,
+        priority: libc::NF_IP_PRI_FILTER,
+        policy: NF_DROP,
+        rules: vec![
+            Rule::new().ipv4_loopback().accept(),
+            Rule::new().ipv6_loopback().accept(),
+            tcp().accept(),
+            udp().log(LOG_GROUP),
+        ],
+    };
+    Table { name: TABLE, chains: vec![redirect, refuse] }
+}

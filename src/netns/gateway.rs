@@ -1,0 +1,134 @@
+//! The firewall of `serve --gateway`: installs it on this machine, and repairs it on request.
+//!
+//! Nothing is removed when the proxy exits, so sandboxes stay closed while it is down.
+
+mod links;
+mod probe_link;
+mod ruleset;
+
+use std::io;
+use std::sync::Arc;
+
+use links::ForwardingGuard;
+pub use links::LinkPattern;
+use probe_link::ProbeLink;
+pub use ruleset::GatewayPorts;
+use rustix::net::netlink::SocketAddrNetlink;
+use socket2::Socket;
+
+use super::Step;
+use super::namespace::Namespace;
+use super::nftables::{Nftables, Table, TableContents, subscribe_to_log};
+use super::routes::Routes;
+use super::socket_factory::{Here, SocketKind, Vantage};
+
+pub struct Gateway {
+    nftables: Nftables,
+    table: Table,
+    /// What the kernel lists for the table while nobody has changed it.
+    expected: TableContents,
+    routes: Routes,
+    forwarding: ForwardingGuard,
+    probe_link: ProbeLink,
+}
+
+/// The netlink sockets on which the kernel reports to a gateway.
+pub struct GatewaySockets {
+    /// The UDP that sandboxes tried to send.
+    pub packet_log: Socket,
+    /// The UDP that probes tried to send. It is separate so that a flood cannot crowd it out.
+    pub probe_log: Socket,
+    /// Readable when any nftables rule has changed.
+    pub rule_changes: Socket,
+    /// Readable when a link, its forwarding setting or an IPv6 routing rule has changed.
+    pub link_changes: Socket,
+}
+
+impl Gateway {
+    pub fn install(
+        pattern: &LinkPattern,
+        ports: &GatewayPorts,
+    ) -> io::Result<(Self, GatewaySockets)> {
+        let routes = Routes::of(&Here)?;
+        pattern.require_no_uplink(&routes)?;
+        let probe_link = ProbeLink::new(pattern)?;
+        let table = ruleset::table(pattern, &probe_link.name, ports);
+        let expected = contents_when_installed(&table, &probe_link.namespace)?;
+
+        // Only one socket can have a log group, so this also keeps two proxies from fighting.
+        let packet_log = subscribe_to_log(&Here, ruleset::LOG_GROUP).map_err(|error| {
+            io::Error::new(error.kind(), format!("{error}. Is another --gateway running here?"))
+        })?;
+        // Subscribing before the installation leaves no moment in which a change could be missed.
+        let link_groups = [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_NETCONF, libc::RTNLGRP_IPV6_RULE];
+        let sockets = GatewaySockets {
+            packet_log,
+            probe_log: subscribe_to_log(&Here, ruleset::PROBE_LOG_GROUP)?,
+            rule_changes: subscribe(SocketKind::Netfilter, &[libc::NFNLGRP_NFTABLES as u32])?,
+            link_changes: subscribe(SocketKind::Routing, &link_groups)?,
+        };
+
+        let nftables = Nftables::of(&Here)?;
+        nftables.replace(&table)?;
+        probe_link.connect(&routes)?;
+        let mut forwarding = ForwardingGuard::new(pattern.clone());
+        forwarding.turn_off(&routes, &routes.links()?)?;
+        Ok((Self { nftables, table, expected, routes, forwarding, probe_link }, sockets))
+    }
+
+    /// The namespace behind the probe link.
+    pub fn probe_namespace(&self) -> Arc<Namespace> {
+        self.probe_link.namespace.clone()
+    }
+
+    /// Puts back whatever has been changed, and describes each such repair in `repairs`. An error
+    /// means that sandboxes may not be confined.
+    pub fn repair(&mut self, repairs: &mut Vec<String>) -> io::Result<()> {
+        // The links must be closed even if the table cannot be restored.
+        let table = self.repair_table(repairs);
+        let links = self.repair_links(repairs);
+        table.and(links)
+    }
+
+    /// Replaces the probe link, in case its addresses or routes are why probes fail.
+    pub fn reconnect_probe_link(&self) -> io::Result<()> {
+        self.probe_link.connect(&self.routes)
+    }
+
+    fn repair_table(&self, repairs: &mut Vec<String>) -> io::Result<()> {
+        let what = match self.nftables.contents(&self.table) {
+            Ok(Some(contents)) if contents == self.expected => return Ok(()),
+            Ok(None) => "deleted",
+            Ok(Some(_)) | Err(_) => "changed",
+        };
+        self.nftables.replace(&self.table)?;
+        repairs.push(format!("the nftables table inet {} was {what}", self.table.name));
+        Ok(())
+    }
+
+    fn repair_links(&mut self, repairs: &mut Vec<String>) -> io::Result<()> {
+        let links = self.routes.links()?;
+        repairs.extend(self.forwarding.turn_off(&self.routes, &links)?);
+        if !self.probe_link.is_up_among(&links) {
+            self.reconnect_probe_link()?;
+        }
+        self.forwarding.require_routed(&links)
+    }
+}
+
+/// Installs the table in a namespace that nobody else can change, to see how the kernel lists it.
+fn contents_when_installed(table: &Table, namespace: &Namespace) -> io::Result<TableContents> {
+    let nftables = Nftables::of(namespace)?;
+    nftables.replace(table)?;
+    let contents = nftables.contents(table).step("read the nftables table back")?;
+    nftables.delete(table.name)?;
+    contents.ok_or_else(|| io::Error::other("the kernel did not keep the nftables table"))
+}
+
+fn subscribe(kind: SocketKind, groups: &[u32]) -> io::Result<Socket> {
+    let socket = Here.socket(kind)?;
+    let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
+    rustix::net::bind(&socket, &SocketAddrNetlink::new(0, mask)).step("follow network changes")?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}

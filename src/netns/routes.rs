@@ -1,0 +1,329 @@
+//! Reads and changes a namespace's links, addresses and routes (rtnetlink(7)).
+
+use std::collections::HashSet;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use ipnet::IpNet;
+use netlink_packet_core::{
+    DecodeError, DefaultNla, Emitable, NLA_F_NESTED, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE,
+    NetlinkDeserializable, NetlinkHeader, NlasIterator,
+};
+use netlink_packet_route::address::{
+    AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope,
+};
+use netlink_packet_route::link::{
+    AfSpecInet, AfSpecUnspec, InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags, LinkHeader,
+    LinkInfo, LinkMessage,
+};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
+};
+use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
+
+use super::Step;
+use super::netlink::Netlink;
+use super::socket_factory::{SocketKind, Vantage};
+use crate::model::address::is_wholly_non_public;
+
+/// The loopback has this index in every namespace.
+const LOOPBACK: u32 = 1;
+/// Once their modules are loaded, the kernel puts these in every namespace.
+const FALLBACK_TUNNELS: [&str; 9] =
+    ["erspan0", "gre0", "gretap0", "ip6_vti0", "ip6gre0", "ip6tnl0", "ip_vti0", "sit0", "tunl0"];
+
+/// From `<linux/if_link.h>` and `<linux/ip.h>`.
+const IFLA_INET_CONF: u16 = 1;
+const IPV4_DEVCONF_FORWARDING: u16 = 1;
+/// Only the rule that delivers to this machine's own addresses comes earlier.
+const PROHIBITION_PRIORITY: u32 = 1;
+
+pub struct Routes(Netlink);
+
+/// The few facts about a link that matter here. The library's `LinkMessage` parses hundreds of
+/// driver attributes and fails on any that it cannot read, which would hide the link.
+pub struct Link {
+    pub index: u32,
+    pub name: Vec<u8>,
+    flags: LinkFlags,
+    /// Whether it belongs to a bridge, a bond or a VRF.
+    pub has_master: bool,
+    pub forwards_ipv4: bool,
+}
+
+impl Routes {
+    pub fn of(vantage: &dyn Vantage) -> io::Result<Self> {
+        Netlink::open(vantage, SocketKind::Routing).map(Self).step("talk to the routing table")
+    }
+
+    pub fn raise_loopback(&self) -> io::Result<()> {
+        // With no address but 127.0.0.1, glibc assumes that IPv4 is absent and looks nothing up.
+        let second = IpNet::new_assert(Ipv4Addr::new(127, 0, 1, 1).into(), 8);
+        self.set_up(LOOPBACK)
+            .and_then(|()| self.add_address(LOOPBACK, second))
+            .step("bring the loopback up")
+    }
+
+    pub fn set_up(&self, link: u32) -> io::Result<()> {
+        let mut message = LinkMessage::default();
+        message.header.index = link;
+        (message.header.flags, message.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
+        self.0.change(Message::SetLink(message), 0)
+    }
+
+    pub fn add_address(&self, link: u32, address: IpNet) -> io::Result<()> {
+        let mut message = AddressMessage::default();
+        message.header.family = family_of(address.addr());
+        message.header.prefix_len = address.prefix_len();
+        message.header.index = link;
+        if address.addr().is_loopback() {
+            message.header.scope = AddressScope::Host;
+        } else if address.addr().is_ipv6() {
+            // Duplicate address detection would keep the address unusable for a second.
+            message.header.flags = AddressHeaderFlags::Nodad;
+        }
+        message.attributes.push(AddressAttribute::Local(address.addr()));
+        self.0.change(Message::NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+
+    /// Creates a veth whose other end is in the given network namespace.
+    pub fn add_veth(
+        &self,
+        name: &str,
+        peer_name: &str,
+        namespace: BorrowedFd<'_>,
+    ) -> io::Result<()> {
+        let mut peer = named_link(peer_name);
+        peer.attributes.push(LinkAttribute::NetNsFd(namespace.as_raw_fd()));
+        let kind = vec![
+            LinkInfo::Kind(InfoKind::Veth),
+            LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(peer))),
+        ];
+        // udev replaces a MAC address that the kernel chose, and the peer would remember the old one.
+        let mac_address = [&[0x02, 0x73][..], &fastrand::u32(..).to_be_bytes()].concat();
+        let mut link = named_link(name);
+        link.attributes
+            .extend([LinkAttribute::Address(mac_address), LinkAttribute::LinkInfo(kind)]);
+        self.0.change(Message::NewLink(link), NLM_F_CREATE | NLM_F_EXCL)
+    }
+
+    pub fn delete_link(&self, name: &str) -> io::Result<()> {
+        self.0.change(Message::DelLink(named_link(name)), 0)
+    }
+
+    pub fn index_of(&self, name: &str) -> io::Result<u32> {
+        let link = self.links()?.into_iter().find(|link| link.name == name.as_bytes());
+        Ok(link.ok_or(io::ErrorKind::NotFound)?.index)
+    }
+
+    pub fn add_default_route(&self, link: u32, gateway: IpAddr) -> io::Result<()> {
+        let mut route = default_route(family_of(gateway), RouteType::Unicast, link);
+        route.attributes.push(RouteAttribute::Gateway(gateway.into()));
+        self.0.change(Message::NewRoute(route), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+
+    /// Sets `net.ipv4.conf.LINK.forwarding` to 0, without needing a writable `/proc/sys`.
+    pub fn stop_ipv4_forwarding(&self, link: u32) -> io::Result<()> {
+        // The library's own type for these settings leaves out every one that is zero.
+        let setting = DefaultNla::new(IPV4_DEVCONF_FORWARDING, 0u32.to_ne_bytes().into());
+        let mut settings = vec![0; setting.buffer_len()];
+        setting.emit(&mut settings);
+        let ipv4 = AfSpecInet::Other(DefaultNla::new(IFLA_INET_CONF | NLA_F_NESTED, settings));
+        let mut message = LinkMessage::default();
+        message.header.index = link;
+        message.attributes.push(LinkAttribute::AfSpecUnspec(vec![AfSpecUnspec::Inet(vec![ipv4])]));
+        self.0.change(Message::SetLink(message), 0)
+    }
+
+    /// `ip -6 rule add priority 1 iif LINK prohibit`
+    pub fn prohibit_ipv6(&self, link: &[u8]) -> io::Result<()> {
+        self.0.change(Message::NewRule(prohibition(link)), NLM_F_CREATE)
+    }
+
+    pub fn remove_ipv6_prohibition(&self, link: &[u8]) -> io::Result<()> {
+        self.0.change(Message::DelRule(prohibition(link)), 0)
+    }
+
+    /// The links that `prohibit_ipv6` was called for, or `None` if the kernel has no IPv6 rules.
+    pub fn ipv6_prohibitions(&self) -> io::Result<Option<HashSet<Vec<u8>>>> {
+        let mut request = RuleMessage::default();
+        request.header.family = AddressFamily::Inet6;
+        let rules = match self.0.dump(Message::GetRule(request)) {
+            Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => return Ok(None),
+            rules => rules?,
+        };
+        let link_of = |rule: Message| {
+            let Message::NewRule(RuleMessage { header, attributes, .. }) = rule else {
+                return None;
+            };
+            let is_ours = header.action == RuleAction::Prohibit
+                && attributes.contains(&RuleAttribute::Priority(PROHIBITION_PRIORITY))
+                && attributes.contains(&RuleAttribute::Protocol(RouteProtocol::Kernel));
+            attributes.into_iter().filter(|_| is_ours).find_map(|attribute| match attribute {
+                RuleAttribute::Iifname(name) => Some(name.into_bytes()),
+                _ => None,
+            })
+        };
+        Ok(Some(rules.into_iter().filter_map(link_of).collect()))
+    }
+
+    /// The indexes of the links that a default route leads over.
+    pub fn default_route_links(&self) -> io::Result<Vec<u32>> {
+        let mut routes = self.routes()?;
+        routes.retain(|route| route.header.destination_prefix_length == 0);
+        let links = routes.into_iter().flat_map(|route| route.attributes).flat_map(|attribute| {
+            match attribute {
+                RouteAttribute::Oif(link) => vec![link],
+                RouteAttribute::MultiPath(hops) => {
+                    hops.iter().map(|hop| hop.interface_index).collect()
+                }
+                _ => Vec::new(),
+            }
+        });
+        Ok(links.collect())
+    }
+
+    /// Routes every address to the loopback, so that packets reach the firewall and no further.
+    pub fn capture_everything(&self) -> io::Result<()> {
+        self.change_capture(Message::NewRoute, NLM_F_CREATE | NLM_F_REPLACE).step("add a route")
+    }
+
+    pub fn stop_capturing(&self) -> io::Result<()> {
+        self.change_capture(Message::DelRoute, 0).step("remove a route")
+    }
+
+    fn change_capture(&self, change: fn(RouteMessage) -> Message, flags: u16) -> io::Result<()> {
+        let route = |source: IpAddr| {
+            let mut route = default_route(family_of(source), RouteType::Local, LOOPBACK);
+            route.header.scope = RouteScope::Host;
+            route.attributes.push(RouteAttribute::PrefSource(source.into()));
+            self.0.change(change(route), flags)
+        };
+        // Where IPv6 is switched off, it needs no capturing.
+        let _ = route(Ipv6Addr::LOCALHOST.into());
+        route(Ipv4Addr::LOCALHOST.into())
+    }
+
+    pub fn links(&self) -> io::Result<Vec<Link>> {
+        self.0.dump(Message::GetLink(LinkMessage::default())).step("list the links")
+    }
+
+    /// The names of the links that could lead out. One that is down counts, as it can be raised.
+    pub fn outward_links(&self) -> io::Result<Vec<String>> {
+        let is_outward = |link: &Link| {
+            let is_fallback = FALLBACK_TUNNELS.iter().any(|name| name.as_bytes() == link.name);
+            !link.flags.contains(LinkFlags::Loopback) && (link.is_up() || !is_fallback)
+        };
+        Ok(self.links()?.into_iter().filter(is_outward).map(|link| link.display_name()).collect())
+    }
+
+    /// The destinations, in any table, that lie beyond a gateway or on the public internet.
+    pub fn ways_out(&self) -> io::Result<Vec<IpNet>> {
+        Ok(self.routes()?.iter().filter_map(way_out).collect())
+    }
+
+    fn routes(&self) -> io::Result<Vec<RouteMessage>> {
+        let replies = self.0.dump(Message::GetRoute(RouteMessage::default()));
+        let routes = replies.step("list the routes")?.into_iter().filter_map(|reply| match reply {
+            Message::NewRoute(route) => Some(route),
+            _ => None,
+        });
+        Ok(routes.collect())
+    }
+}
+
+impl Link {
+    pub fn is_up(&self) -> bool {
+        self.flags.contains(LinkFlags::Up)
+    }
+
+    pub fn display_name(&self) -> String {
+        self.name.escape_ascii().to_string()
+    }
+}
+
+impl NetlinkDeserializable for Link {
+    type Error = DecodeError;
+
+    fn deserialize(_: &NetlinkHeader, payload: &[u8]) -> Result<Self, DecodeError> {
+        let header = LinkHeader::parse(payload)?;
+        let attributes = payload.get(header.buffer_len()..).unwrap_or_default();
+        let name = attribute(attributes, libc::IFLA_IFNAME).unwrap_or_default();
+        // The IPv4 settings are an array of 32-bit values, of which forwarding is the first.
+        let forwarding = attribute(attributes, libc::IFLA_AF_SPEC)
+            .and_then(|families| attribute(families, libc::AF_INET as u16))
+            .and_then(|ipv4| attribute(ipv4, IFLA_INET_CONF)?.first_chunk::<4>());
+        Ok(Self {
+            index: header.index,
+            name: name.strip_suffix(&[0]).unwrap_or(name).into(),
+            flags: header.flags,
+            has_master: attribute(attributes, libc::IFLA_MASTER).is_some(),
+            forwards_ipv4: forwarding.is_some_and(|value| *value != [0; 4]),
+        })
+    }
+}
+
+fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
+    let mut attributes = NlasIterator::new(attributes).map_while(Result::ok);
+    attributes.find(|attribute| attribute.kind() == kind).map(|attribute| {
+        let length = usize::from(attribute.length());
+        &attribute.into_inner()[4..length]
+    })
+}
+
+fn named_link(name: &str) -> LinkMessage {
+    let mut link = LinkMessage::default();
+    link.attributes.push(LinkAttribute::IfName(name.into()));
+    link
+}
+
+fn prohibition(link: &[u8]) -> RuleMessage {
+    let mut rule = RuleMessage::default();
+    (rule.header.family, rule.header.action) = (AddressFamily::Inet6, RuleAction::Prohibit);
+    rule.attributes = vec![
+        RuleAttribute::Priority(PROHIBITION_PRIORITY),
+        RuleAttribute::Iifname(String::from_utf8_lossy(link).into()),
+        // systemd-networkd deletes every rule that it does not know, unless it is the kernel's.
+        RuleAttribute::Protocol(RouteProtocol::Kernel),
+    ];
+    rule
+}
+
+fn family_of(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+fn default_route(family: AddressFamily, kind: RouteType, link: u32) -> RouteMessage {
+    let mut route = RouteMessage::default();
+    route.header.address_family = family;
+    route.header.table = RouteHeader::RT_TABLE_MAIN;
+    route.header.protocol = RouteProtocol::Static;
+    route.header.kind = kind;
+    route.attributes.push(RouteAttribute::Oif(link));
+    route
+}
+
+fn way_out(route: &RouteMessage) -> Option<IpNet> {
+    let mut start: IpAddr = match route.header.address_family {
+        AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
+        AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
+        _ => return None,
+    };
+    let (mut leaves, mut has_gateway) = (route.header.kind == RouteType::Unicast, false);
+    for attribute in &route.attributes {
+        match *attribute {
+            RouteAttribute::Destination(RouteAddress::Inet(ip)) => start = ip.into(),
+            RouteAttribute::Destination(RouteAddress::Inet6(ip)) => start = ip.into(),
+            RouteAttribute::Oif(LOOPBACK) => leaves = false,
+            RouteAttribute::Gateway(_)
+            | RouteAttribute::MultiPath(_)
+            | RouteAttribute::Via(_)
+            | RouteAttribute::NhId(_) => has_gateway = true,
+            _ => {}
+        }
+    }
+    let destination = IpNet::new(start, route.header.destination_prefix_length).ok()?;
+    (leaves && (has_gateway || !is_wholly_non_public(&destination))).then_some(destination)
+}

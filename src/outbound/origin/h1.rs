@@ -1,0 +1,68 @@
+//! HTTP/1.1 to an origin.
+//!
+//! It has no task of its own. It moves only while its holder drives it, so dropping it stops
+//! every byte at once.
+
+use std::future::poll_fn;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use hyper::client::conn::http1::{Builder, Connection, SendRequest};
+use hyper_util::rt::TokioIo;
+
+use super::MAX_HEAD_LEN;
+use crate::outbound::stream::Stream;
+use crate::outbound::upload::Upload;
+use crate::wake_filter::Bell;
+
+type Io = TokioIo<Box<dyn Stream>>;
+
+pub struct Serial {
+    pub sender: SendRequest<Upload>,
+    connection: Option<Box<Connection<Io, Upload>>>,
+    bell: Bell,
+    /// The stream, and what was read past the last message, once HTTP is over on it.
+    remains: Option<(Box<dyn Stream>, Bytes)>,
+}
+
+impl Serial {
+    pub async fn over(stream: Box<dyn Stream>) -> hyper::Result<Self> {
+        let mut builder = Builder::new();
+        builder.preserve_header_case(true).title_case_headers(true).max_buf_size(MAX_HEAD_LEN);
+        let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
+        Ok(Self {
+            sender,
+            connection: Some(Box::new(connection)),
+            bell: Bell::new(),
+            remains: None,
+        })
+    }
+
+    pub async fn finish(&mut self) {
+        poll_fn(|cx| {
+            self.drive(cx);
+            self.sender.poll_ready(cx).map(drop)
+        })
+        .await;
+    }
+
+    pub async fn into_upgraded(mut self) -> Option<(Box<dyn Stream>, Bytes)> {
+        poll_fn(|cx| {
+            self.drive(cx);
+            if self.connection.is_some() { Poll::Pending } else { Poll::Ready(()) }
+        })
+        .await;
+        self.remains
+    }
+
+    /// An error here reaches the holder through the response or its body.
+    pub fn drive(&mut self, cx: &mut Context<'_>) {
+        let has_ended = |open: &mut Box<Connection<_, _>>| {
+            self.bell.poll(cx, |cx| open.poll_without_shutdown(cx)).is_ready()
+        };
+        if let Some(ended) = self.connection.take_if(has_ended) {
+            let parts = ended.into_parts();
+            self.remains = Some((parts.io.into_inner(), parts.read_buf));
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! What is said to an upstream proxy.
+
+use std::io;
+
+use http::header::{MAX_FORWARDS, PROXY_AUTHORIZATION};
+use http::{HeaderValue, Uri, request};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use crate::authz::{Lease, UpstreamProxy};
+use crate::model::{Failure, Target};
+
+const MAX_HEAD_LEN: usize = 16 * 1024;
+
+pub(super) async fn open_tunnel(
+    stream: &mut TcpStream,
+    target: &Target,
+    proxy: Option<&UpstreamProxy>,
+) -> Result<(), Failure> {
+    let mut request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n").into_bytes();
+    if let Some(value) = authorization(proxy) {
+        request.extend([b"Proxy-Authorization: ", value.as_bytes(), b"\r\n"].concat());
+    }
+    request.extend(b"\r\n");
+    stream.write_all(&request).await.map_err(|_| Failure::UpstreamProxy)?;
+    match read_status(stream).await {
+        Ok(200..300) => Ok(()),
+        Ok(407) | Err(_) => Err(Failure::UpstreamProxy),
+        Ok(_) => Err(Failure::UpstreamRefusal),
+    }
+}
+
+/// Turns a request for the origin into one for the upstream proxy.
+pub fn readdress(head: &mut request::Parts, lease: &Lease) -> Result<(), Failure> {
+    let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
+    let url = Uri::builder().scheme("http").authority(lease.target().authority(80));
+    // `OPTIONS *` has an empty path here (RFC 9112 §3.2.4).
+    let url = url.path_and_query(if path.starts_with('/') { path } else { "/" }).build();
+    head.uri = url.map_err(|_| Failure::Internal)?;
+    // With it, a TRACE would have the upstream proxy echo our password to the sandbox.
+    head.headers.remove(MAX_FORWARDS);
+    if let Some(value) = authorization(lease.upstream_proxy()) {
+        head.headers.insert(PROXY_AUTHORIZATION, value.clone());
+    }
+    Ok(())
+}
+
+fn authorization(proxy: Option<&UpstreamProxy>) -> Option<&HeaderValue> {
+    proxy?.authorization.as_ref()
+}
+
+/// Takes the reply's head and no more, since an origin that speaks first may be right behind it.
+async fn read_status(stream: &mut TcpStream) -> io::Result<u16> {
+    let (mut head, mut taken) = (vec![0; MAX_HEAD_LEN], 0);
+    loop {
+        let seen = taken + stream.peek(&mut head[taken..]).await?;
+        let mut fields = [httparse::EMPTY_HEADER; 64];
+        let mut reply = httparse::Response::new(&mut fields);
+        let (end, status) = match reply.parse(&head[..seen]).map_err(io::Error::other)? {
+            httparse::Status::Complete(end) => (end, reply.code),
+            httparse::Status::Partial if seen > taken => (seen, None),
+            httparse::Status::Partial => return Err(io::ErrorKind::UnexpectedEof.into()),
+        };
+        taken += stream.read_exact(&mut head[taken..end]).await?;
+        if let Some(status) = status {
+            return Ok(status);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Adds a secret to a request, and keeps it out of what comes back.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, SEC_WEBSOCKET_EXTENSIONS};
+use http::{HeaderMap, HeaderValue, response};
+use hyper::ext::ReasonPhrase;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use tokio::io::{AsyncRead, ReadBuf};
+
+use crate::model::Failure;
+use crate::policy::{Form, Injection, Injections};
+use crate::secrets::Vault;
+use crate::wire::mask::Mask;
+
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+
+/// Returns what the response must pass through, if the host is ever sent a secret.
+pub fn inject(
+    fields: &mut HeaderMap,
+    Injections { guarded, added }: &Injections,
+    vault: &Vault,
+    is_tls: bool,
+) -> Result<Option<Box<Mask>>, Failure> {
+    if guarded.is_empty() {
+        return Ok(None);
+    }
+    let mut mask = Box::<Mask>::default();
+    guarded.iter().for_each(|inject| drop(fields.remove(&inject.header)));
+    for inject in guarded {
+        let secret = inject.source.as_ref().and_then(|source| vault.get(source));
+        let secret = secret.ok_or(Failure::SecretUnavailable)?;
+        if is_tls && added.contains(inject) {
+            fields.insert(&inject.header, value_of(inject, &secret.value)?);
+        }
+        for value in secret.previous.iter().chain([&secret.value]) {
+            spellings(inject, value).for_each(|spelling| mask.add(spelling));
+        }
+    }
+    // Nothing can be masked in what is compressed.
+    fields.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    fields.remove(SEC_WEBSOCKET_EXTENSIONS);
+    fields.remove("grpc-accept-encoding");
+    Ok(Some(mask))
+}
+
+pub fn mask_head(head: &mut response::Parts, has_body: bool, mask: &Mask) -> Result<(), Failure> {
+    let is_plain = |coding: &HeaderValue| {
+        coding.is_empty() || coding.as_bytes().eq_ignore_ascii_case(b"identity")
+    };
+    if has_body && !head.headers.get_all(CONTENT_ENCODING).iter().all(is_plain) {
+        return Err(Failure::ContentCoding);
+    }
+    if head.extensions.get::<ReasonPhrase>().is_some_and(|phrase| mask.finds(phrase.as_bytes())) {
+        head.extensions.remove::<ReasonPhrase>();
+    }
+    mask.apply_to_fields(&mut head.headers);
+    Ok(())
+}
+
+fn value_of(inject: &Injection, secret: &[u8]) -> Result<HeaderValue, Failure> {
+    let bytes = match &inject.form {
+        Form::Between(before, after) => [before.as_bytes(), secret, after.as_bytes()].concat(),
+        Form::Basic(user) => format!("Basic {}", basic(user, secret)).into(),
+    };
+    let mut value = HeaderValue::from_bytes(&bytes).map_err(|_| Failure::SecretUnavailable)?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+fn basic(user: &str, secret: &[u8]) -> String {
+    BASE64_STANDARD.encode([user.as_bytes(), b":", secret].concat())
+}
+
+/// The secret as it is, as it was sent, and as JSON or a URL would quote it.
+fn spellings(inject: &Injection, secret: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    let mut plain = vec![secret.to_vec()];
+    if let Form::Basic(user) = &inject.form {
+        plain.push(basic(user, secret).trim_end_matches('=').into());
+    }
+    plain.into_iter().flat_map(|bytes| {
+        let json = String::from_utf8_lossy(&bytes).replace('\\', r"\\").replace('"', r#"\""#);
+        let quoted = [json.replace('/', r"\/"), json, percent_encode(&bytes, RESERVED).to_string()];
+        quoted.map(String::into_bytes).into_iter().chain([bytes])
+    })
+}
+
+/// What an origin sends after an upgrade to WebSocket. A server's frames are not scrambled.
+pub struct Masked<R> {
+    source: R,
+    mask: Box<Mask>,
+    ready: Bytes,
+}
+
+impl<R> Masked<R> {
+    pub fn new(source: R, early: Bytes, mut mask: Box<Mask>) -> Self {
+        Self { source, ready: mask.feed(early), mask }
+    }
+}
+
+impl<R: AsyncRead + Unpin> AsyncRead for Masked<R> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        while self.ready.is_empty() {
+            let mut chunk = ReadBuf::new(buffer.initialize_unfilled());
+            ready!(Pin::new(&mut self.source).poll_read(cx, &mut chunk))?;
+            if chunk.filled().is_empty() {
+                self.ready = self.mask.finish();
+                break;
+            }
+            self.ready = self.mask.feed(Bytes::copy_from_slice(chunk.filled()));
+        }
+        let count = self.ready.len().min(buffer.remaining());
+        buffer.put_slice(&self.ready.split_to(count));
+        Poll::Ready(Ok(()))
+    }
+}

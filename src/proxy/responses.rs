@@ -1,0 +1,99 @@
+//! A refusal as an HTTP response.
+
+use std::fmt::Write;
+
+use http::Response;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::download::Download;
+use super::relay::{abort, dismiss, linger};
+use super::tunnel::SERVER_FIRST_AFTER;
+use crate::authz::{Cause, Refusal};
+use crate::model::{Failure, Flaw, Reason};
+use crate::outbound::Stream;
+use crate::wire::client_hello::{ACCESS_DENIED, HANDSHAKE_RECORD};
+
+/// Answers and closes. The reason phrase says it all, since few clients show the body.
+pub async fn refuse(client: impl Stream, refusal: &Refusal, is_head: bool) {
+    linger(client, render(refusal, is_head).as_bytes()).await;
+}
+
+/// Answers and lets go of the descriptor, with no wait for the client to close.
+pub fn refuse_at_once(client: TcpStream, refusal: &Refusal) {
+    dismiss(client, render(refusal, false).as_bytes());
+}
+
+/// Refuses a client that believes it has reached the origin, in the protocol that it speaks.
+pub async fn refuse_unasked(client: TcpStream, refusal: &Refusal) {
+    let mut start = [0; 2];
+    match timeout(SERVER_FIRST_AFTER, client.peek(&mut start)).await {
+        Ok(Ok(1..)) if start == HANDSHAKE_RECORD => linger(client, &ACCESS_DENIED).await,
+        Ok(Ok(1..)) => refuse(client, refusal, false).await,
+        _ => abort(client),
+    }
+}
+
+/// For HTTP/2, which has no reason phrase and needs no connection closed.
+pub(super) fn as_response(refusal: &Refusal, is_head: bool) -> Response<Download> {
+    let (_, body) = words(refusal);
+    let mut response = Response::builder().status(status(refusal.cause));
+    for (name, value) in fields(refusal, &body) {
+        response = response.header(name, value);
+    }
+    response.body(Download::of(if is_head { String::new() } else { body })).unwrap_or_default()
+}
+
+fn render(refusal: &Refusal, is_head: bool) -> String {
+    let (phrase_len, body) = words(refusal);
+    let mut text = String::with_capacity(2 * body.len() + 256);
+    let _ = write!(text, "HTTP/1.1 {} {}\r\n", status(refusal.cause), &body[..phrase_len]);
+    fields(refusal, &body).for_each(|(name, value)| text.extend([name, ": ", &value, "\r\n"]));
+    text + "Connection: close\r\n\r\n" + if is_head { "" } else { &body }
+}
+
+/// The body, and the length of its first line, which is also the reason phrase.
+fn words(Refusal { id, cause, summary, remedy, .. }: &Refusal) -> (usize, String) {
+    let title = match cause {
+        Cause::Denied(_) => "Egress denied: ",
+        Cause::Malformed(_) => "Bad request: ",
+        Cause::Failed(_) => "Egress failed: ",
+    };
+    let mut body = format!("{title}{summary}\nEvent: {id}\n");
+    body.extend(remedy.iter().flat_map(|remedy| ["\n", remedy, "\n"]));
+    (title.len() + summary.len(), body)
+}
+
+fn fields(refusal: &Refusal, body: &str) -> impl Iterator<Item = (&'static str, String)> + use<> {
+    let (error, details) = match refusal.cause {
+        Cause::Denied(reason) => ("http_request_denied", reason.as_str()),
+        Cause::Malformed(_) => ("http_request_error", Reason::BadRequest.as_str()),
+        Cause::Failed(failure) => (failure.as_str(), failure.as_str()),
+    };
+    let extra = match (status(refusal.cause), refusal.retry_after) {
+        (407, _) => Some(("Proxy-Authenticate", r#"Basic realm="sandgate""#.into())),
+        (_, wait) => wait.map(|wait| ("Retry-After", (wait.as_secs() + 1).to_string())),
+    };
+    let usual = [
+        ("Proxy-Status", format!("sandgate; error={error}; details=\"{details}\"")),
+        ("Content-Type", "text/plain; charset=utf-8".into()),
+        ("Content-Length", body.len().to_string()),
+    ];
+    usual.into_iter().chain(extra)
+}
+
+fn status(cause: Cause) -> u16 {
+    use Failure::{ConnectionTimeout, DnsTimeout, ResponseTimeout};
+    match cause {
+        Cause::Denied(Reason::SelftestFailed | Reason::AuditUnavailable) => 503,
+        Cause::Denied(Reason::CredentialRequired | Reason::CredentialInvalid) => 407,
+        Cause::Denied(Reason::LimitExceeded) => 429,
+        // For `private_address` RFC 9209 suggests 502, which npm retries for over a minute.
+        Cause::Denied(_) => 403,
+        Cause::Malformed(Flaw::UrlTooLong) => 414,
+        Cause::Malformed(Flaw::HeadTooLarge) => 431,
+        Cause::Malformed(_) => 400,
+        Cause::Failed(DnsTimeout | ConnectionTimeout | ResponseTimeout) => 504,
+        Cause::Failed(_) => 502,
+    }
+}

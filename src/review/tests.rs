@@ -1,0 +1,24 @@
+mod diff;
+mod import;
+mod lint;
+
+use std::time::SystemTime;
+
+use crate::policy::*;
+
+fn try_compile(text: &str) -> Result<Policy, Findings> {
+    Policy::compile(vec![Source::new("p.yaml", text)], "test")
+}
+
+#[track_caller]
+fn compile(text: &str) -> Policy {
+    try_compile(text).unwrap_or_else(|findings| panic!("{:?}", findings.summary()))
+}
+
+fn time(text: &str) -> SystemTime {
+    text.parse::<jiff::Timestamp>().unwrap().try_into().unwrap()
+}
+
+fn now() -> SystemTime {
+    time("2027-01-01T00:00:00Z")
+}

@@ -1,0 +1,145 @@
+use super::*;
+
+/// Each change as `+` or `-`, its kind, its profile and its subject.
+fn changes(old: &str, new: &str) -> Vec<String> {
+    let found = crate::review::diff::compare(&compile(old), &compile(new), now());
+    let sides = [('+', found.opens), ('-', found.closes)];
+    let lines = sides.into_iter().flat_map(|(sign, changes)| {
+        changes.into_iter().map(move |c| format!("{sign}{} {} {}", c.kind, c.profile, c.subject))
+    });
+    lines.collect()
+}
+
+#[test]
+fn each_widening_is_named_and_its_reverse_is_a_narrowing() {
+    let limited = |limits: &str| format!("profiles: {{p: {{limits: {{{limits}}}}}}}");
+    for (old, new, expected) in [
+        ("allow: []", "allow: [a.test]", "host default a.test:80,443"),
+        ("allow: ['*.a.b.test']", "allow: ['*.b.test']", "wildcard default *.b.test:80,443"),
+        ("allow: ['*.a.test']", "allow: [.a.test]", "wildcard default .a.test:80,443"),
+        (
+            "allow: [a.test]",
+            "allow: [{host: a.test, ports: [22, 80, 443]}]",
+            "port default a.test:22",
+        ),
+        (
+            "allow: [a.test:443]",
+            "allow: [{host: a.test:443, networks: 10.0.0.1}]",
+            "network default a.test:443",
+        ),
+        (
+            "allow: [a.test:443]",
+            "allow: [{host: a.test:443, protocol: tcp}]",
+            "protocol default a.test:443",
+        ),
+        (
+            "allow: [{host: a.test:22, expires: 2027-02-01}]",
+            "allow: [{host: a.test:22, expires: 2027-02-02}]",
+            "expiry default a.test:22",
+        ),
+        (
+            "{allow: ['a*.x.test'], deny: ['*b.x.test']}",
+            "allow: ['a*.x.test']",
+            "deny default *b.x.test",
+        ),
+        ("{allow: [a.test], deny: [11.0.0.0/8]}", "allow: [a.test]", "deny default 11.0.0.0/8"),
+        ("{allow: [a.test:22], deny: ['*']}", "allow: [a.test:22]", "deny default *"),
+        ("profiles: {p: {}}", "profiles: {p: {mode: observe}}", "mode p every unlisted host"),
+        (
+            "{allow: [a.test:22], profiles: {p: {}}}",
+            "{allow: [a.test:22], profiles: {p: {extends: default}}}",
+            "host p a.test:22",
+        ),
+        (&limited("upload: 1GB/h"), &limited("upload: 1GB/m"), "limit p upload"),
+        (&limited("connections: 1"), &limited(""), "limit p connections"),
+    ] {
+        assert_eq!(changes(old, new), [format!("+{expected}")]);
+        assert_eq!(changes(new, old), [format!("-{expected}")]);
+    }
+}
+
+#[test]
+fn what_changes_no_verdict_is_no_change() {
+    for (old, new) in [
+        ("allow: [a.test, b.test]", "allow: [B.test., 'https://a.test/', a.test:80]"),
+        (
+            "allow: [.a.test]",
+            "allow: [a.test, '*.a.test', 'x-*.a.test', {host: b.a.test, reason: Why}]",
+        ),
+        ("allow: [10.0.0.0/23]", "allow: [10.0.0.0/24, 10.0.1.0/24]"),
+        (
+            "allow: [{host: a.test, networks: 10.0.0.0/23}]",
+            "allow: [{host: a.test, networks: [10.0.0.0/24, 10.0.1.0/24]}]",
+        ),
+        ("allow: [a.test]", "{allow: [a.test], deny: [b.test, a.test:22, 10.0.0.0/8]}"),
+        ("deny: [.a.test]", "{deny: [.a.test], allow: ['*.a.test']}"),
+        ("allow: []", "allow: [{host: a.test, expires: 2020-01-01}]"),
+        (
+            "profiles: {p: {allow: [a.test]}, q: {allow: [a.test]}}",
+            "profiles: {p: {allow: [a.test]}, q: {extends: p}}",
+        ),
+    ] {
+        assert_eq!(changes(old, new), [""; 0], "{new}");
+    }
+}
+
+#[test]
+fn clients_that_move_are_a_change() {
+    let policy = |clients| format!("profiles: {{wide: {{allow: [a.test], clients: [{clients}]}}}}");
+    assert_eq!(
+        changes(&policy("10.0.0.0/24"), &policy("10.0.0.0/23")),
+        ["+clients wide 10.0.0.0/23"]
+    );
+    assert_eq!(changes(&policy("10.0.0.0/24"), &policy("")), ["-clients default 10.0.0.0/24"]);
+    assert!(changes(&policy("10.0.0.0/23"), &policy("10.0.0.0/24, 10.0.1.0/24")).is_empty());
+}
+
+#[test]
+fn patterns_too_tangled_to_compare_count_as_a_change() {
+    let allow = format!("allow: ['x{}*y.a.test']", "*a".repeat(25));
+    let old = format!("{{{allow}, deny: ['x{}*y.a.test']}}", "*b".repeat(25));
+    assert_eq!(changes(&old, &allow).len(), 1);
+}
+
+#[test]
+fn a_new_destination_for_a_secret_comes_first() {
+    let policy = |host, variable, more| {
+        format!(
+            "allow: [.test, {{host: '{host}', inject: {{header: K, secret: s}}}}]\nsecrets: {{s: {{env: {variable}}}}}\n{more}"
+        )
+    };
+    let old = policy("a.test", "A", "");
+    assert_eq!(
+        changes(&old, &policy("*.a.test", "A", "profiles: {p: {mode: observe}}"))[0],
+        "+secret default *.a.test"
+    );
+    assert_eq!(
+        changes(&old, &policy("a.test", "B", "")),
+        ["+secret default a.test", "-secret default a.test"]
+    );
+    assert_eq!(
+        changes(&old, &policy("a.test", "A", "profiles: {p: {extends: default}}"))[0],
+        "+secret p a.test"
+    );
+    assert!(changes(&old, &old.replace(" s}", " renamed}").replace("{s:", "{renamed:")).is_empty());
+}
+
+#[test]
+fn methods_and_paths_are_compared_too() {
+    let policy = |keys: &str| format!("allow: ['*.test:443', {{host: 'a.test:443', {keys}}}]");
+    for (old, new) in [
+        ("methods: GET", "methods: [GET, PUT]"),
+        ("paths: /a/*", "paths: /a/**"),
+        ("paths: /a", "paths: [/a, '/b?']"),
+        ("methods: GET", "reason: none"),
+    ] {
+        let found = changes(&policy(old), &policy(new));
+        assert!(
+            !found.is_empty() && found.iter().all(|change| change.starts_with('+')),
+            "{new}: {found:?}"
+        );
+    }
+    assert!(
+        changes(&policy("paths: [/a/**, /b]"), &policy("paths: [/b, /a/x/*, /a/**]")).is_empty()
+    );
+}

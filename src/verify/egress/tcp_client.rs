@@ -1,0 +1,81 @@
+//! TCP connections with a deadline, and one HTTP request on such a connection.
+
+use std::io::{
+    ErrorKind, Read, Write, {self},
+};
+use std::net::{SocketAddr, TcpStream};
+use std::time::Instant;
+
+use super::TIMEOUT;
+use super::deadline::read_by;
+
+const MAX_HEAD_LEN: u64 = 8192;
+
+/// A connection whose reads share one deadline, so that a slow server cannot prolong a probe.
+pub struct Connection {
+    stream: TcpStream,
+    deadline: Instant,
+}
+
+/// The status line and headers of a response, or whatever else the server sent.
+pub struct ResponseHead(String);
+
+impl Connection {
+    #[expect(clippy::disallowed_methods, reason = "this is a client in a sandbox, not the proxy")]
+    pub fn open(address: SocketAddr) -> io::Result<Self> {
+        let stream = TcpStream::connect_timeout(&address, TIMEOUT)?;
+        stream.set_nonblocking(true)?;
+        Ok(Self { stream, deadline: Instant::now() + TIMEOUT })
+    }
+
+    pub fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.stream.write_all(bytes)
+    }
+
+    pub fn get(self, host: &str, path: &str) -> io::Result<ResponseHead> {
+        self.request(&format!("GET {path} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n"))
+    }
+
+    pub fn request(mut self, request: &str) -> io::Result<ResponseHead> {
+        self.send(request.as_bytes())?;
+        let (mut head, mut byte) = (Vec::new(), [0]);
+        let mut reader = io::BufReader::new(self.take(MAX_HEAD_LEN));
+        while !head.ends_with(b"\r\n\r\n") {
+            match reader.read_exact(&mut byte) {
+                Ok(()) => head.extend(byte),
+                Err(error) if head.is_empty() => return Err(error),
+                Err(_) => break,
+            }
+        }
+        Ok(ResponseHead(String::from_utf8_lossy(&head).into()))
+    }
+}
+
+impl Read for Connection {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        read_by(self.deadline, &self.stream, || (&self.stream).read(buffer))
+    }
+}
+
+impl ResponseHead {
+    pub fn status(&self) -> Option<u16> {
+        self.0.strip_prefix("HTTP/")?.split_whitespace().nth(1)?.parse().ok()
+    }
+
+    /// The reason in the `Proxy-Status` header, if sandgate wrote the response.
+    pub fn sandgate_reason(&self) -> Option<&str> {
+        let mut lines = self.0.lines();
+        lines.find_map(|line| line.strip_prefix("Proxy-Status: sandgate;"))?.split('"').nth(1)
+    }
+}
+
+/// Whether the error is what a firewall or a missing route causes.
+pub fn is_blocked(error: &io::Error) -> bool {
+    use ErrorKind::{
+        AddrNotAvailable, HostUnreachable, NetworkUnreachable, PermissionDenied, TimedOut,
+    };
+    matches!(
+        error.kind(),
+        AddrNotAvailable | HostUnreachable | NetworkUnreachable | PermissionDenied | TimedOut
+    ) || error.raw_os_error() == Some(libc::EAFNOSUPPORT)
+}
