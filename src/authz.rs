@@ -26,27 +26,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use capacity::Tally;
-pub use capacity::{Berth, Capacity};
+pub use capacity::{Capacity, ConnectionGuard};
 pub use context::Attempt;
 pub use dns::{DnsVerdict, PendingDenial};
-pub use identity::{Caller, Entrance};
+pub use identity::{Caller, ListenerId};
 pub use lease::Lease;
 use local_addresses::OwnAddresses;
-pub use meter::Flow;
+pub use meter::TrafficMeter;
 pub use permit::{Permit, Route};
 use probe::ProbeTable;
-pub use probe::{Probe, Script};
+pub use probe::{Probe, ProbeOverrides};
 pub use refusal::{Cause, Refusal};
-use registry::Roster;
+use registry::SandboxRegistry;
 pub use resolver::Resolver;
 pub use sandbox::Sandbox;
-use snapshot::Standing;
-pub use snapshot::{Bulletin, Life, Phase};
+use snapshot::Snapshot;
+pub use snapshot::{DrainState, Readiness, SnapshotWatcher};
 pub use token::{Token, TokenKey};
 use tokio::sync::watch;
 pub use upstream_proxy::{Hop, UpstreamProxy};
 
-use crate::telemetry::{Audit, Metrics};
+use crate::telemetry::{AuditLog, Metrics};
 
 #[derive(Clone)]
 pub struct Options {
@@ -57,27 +57,27 @@ pub struct Options {
 }
 
 pub struct Gate {
-    pub audit: Audit,
+    pub audit: AuditLog,
     pub metrics: Metrics,
     pub options: Options,
     open: Tally,
-    standing: watch::Sender<Arc<Standing>>,
+    snapshot: watch::Sender<Arc<Snapshot>>,
     resolver: Resolver,
     own: OwnAddresses,
     probes: ProbeTable,
-    roster: Roster,
+    registry: SandboxRegistry,
 }
 
 impl Gate {
     /// A gate at which clients wait until a policy is installed.
-    pub fn new(audit: Audit, metrics: Metrics, resolver: Resolver, options: Options) -> Self {
-        let standing = watch::Sender::new(Arc::new(Standing::starting()));
-        let (open, own, probes, roster) = Default::default();
-        Self { audit, metrics, options, open, standing, resolver, own, probes, roster }
+    pub fn new(audit: AuditLog, metrics: Metrics, resolver: Resolver, options: Options) -> Self {
+        let snapshot = watch::Sender::new(Arc::new(Snapshot::starting()));
+        let (open, own, probes, registry) = Default::default();
+        Self { audit, metrics, options, open, snapshot, resolver, own, probes, registry }
     }
 
     /// Whether new traffic is refused, since it could not be recorded.
-    pub fn lacks_audit(&self) -> bool {
+    pub fn is_audit_unavailable(&self) -> bool {
         self.options.is_audit_required && self.audit.is_failing()
     }
 
@@ -86,7 +86,7 @@ impl Gate {
     }
 
     /// Closes one of the proxy's own listeners to every client, whatever the policy says.
-    pub fn guard_listener(&self, address: SocketAddr) {
+    pub fn protect_listener(&self, address: SocketAddr) {
         self.own.add_listener(address);
     }
 }

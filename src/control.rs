@@ -18,9 +18,9 @@ use std::io;
 use std::path::Path;
 
 pub use firewall::FirewallMode;
-pub use listener_set::Outpost;
+pub use listener_set::ListenerSet;
 pub use proxy::{Proxy, Settings};
-pub use selftest::Tester;
+pub use selftest::SelfTester;
 pub use serve::{Config, serve};
 use source::LoadError;
 pub use supervisor::Supervisor;

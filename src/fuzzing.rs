@@ -5,10 +5,10 @@
 use std::time::SystemTime;
 
 use crate::model::{Host, RequestLine};
-use crate::policy::{Facts, Pattern, Policy, Source, parse_inquiry};
+use crate::policy::{Facts, Pattern, Policy, Source, parse_test_request};
 use crate::review::{Learner, diff, import};
 use crate::telemetry::{LineCounts, read_log};
-use crate::wire::client_hello::Opening;
+use crate::wire::client_hello::Sniffer;
 use crate::wire::socks5;
 use crate::{model, wire};
 
@@ -29,7 +29,7 @@ pub fn host(bytes: &[u8]) {
     if let Ok((pattern, _)) = Pattern::parse(&text) {
         assert_eq!(Pattern::parse(&pattern.to_string()), Ok((pattern, None)));
     }
-    let _ = parse_inquiry(&text);
+    let _ = parse_test_request(&text);
 }
 
 pub fn rule(bytes: &[u8]) {
@@ -61,7 +61,7 @@ pub fn path(bytes: &[u8]) {
 pub fn socks5(bytes: &[u8]) {
     let _ = (socks5::greeting(&mut &*bytes), socks5::login(&mut &*bytes));
     if let Some(Ok(target)) = socks5::request(&mut &*bytes) {
-        assert_eq!(socks5::request(&mut &socks5::asking_for(&target)[3..]), Some(Ok(target)));
+        assert_eq!(socks5::request(&mut &socks5::connect_request(&target)[3..]), Some(Ok(target)));
     }
 }
 
@@ -69,7 +69,7 @@ pub fn socks5(bytes: &[u8]) {
 pub fn hello(bytes: &[u8]) {
     let Some((&size, bytes)) = bytes.split_first() else { return };
     let read = |size: usize| {
-        let mut opening = Opening::default();
+        let mut opening = Sniffer::default();
         bytes.chunks(size).find_map(|piece| {
             opening.extend(piece);
             opening.content()
@@ -101,7 +101,7 @@ pub fn import(bytes: &[u8]) {
 /// What is learned is a valid policy of exact hosts.
 pub fn audit(bytes: &[u8]) {
     let mut learner = Learner::new(None, SystemTime::now());
-    read_log(bytes, &mut LineCounts::default(), |sighting| learner.take(sighting)).unwrap();
+    read_log(bytes, &mut LineCounts::default(), |audit_record| learner.take(audit_record)).unwrap();
     let (text, count) = learner.propose();
     let policy = compile(&text);
     assert_eq!(policy.rules().count(), count);

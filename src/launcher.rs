@@ -30,7 +30,7 @@ use std::time::Duration;
 
 pub use monitor::launch;
 pub use protection::watchable;
-pub use proxy::Confined;
+pub use proxy::RunProxy;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::SecretSource;
@@ -56,7 +56,7 @@ pub struct Access {
     pub proxy_port: u16,
     pub is_redirected: bool,
     /// The certificate of the proxy's CA, if it has one.
-    pub authority: Option<Vec<u8>>,
+    pub ca: Option<Vec<u8>>,
 }
 
 /// How the command ended.

@@ -15,18 +15,18 @@ use std::io;
 
 pub use dns_sockets::{DnsSockets, ProbeTag};
 pub use gateway::{Gateway, GatewayPorts, LinkPattern};
-pub use listeners::Wiring;
+pub use listeners::NetnsListeners;
 pub use namespace::Namespace;
 pub use routes::Routes;
-pub use socket_factory::{Here, SocketKind, Vantage};
+pub use socket_factory::{CurrentNamespace, SocketFactory, SocketKind};
 
 /// Says which step a system call's error belongs to.
-pub trait Step<T> {
-    fn step(self, what: impl Display) -> io::Result<T>;
+pub trait IoContext<T> {
+    fn context(self, what: impl Display) -> io::Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
-    fn step(self, what: impl Display) -> io::Result<T> {
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
+    fn context(self, what: impl Display) -> io::Result<T> {
         self.map_err(Into::into)
             .map_err(|error| io::Error::new(error.kind(), format!("cannot {what}: {error}")))
     }

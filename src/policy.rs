@@ -1,54 +1,56 @@
 //! From policy text to verdicts. Pure: time is an argument, and files arrive already read.
 
 mod advice;
-mod amendment;
 mod compile;
 mod decide;
 mod document;
-mod expectation;
 mod finding;
 mod index;
 mod inspection;
 mod limits;
+mod overrides;
 mod pattern;
 mod prefix;
 pub mod reference;
 mod requests;
 mod rule;
 mod suffix;
+mod test_cases;
 pub mod yaml;
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-pub use advice::{Advice, about_caller};
-pub use amendment::Amendment;
+pub use advice::Advice;
 pub use compile::locate;
-pub use decide::{Facts, Outcome, Verdict, objection};
+pub use decide::{Facts, Outcome, Verdict, denial_reason};
 pub use document::{is_profile_name, parse_method};
-pub use expectation::{Expectation, Inquiry, parse_inquiry};
 pub use finding::{Finding, Findings, Position, Problem, Severity, Source};
 pub use index::RuleSet;
 pub use inspection::{Form, Injection, Inspection, SecretSource};
 pub use limits::{Limits, Quota};
-pub use pattern::{Names, Pattern, Reach};
+pub use overrides::FlagOverrides;
+pub use pattern::{NameScope, Names, Pattern};
 use prefix::PrefixMap;
 pub use requests::Injections;
 pub use rule::Rule;
-pub use suffix::{Strangers, has_registry, strangers};
+pub use suffix::{SharedSuffix, has_public_suffix, shared_suffix};
+pub use test_cases::{PolicyTest, TestRequest, parse_test_request};
 
 /// The profile of a client that matches no other.
 pub const DEFAULT_PROFILE: &str = "default";
 
 pub const SCHEMA: &str = include_str!("policy/schema.json");
 
-crate::model::words! {
-    Mode {
-        Enforce = "enforce",
-        /// Unlisted hosts pass, and are recorded.
-        Observe = "observe",
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum Mode {
+    Enforce,
+    /// Unlisted hosts pass, and are recorded.
+    Observe,
 }
 
 /// A compiled policy. It never changes: a reload makes another.
@@ -59,11 +61,11 @@ pub struct Policy {
     /// `default` first, and the others by name.
     pub profiles: Vec<Profile>,
     pub clients: PrefixMap<ProfileId>,
-    expectations: Vec<Expectation>,
+    tests: Vec<PolicyTest>,
     secrets: BTreeMap<String, SecretSource>,
     warnings: Vec<Finding>,
     /// The policy as its files have it, if flags have amended it.
-    unamended: Option<Arc<Policy>>,
+    without_overrides: Option<Arc<Policy>>,
 }
 
 /// A profile's place in one policy.
@@ -153,8 +155,8 @@ impl Policy {
         &self.secrets
     }
 
-    pub fn expectations(&self) -> &[Expectation] {
-        &self.expectations
+    pub fn tests(&self) -> &[PolicyTest] {
+        &self.tests
     }
 
     /// Where a rule is written, as `FILE:LINE`.

@@ -1,6 +1,5 @@
 //! What happens on a connection once it is admitted: a tunnel, or forwarded requests.
 
-mod download;
 mod forward;
 mod h1;
 mod h2;
@@ -8,41 +7,42 @@ mod http_connection;
 mod inject;
 mod inspect;
 mod relay;
+mod response_body;
 mod responses;
 mod tunnel;
 mod tunnelled_requests;
 
 use std::sync::Arc;
 
-pub use h1::Heard;
-pub use http_connection::{Forwarder, Parting};
+pub use h1::ClientEvent;
+pub use http_connection::{CloseAction, HttpConnection};
 pub use relay::{Pipes, linger};
 pub use responses::{refuse, refuse_at_once, refuse_unasked};
 pub use tunnel::Tunnel;
 
 use crate::authz::Gate;
-use crate::outbound::Tls;
+use crate::outbound::TlsClient;
 use crate::policy::Policy;
-use crate::secrets::{Authority, Vault};
+use crate::secrets::{CertificateAuthority, SecretStore};
 
 /// What every session needs.
-pub struct Context {
+pub struct ProxyContext {
     pub gate: Arc<Gate>,
-    pub tls: Tls,
-    pub authority: Option<Arc<Authority>>,
-    pub vault: Arc<Vault>,
+    pub tls: TlsClient,
+    pub ca: Option<Arc<CertificateAuthority>>,
+    pub secrets: Arc<SecretStore>,
     pub pipes: Pipes,
 }
 
-impl Context {
+impl ProxyContext {
     /// Fails if the policy asks for what this proxy cannot do. It may block.
-    pub fn vet(&self, policy: &Policy) -> Result<(), String> {
-        if let (None, Some(rule)) = (&self.authority, policy.rule_needing_authority()) {
+    pub fn check_requirements(&self, policy: &Policy) -> Result<(), String> {
+        if let (None, Some(rule)) = (&self.ca, policy.rule_needing_ca()) {
             return Err(format!(
                 "{}: `{rule}` is inspected, which takes a CA: run `sandgate ca init DIR`, and give --ca-dir DIR",
                 policy.origin(rule)
             ));
         }
-        self.vault.vet(policy)
+        self.secrets.check_requirements(policy)
     }
 }

@@ -10,7 +10,7 @@ mod lint;
 mod name_sets;
 mod replay;
 
-pub use audit_record::Sighting;
+pub use audit_record::AuditRecord;
 pub use learn::Learner;
 pub use replay::{Impact, Replay};
 

@@ -4,6 +4,6 @@ mod ca;
 mod file;
 mod store;
 
-pub use ca::Authority;
+pub use ca::CertificateAuthority;
 pub use file::read_secret;
-pub use store::Vault;
+pub use store::SecretStore;

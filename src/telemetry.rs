@@ -10,12 +10,12 @@ mod metrics;
 mod reader;
 mod terminal;
 
-pub use audit::{Audit, Tap, append_to};
+pub use audit::{AuditLog, EventObserver, append_to};
 pub use event::{
     Event, EventId, FirewallResult, PolicyChange, PolicyResult, SandboxChange, SandboxResult,
     Selftest, Stage, Subject, TestResult, Time,
 };
-pub use git_metrics::{FetchMeters, FetchResult};
-pub use metrics::{FirewallMeters, Metrics, ProfileMeters};
+pub use git_metrics::{FetchResult, GitMetrics};
+pub use metrics::{FirewallMetrics, Metrics, ProfileMetrics};
 pub use reader::{LineCounts, read_log};
 pub use terminal::printable;

@@ -12,15 +12,17 @@ use std::path::Path;
 pub use isolation::{BlastRadius, Trust};
 use serde::Serialize;
 
-use crate::model::{Name, Target, words};
+use crate::model::{Name, Target};
 
-words! {
-    Grade {
-        Pass = "pass",
-        Fail = "fail",
-        /// Never a pass.
-        Unknown = "unknown",
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum Grade {
+    Pass,
+    Fail,
+    /// Never a pass.
+    Unknown,
 }
 
 #[derive(Serialize)]

@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use futures_util::task::AtomicWaker;
 
-pub struct Bell {
+pub struct WakeFilter {
     wire: Arc<Wire>,
     waker: Waker,
 }
@@ -19,7 +19,7 @@ struct Wire {
     task: AtomicWaker,
 }
 
-impl Bell {
+impl WakeFilter {
     pub fn new() -> Self {
         let wire = Arc::new(Wire { has_rung: true.into(), task: AtomicWaker::new() });
         Self { waker: wire.clone().into(), wire }
@@ -58,10 +58,10 @@ mod tests {
 
     #[test]
     fn a_part_is_polled_at_first_and_after_each_wake_which_reaches_the_task() {
-        let (task, bell) = (Bell::new(), Bell::new());
+        let (task, wake_filter) = (WakeFilter::new(), WakeFilter::new());
         let poll = || {
             let part = |cx: &mut Context<'_>| Poll::Ready(cx.waker().clone());
-            bell.poll(&Context::from_waker(&task.waker), part)
+            wake_filter.poll(&Context::from_waker(&task.waker), part)
         };
         let was_task_woken = || task.wire.has_rung.swap(false, Ordering::Relaxed);
         was_task_woken();

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Gate;
 use super::identity::Caller;
-use super::quota::Excess;
+use super::quota::LimitExceeded;
 use super::sandbox::Sandbox;
 use crate::model::Limit;
 
@@ -28,7 +28,7 @@ pub(super) enum Side {
 pub(super) struct Tally([AtomicUsize; 2]);
 
 /// Room for one descriptor, for as long as this is held.
-pub struct Berth {
+pub struct ConnectionGuard {
     gate: Arc<Gate>,
     sandbox: Arc<Sandbox>,
     side: Side,
@@ -36,21 +36,25 @@ pub struct Berth {
 
 impl Gate {
     /// A probe always finds room, or a full proxy would fail its self-test.
-    pub(super) fn berth(self: &Arc<Self>, caller: &Caller, side: Side) -> Result<Berth, Excess> {
+    pub(super) fn berth(
+        self: &Arc<Self>,
+        caller: &Caller,
+        side: Side,
+    ) -> Result<ConnectionGuard, LimitExceeded> {
         let counts = [&caller.sandbox.usage.open, &self.open]
             .map(|tally| tally.0[side as usize].fetch_add(1, Relaxed));
-        let berth = Berth { gate: self.clone(), sandbox: caller.sandbox.clone(), side };
+        let berth = ConnectionGuard { gate: self.clone(), sandbox: caller.sandbox.clone(), side };
         let limit = match counts {
             _ if caller.is_probe() => return Ok(berth),
             [own, _] if own >= self.options.capacity.per_client => Limit::Client,
             [_, all] if all >= self.options.capacity.in_all => Limit::Proxy,
             _ => return Ok(berth),
         };
-        Err(Excess { limit, retry_after: None })
+        Err(LimitExceeded { limit, retry_after: None })
     }
 }
 
-impl Drop for Berth {
+impl Drop for ConnectionGuard {
     fn drop(&mut self) {
         for tally in [&self.sandbox.usage.open, &self.gate.open] {
             tally.0[self.side as usize].fetch_sub(1, Relaxed);

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::Gate;
-use super::identity::{Caller, Footing};
-use super::meter::Flow;
+use super::identity::{Caller, ProfileBinding};
+use super::meter::TrafficMeter;
 use super::probe::Probe;
-use super::quota::Slot;
-use super::snapshot::Bulletin;
+use super::quota::QuotaGuard;
+use super::snapshot::SnapshotWatcher;
 use crate::model::{Address, Content, Reason, RequestLine, Target, Via};
 use crate::policy::{Facts, Verdict};
-use crate::telemetry::{EventId, ProfileMeters};
+use crate::telemetry::{EventId, ProfileMetrics};
 
 pub struct Attempt {
     pub caller: Arc<Caller>,
@@ -21,21 +21,21 @@ pub struct Attempt {
     pub content: Option<Content>,
     pub request: Option<RequestLine>,
     /// The tunnel that the attempt is made inside, to which its bytes are counted.
-    pub(super) tunnel: Option<Arc<Flow>>,
+    pub(super) tunnel: Option<Arc<TrafficMeter>>,
     /// Whether it has the tunnel's slot to itself, as it has unless requests run side by side.
     pub has_slot: bool,
 }
 
-pub(super) struct Case {
+pub(super) struct AuthzContext {
     pub gate: Arc<Gate>,
     pub attempt: Attempt,
-    pub bulletin: Bulletin,
-    pub footing: Footing,
+    pub watcher: SnapshotWatcher,
+    pub binding: ProfileBinding,
     /// The one address that matters: the one that was reached, or that was refused.
     pub address: Option<Address>,
     /// The line that recorded the attempt as let through.
     pub admission: Option<EventId>,
-    pub slot: Option<Slot>,
+    pub slot: Option<QuotaGuard>,
     /// Its bytes pass unread, which they may not once the host needs inspection.
     pub is_relayed: bool,
 }
@@ -51,28 +51,19 @@ impl Attempt {
     }
 }
 
-impl Case {
+impl AuthzContext {
     pub async fn open(gate: &Arc<Gate>, attempt: Attempt) -> Self {
         // Subscribed before the first verdict, so that no change can slip in between.
-        let mut bulletin = gate.bulletin_for(Some(&attempt.caller.sandbox));
-        let footing = Footing::once_started(&attempt.caller, &mut bulletin).await;
+        let mut watcher = gate.watch_sandbox(Some(&attempt.caller.sandbox));
+        let binding = ProfileBinding::once_started(&attempt.caller, &mut watcher).await;
         let (address, admission, slot, is_relayed) = Default::default();
-        Self {
-            gate: gate.clone(),
-            attempt,
-            bulletin,
-            footing,
-            address,
-            admission,
-            slot,
-            is_relayed,
-        }
+        Self { gate: gate.clone(), attempt, watcher, binding, address, admission, slot, is_relayed }
     }
 
     /// Moves on to the policy that is in force now.
     pub fn refresh(&mut self) {
-        if self.bulletin.standing.has_changed().unwrap_or(false) {
-            self.footing = Footing::of(&self.attempt.caller, &mut self.bulletin);
+        if self.watcher.snapshot.has_changed().unwrap_or(false) {
+            self.binding = ProfileBinding::of(&self.attempt.caller, &mut self.watcher);
         }
     }
 
@@ -86,7 +77,7 @@ impl Case {
             return Verdict::Observe(Reason::NotListed);
         }
         let (facts, now) = (Facts { address, content, ..self.facts() }, self.now());
-        match self.footing.profile(&self.attempt.caller, now) {
+        match self.binding.profile(&self.attempt.caller, now) {
             Ok(profile) if self.is_relayed && profile.inspects(facts) => {
                 match profile.decide(facts, now) {
                     denial @ Verdict::Deny(..) => denial,
@@ -110,14 +101,14 @@ impl Case {
 
     /// A probe's clock stands still, so that no rule expires between its question and its answer.
     pub fn now(&self) -> SystemTime {
-        self.probe().map_or_else(SystemTime::now, |probe| probe.script.now)
+        self.probe().map_or_else(SystemTime::now, |probe| probe.overrides.now)
     }
 
     pub fn probe(&self) -> Option<&Probe> {
         self.attempt.caller.probe.as_deref()
     }
 
-    pub fn meters(&self) -> Option<&Arc<ProfileMeters>> {
-        self.footing.meters(&self.attempt.caller)
+    pub fn metrics(&self) -> Option<&Arc<ProfileMetrics>> {
+        self.binding.metrics(&self.attempt.caller)
     }
 }

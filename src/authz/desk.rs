@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::Gate;
 use super::context::Attempt;
-use super::identity::{Caller, Footing};
+use super::identity::{Caller, ProfileBinding};
 use super::refusal::Refusal;
 use super::sandbox::Denial;
 use crate::model::{Host, Via};
@@ -29,11 +29,11 @@ impl Attempt {
 impl Gate {
     /// The caller's own recent denials, the newest first.
     pub async fn denials_of(&self, caller: &Caller, via: Via) -> Result<Denials, Box<Refusal>> {
-        self.recognise(caller, via).await?;
-        let footing = Footing::of(caller, &mut self.bulletin());
+        self.require_auth(caller, via).await?;
+        let binding = ProfileBinding::of(caller, &mut self.watch());
         Ok(Denials {
             sandbox: caller.sandbox.id.to_string(),
-            profile: footing.profile_name().to_string(),
+            profile: binding.profile_name().to_string(),
             denials: caller.sandbox.denials(),
         })
     }

@@ -7,11 +7,11 @@
 use std::sync::Arc;
 
 use super::Gate;
-use super::context::{Attempt, Case};
+use super::context::{Attempt, AuthzContext};
 use super::desk::DESK_HOST;
 use super::identity::Caller;
 use crate::model::{Host, Name, Reason, Target, Via};
-use crate::policy::{Facts, Outcome, Verdict, has_registry};
+use crate::policy::{Facts, Outcome, Verdict, has_public_suffix};
 
 /// A pod's search domains are this, `svc.` before it, and the pod's namespace before that.
 const CLUSTER_DOMAIN: &str = "cluster.local";
@@ -26,7 +26,7 @@ pub enum DnsVerdict {
 /// A refused query for a name under a search domain. Dropping it records a denial, so it cannot
 /// go unrecorded.
 pub struct PendingDenial {
-    case: Case,
+    case: AuthzContext,
     reason: Reason,
     /// The names that the program may have asked for.
     pub base_names: Vec<Name>,
@@ -35,7 +35,7 @@ pub struct PendingDenial {
 
 impl Gate {
     /// A repeated query is judged, but not recorded again.
-    pub async fn inquire(
+    pub async fn authorize_dns(
         self: &Arc<Self>,
         caller: Arc<Caller>,
         name: &Name,
@@ -45,8 +45,8 @@ impl Gate {
             return DnsVerdict::Exists;
         }
         let target = Target { host: Host::Name(name.clone()), port: 0 };
-        let mut case = Case::open(self, Attempt::new(caller, Via::Dns, target)).await;
-        let profile = case.footing.counted_as();
+        let mut case = AuthzContext::open(self, Attempt::new(caller, Via::Dns, target)).await;
+        let profile = case.binding.counted_as();
         case.attempt.target.port = profile.best_port(&case.attempt.target.host, case.now());
         let verdict = case.verdict();
         let exists_if = |passes| if passes { DnsVerdict::Exists } else { DnsVerdict::Refused };
@@ -89,10 +89,10 @@ impl Drop for PendingDenial {
     }
 }
 
-impl Case {
+impl AuthzContext {
     /// Whether the resolver will get an address when it goes on to ask for `name`.
     fn would_resolve(&self, name: &Name) -> bool {
-        let Ok(profile) = self.footing.profile(&self.attempt.caller, self.now()) else {
+        let Ok(profile) = self.binding.profile(&self.attempt.caller, self.now()) else {
             return false;
         };
         let (text, host) = (name.as_str(), Host::Name(name.clone()));
@@ -101,7 +101,7 @@ impl Case {
             _ if text == DESK_HOST => true,
             Outcome::Allow => true,
             // In observe mode every name passes, so the name must at least look complete.
-            Outcome::Observe(_) => text.contains('.') && has_registry(text),
+            Outcome::Observe(_) => text.contains('.') && has_public_suffix(text),
             Outcome::Deny(_) => false,
         }
     }

@@ -21,7 +21,7 @@ const MAX_NAMES: usize = 4096;
 
 /// One sandbox's. They mean nothing to another.
 #[derive(Default)]
-pub struct StandIns(Mutex<Table>);
+pub struct FakeIps(Mutex<Table>);
 
 struct Table {
     offsets: HashMap<Name, u32>,
@@ -38,27 +38,27 @@ impl Default for Table {
 }
 
 impl Caller {
-    pub fn stand_in_for(&self, name: &Name) -> Ipv4Addr {
+    pub fn fake_ip_for(&self, name: &Name) -> Ipv4Addr {
         if self.is_probe() {
             return PROBE_ADDRESS;
         }
         Ipv4Addr::from_bits(
-            FIRST.to_bits() + self.sandbox.stand_ins.0.lock().offset_of(name.clone()),
+            FIRST.to_bits() + self.sandbox.fake_ips.0.lock().offset_of(name.clone()),
         )
     }
 
     /// What the caller means by an address: the name that it stands for, or else itself.
     pub fn target_at(&self, destination: SocketAddr) -> Target {
         if let Some(probe) = &self.probe {
-            return probe.script.target.clone();
+            return probe.overrides.target.clone();
         }
-        let (ip, table) = (destination.ip().to_canonical(), &self.sandbox.stand_ins.0);
+        let (ip, table) = (destination.ip().to_canonical(), &self.sandbox.fake_ips.0);
         let name = offset(ip).and_then(|offset| table.lock().key_at(offset).cloned());
         Target { host: name.map_or(ip.into(), Host::Name), port: destination.port() }
     }
 }
 
-pub fn is_stand_in(ip: IpAddr) -> bool {
+pub fn is_fake_ip(ip: IpAddr) -> bool {
     offset(ip).is_some()
 }
 

@@ -8,15 +8,15 @@ use std::time::{Instant, SystemTime};
 use super::Gate;
 use super::probe::Probe;
 use super::sandbox::Sandbox;
-use super::snapshot::{Bulletin, Phase, Standing};
+use super::snapshot::{Readiness, Snapshot, SnapshotWatcher};
 use super::token::TokenKey;
 use crate::model::Reason;
 use crate::policy::{Limits, Profile, ProfileId};
-use crate::telemetry::ProfileMeters;
+use crate::telemetry::ProfileMetrics;
 
 /// One listener, as the gate knows it.
 #[derive(Clone)]
-pub struct Entrance {
+pub struct ListenerId {
     /// Addresses repeat from one namespace to the next, so they cannot tell listeners apart.
     pub(super) id: u64,
     /// Inside a sandbox's namespace, the listener is the identity.
@@ -38,15 +38,15 @@ enum Credential {
 }
 
 /// The policy and the profile that a caller is judged by at one moment.
-pub(super) struct Footing {
-    pub standing: Arc<Standing>,
+pub(super) struct ProfileBinding {
+    pub snapshot: Arc<Snapshot>,
     /// The name, if the policy has no such profile.
     profile: Result<ProfileId, Arc<str>>,
     /// What is wrong with the caller's credential, but for its age.
     credential_fault: Option<Reason>,
 }
 
-impl Entrance {
+impl ListenerId {
     pub fn new(sandbox: Option<Arc<Sandbox>>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), sandbox }
@@ -55,13 +55,13 @@ impl Entrance {
 
 impl Gate {
     /// Says who is at the other end of a connection, or has sent a datagram.
-    pub fn welcome(&self, entrance: &Entrance, peer: SocketAddr) -> Arc<Caller> {
+    pub fn identify(&self, listener_id: &ListenerId, peer: SocketAddr) -> Arc<Caller> {
         let address = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        let probe = self.probes.claim(entrance, address);
-        let sandbox = match (&probe, &entrance.sandbox) {
-            (Some(probe), _) => Sandbox::new("probe".into(), Some(probe.script.profile.clone())),
+        let probe = self.probes.claim(listener_id, address);
+        let sandbox = match (&probe, &listener_id.sandbox) {
+            (Some(probe), _) => Sandbox::new("probe".into(), Some(probe.overrides.profile.clone())),
             (None, Some(own)) => own.clone(),
-            (None, None) => self.roster.at(address.ip(), Instant::now()),
+            (None, None) => self.registry.at(address.ip(), Instant::now()),
         };
         Arc::new(Caller { address, sandbox, credential: Credential::None, probe })
     }
@@ -76,7 +76,7 @@ impl Gate {
         let (sandbox, credential) =
             match keys.iter().find_map(|key| Some((key.verify(password, now)?, key.clone()))) {
                 Some((token, key)) => (
-                    self.roster.bearing(token.sandbox, token.profile, Instant::now()),
+                    self.registry.bearing(token.sandbox, token.profile, Instant::now()),
                     Credential::Signed { key, expires: token.expires },
                 ),
                 None => (caller.sandbox.clone(), Credential::Invalid),
@@ -102,11 +102,11 @@ impl Caller {
     }
 }
 
-impl Footing {
-    pub fn of(caller: &Caller, bulletin: &mut Bulletin) -> Self {
-        let on_trial = caller.probe.as_ref().and_then(|probe| probe.standing.clone());
-        let standing = on_trial.unwrap_or(bulletin.latest());
-        let (policy, keys) = (&standing.policy, standing.token_keys.as_deref());
+impl ProfileBinding {
+    pub fn of(caller: &Caller, watcher: &mut SnapshotWatcher) -> Self {
+        let on_trial = caller.probe.as_ref().and_then(|probe| probe.snapshot.clone());
+        let snapshot = on_trial.unwrap_or(watcher.latest());
+        let (policy, keys) = (&snapshot.policy, snapshot.token_keys.as_deref());
         let claimed = match &caller.sandbox.profile {
             Some(name) => {
                 Some(policy.profile_named(name).map(|p| p.id).ok_or_else(|| name.clone()))
@@ -119,20 +119,20 @@ impl Footing {
             (Credential::Signed { key, .. }, Some(keys)) if keys.contains(key) => None,
             _ => Some(Reason::CredentialInvalid),
         };
-        Self { profile: claimed.unwrap_or(Ok(ProfileId::default())), credential_fault, standing }
+        Self { profile: claimed.unwrap_or(Ok(ProfileId::default())), credential_fault, snapshot }
     }
 
     /// Waits for the first policy, unless the caller is a probe that is testing it.
-    pub async fn once_started(caller: &Caller, bulletin: &mut Bulletin) -> Self {
+    pub async fn once_started(caller: &Caller, watcher: &mut SnapshotWatcher) -> Self {
         if !caller.is_probe() {
-            bulletin.until_started().await;
+            watcher.until_started().await;
         }
-        Self::of(caller, bulletin)
+        Self::of(caller, watcher)
     }
 
     /// The profile that judges the caller, or why it is refused wherever it asks to go.
     pub fn profile(&self, caller: &Caller, now: SystemTime) -> Result<&Profile, Reason> {
-        if self.standing.phase == Phase::Halted && !caller.is_probe() {
+        if self.snapshot.readiness == Readiness::Halted && !caller.is_probe() {
             Err(Reason::SelftestFailed)
         } else if caller.sandbox.has_ended() {
             Err(Reason::SandboxEnded)
@@ -156,12 +156,12 @@ impl Footing {
 
     /// A profile that is not in the policy has no series, and counts under `default`.
     pub fn counted_as(&self) -> &Profile {
-        self.standing.policy.profile(self.profile.as_ref().copied().unwrap_or_default())
+        self.snapshot.policy.profile(self.profile.as_ref().copied().unwrap_or_default())
     }
 
     /// None for a probe, which is no traffic.
-    pub fn meters(&self, caller: &Caller) -> Option<&Arc<ProfileMeters>> {
-        self.standing.meters.get(self.counted_as().id.index()).filter(|_| !caller.is_probe())
+    pub fn metrics(&self, caller: &Caller) -> Option<&Arc<ProfileMetrics>> {
+        self.snapshot.metrics.get(self.counted_as().id.index()).filter(|_| !caller.is_probe())
     }
 
     /// None for a probe, likewise.

@@ -7,25 +7,27 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use super::capacity::Berth;
-use super::context::{Attempt, Case};
+use super::capacity::ConnectionGuard;
+use super::context::{Attempt, AuthzContext};
 use super::identity::Caller;
-use super::meter::Flow;
+use super::meter::TrafficMeter;
 use super::permit::Route;
 use super::refusal::Refusal;
-use super::snapshot::Life;
+use super::snapshot::DrainState;
 use super::upstream_proxy::{Hop, UpstreamProxy};
-use crate::model::{CloseReason, Content, Failure, Flaw, Limit, Reason, RequestLine, Target, Via};
+use crate::model::{
+    CloseReason, Content, Failure, Limit, Reason, RequestError, RequestLine, Target, Via,
+};
 use crate::policy::Injections;
-use crate::wake_filter::Bell;
+use crate::wake_filter::WakeFilter;
 
 /// Expiry goes by the wall clock, which can jump, so a long wait for it is cut into pieces.
 const MAX_EXPIRY_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Lease {
-    pub(super) case: Case,
+    pub(super) case: AuthzContext,
     pub(super) route: Route,
-    pub(super) flow: Arc<Flow>,
+    pub(super) meter: Arc<TrafficMeter>,
 }
 
 impl Lease {
@@ -45,16 +47,16 @@ impl Lease {
         self.case.gate.options.upstream_proxy.as_ref()
     }
 
-    pub fn flow(&self) -> &Arc<Flow> {
-        &self.flow
+    pub fn meter(&self) -> &Arc<TrafficMeter> {
+        &self.meter
     }
 
-    pub fn berth(&self) -> Result<Berth, Box<Refusal>> {
+    pub fn berth(&self) -> Result<ConnectionGuard, Box<Refusal>> {
         self.case.berth()
     }
 
     pub fn is_draining(&self) -> bool {
-        self.case.bulletin.life() != Life::Running
+        self.case.watcher.drain_state() != DrainState::Running
     }
 
     /// Whether the connection could carry this. Nothing is recorded.
@@ -63,14 +65,14 @@ impl Lease {
     }
 
     pub fn is_inspected(&self) -> bool {
-        self.case.footing.counted_as().inspects(self.case.facts())
+        self.case.binding.counted_as().inspects(self.case.facts())
     }
 
     /// None for a probe, which must never carry a secret.
     pub fn injections(&self) -> Injections {
         match &self.case.attempt.request {
             Some(request) if self.case.probe().is_none() => {
-                self.case.footing.counted_as().injections(self.target(), request, self.case.now())
+                self.case.binding.counted_as().injections(self.target(), request, self.case.now())
             }
             _ => Injections::default(),
         }
@@ -108,14 +110,14 @@ impl Lease {
         *content = Some(if is_tls { Content::Tls(host) } else { Content::Http(host) });
         // The tunnel and its first request are one to the rate limit.
         caller.sandbox.usage.requests.lock().take_back_one();
-        let (caller, via, target, flow) = (
+        let (caller, via, target, meter) = (
             caller.clone(),
             if is_tls { Via::Inspect } else { *via },
             target.clone(),
-            self.flow.clone(),
+            self.meter.clone(),
         );
         move |content, request| Attempt {
-            tunnel: Some(flow.clone()),
+            tunnel: Some(meter.clone()),
             has_slot: true,
             ..Attempt::new(caller.clone(), via, target.clone()).of_request(content, request)
         }
@@ -127,15 +129,15 @@ impl Lease {
         &mut self,
         mut work: Pin<&mut impl Future<Output = T>>,
     ) -> Result<T, CloseReason> {
-        let flow = self.flow.clone();
-        let (mut ended, bell) = (pin!(self.ended()), Bell::new());
+        let meter = self.meter.clone();
+        let (mut ended, wake_filter) = (pin!(self.ended()), WakeFilter::new());
         poll_fn(|cx| {
             // In this order, so that a busy connection cannot outrun its revocation.
-            if let Poll::Ready(reason) = bell.poll(cx, |cx| ended.as_mut().poll(cx)) {
+            if let Poll::Ready(reason) = wake_filter.poll(cx, |cx| ended.as_mut().poll(cx)) {
                 return Poll::Ready(Err(reason));
             }
             let progress = work.as_mut().poll(cx).map(Ok);
-            if flow.is_overrun.load(Relaxed) {
+            if meter.is_overrun.load(Relaxed) {
                 Poll::Ready(Err(CloseReason::Denied))
             } else {
                 progress
@@ -148,10 +150,11 @@ impl Lease {
     async fn ended(&mut self) -> CloseReason {
         loop {
             self.case.refresh();
-            self.flow.follow(&self.case);
+            self.meter.follow(&self.case);
             let verdict = self.case.verdict();
-            let mut wait = self.case.gate.options.idle_timeout.saturating_sub(self.flow.idle_for());
-            if self.case.footing.standing.life == Life::Stopping {
+            let mut wait =
+                self.case.gate.options.idle_timeout.saturating_sub(self.meter.idle_for());
+            if self.case.binding.snapshot.drain_state == DrainState::Stopping {
                 return CloseReason::Shutdown;
             } else if !verdict.passes() {
                 return CloseReason::Revoked;
@@ -164,8 +167,8 @@ impl Lease {
                 let left = expiry.duration_since(self.case.now()).unwrap_or_default();
                 wait = wait.min(left).min(MAX_EXPIRY_WAIT);
             }
-            if tokio::time::timeout(wait, self.case.bulletin.changed()).await.is_ok() {
-                self.case.bulletin.standing.mark_changed();
+            if tokio::time::timeout(wait, self.case.watcher.changed()).await.is_ok() {
+                self.case.watcher.snapshot.mark_changed();
             }
         }
     }
@@ -176,14 +179,14 @@ impl Lease {
 
     /// Records, once, that the upload limit has stopped the connection.
     fn deny_overrun(&self) -> Option<Box<Refusal>> {
-        self.flow.is_overrun.swap(false, Relaxed).then(|| {
+        self.meter.is_overrun.swap(false, Relaxed).then(|| {
             let usage = &self.case.attempt.caller.sandbox.usage;
             let excess = usage.upload.lock().excess(Limit::Upload, Instant::now());
             self.case.deny_excess(excess)
         })
     }
 
-    pub fn deny_flaw(&self, flaw: Flaw) -> Box<Refusal> {
+    pub fn deny_flaw(&self, flaw: RequestError) -> Box<Refusal> {
         self.case.deny_flaw(flaw)
     }
 
@@ -198,7 +201,7 @@ impl Lease {
     pub fn close(self, reason: CloseReason) {
         self.deny_overrun();
         if self.case.attempt.tunnel.is_none() {
-            self.case.record_close(reason, &self.flow);
+            self.case.record_close(reason, &self.meter);
         }
     }
 }

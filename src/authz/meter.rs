@@ -9,18 +9,18 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::context::Case;
+use super::context::AuthzContext;
 use super::sandbox::Sandbox;
 use crate::policy::Quota;
-use crate::telemetry::ProfileMeters;
+use crate::telemetry::ProfileMetrics;
 
-pub struct Flow {
+pub struct TrafficMeter {
     sandbox: Arc<Sandbox>,
     profile: Arc<str>,
     upload_quota: Mutex<Option<Quota>>,
     /// A byte was held back by the quota, and nobody has recorded that yet.
     pub(super) is_overrun: AtomicBool,
-    meters: Option<Arc<ProfileMeters>>,
+    metrics: Option<Arc<ProfileMetrics>>,
     opened: Instant,
     /// Milliseconds after `opened`.
     last_active: AtomicU64,
@@ -28,16 +28,16 @@ pub struct Flow {
     down: AtomicU64,
 }
 
-impl Flow {
-    pub(super) fn new(case: &Case) -> Self {
-        let meters = case.meters().cloned().inspect(|meters| meters.open_connections.inc());
+impl TrafficMeter {
+    pub(super) fn new(case: &AuthzContext) -> Self {
+        let metrics = case.metrics().cloned().inspect(|metrics| metrics.open_connections.inc());
         let (upload_quota, is_overrun, last_active, up, down) = Default::default();
         Self {
             sandbox: case.attempt.caller.sandbox.clone(),
             upload_quota,
             is_overrun,
-            profile: case.footing.profile_name().clone(),
-            meters,
+            profile: case.binding.profile_name().clone(),
+            metrics,
             opened: Instant::now(),
             last_active,
             up,
@@ -68,14 +68,14 @@ impl Flow {
 
     fn count_up(&self, bytes: usize) -> usize {
         self.up.fetch_add(bytes as u64, Relaxed);
-        self.meters.iter().for_each(|meters| meters.bytes_up.inc_by(bytes as u64));
+        self.metrics.iter().for_each(|metrics| metrics.bytes_up.inc_by(bytes as u64));
         self.touch();
         bytes
     }
 
     pub fn count_down(&self, bytes: usize) {
         self.down.fetch_add(bytes as u64, Relaxed);
-        self.meters.iter().for_each(|meters| meters.bytes_down.inc_by(bytes as u64));
+        self.metrics.iter().for_each(|metrics| metrics.bytes_down.inc_by(bytes as u64));
         self.touch();
     }
 
@@ -84,14 +84,14 @@ impl Flow {
         (self.up.load(Relaxed), self.down.load(Relaxed))
     }
 
-    pub(super) fn belongs_to(&self, case: &Case) -> bool {
+    pub(super) fn belongs_to(&self, case: &AuthzContext) -> bool {
         Arc::ptr_eq(&self.sandbox, &case.attempt.caller.sandbox)
-            && self.profile == *case.footing.profile_name()
+            && self.profile == *case.binding.profile_name()
     }
 
     /// Takes up the upload limit that is in force now.
-    pub(super) fn follow(&self, case: &Case) {
-        *self.upload_quota.lock() = case.footing.limits(&case.attempt.caller).upload;
+    pub(super) fn follow(&self, case: &AuthzContext) {
+        *self.upload_quota.lock() = case.binding.limits(&case.attempt.caller).upload;
     }
 
     pub(super) fn touch(&self) {
@@ -107,8 +107,8 @@ impl Flow {
     }
 }
 
-impl Drop for Flow {
+impl Drop for TrafficMeter {
     fn drop(&mut self) {
-        self.meters.iter().for_each(|meters| meters.open_connections.dec());
+        self.metrics.iter().for_each(|metrics| metrics.open_connections.dec());
     }
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Gate;
-use super::capacity::{Berth, Side};
-use super::context::{Attempt, Case};
+use super::capacity::{ConnectionGuard, Side};
+use super::context::{Attempt, AuthzContext};
 use super::lease::Lease;
-use super::meter::Flow;
-use super::quota::{Excess, Slot};
+use super::meter::TrafficMeter;
+use super::quota::{LimitExceeded, QuotaGuard};
 use super::refusal::Refusal;
 use super::upstream_proxy::{Hop, UpstreamProxy};
 use crate::model::{Address, Content, Failure, Host, Reason, Target};
@@ -17,7 +17,7 @@ use crate::policy::Verdict;
 
 /// Leave to dial some addresses. It cannot be cloned, or made outside the gate.
 pub struct Permit {
-    case: Case,
+    case: AuthzContext,
     routes: Vec<Route>,
 }
 
@@ -32,12 +32,12 @@ pub struct Route {
 
 impl Gate {
     pub async fn admit(self: &Arc<Self>, attempt: Attempt) -> Result<Permit, Box<Refusal>> {
-        let mut case = Case::open(self, attempt).await;
+        let mut case = AuthzContext::open(self, attempt).await;
         // Before any look-up, since a query is itself a way to carry data out.
         if let Verdict::Deny(reason, rule) = case.verdict() {
             return Err(case.deny(reason, rule));
         }
-        if case.probe().is_none() && self.lacks_audit() {
+        if case.probe().is_none() && self.is_audit_unavailable() {
             return Err(case.deny(Reason::AuditUnavailable, None));
         }
         case.slot = case.make_room().map_err(|excess| case.deny_excess(excess))?;
@@ -49,17 +49,17 @@ impl Gate {
     }
 }
 
-impl Case {
-    pub(super) fn berth(&self) -> Result<Berth, Box<Refusal>> {
+impl AuthzContext {
+    pub(super) fn berth(&self) -> Result<ConnectionGuard, Box<Refusal>> {
         self.gate
             .berth(&self.attempt.caller, Side::Origin)
             .map_err(|excess| self.deny_excess(excess))
     }
 
-    fn make_room(&self) -> Result<Option<Slot>, Excess> {
+    fn make_room(&self) -> Result<Option<QuotaGuard>, LimitExceeded> {
         let Attempt { caller, has_slot, .. } = &self.attempt;
-        let limits = self.footing.limits(caller);
-        let slot = (!has_slot).then(|| Slot::take(&caller.sandbox, &limits)).transpose()?;
+        let limits = self.binding.limits(caller);
+        let slot = (!has_slot).then(|| QuotaGuard::take(&caller.sandbox, &limits)).transpose()?;
         caller.sandbox.usage.book_request(&limits, Instant::now())?;
         Ok(slot)
     }
@@ -67,7 +67,7 @@ impl Case {
     async fn direct_routes(&mut self) -> Result<Vec<Route>, Box<Refusal>> {
         let ips = match (&self.attempt.target.host, self.probe()) {
             (Host::Ip(ip), _) => Arc::from([*ip]),
-            (Host::Name(_), Some(probe)) => Arc::from([probe.script.resolves_to]),
+            (Host::Name(_), Some(probe)) => Arc::from([probe.overrides.resolves_to]),
             (Host::Name(name), None) => {
                 match self.gate.resolver.resolve(name, &self.attempt.caller.sandbox).await {
                     Ok(ips) => ips,
@@ -93,7 +93,7 @@ impl Case {
         let address = Address::new(ip);
         let (address, socket) = match self.probe() {
             // Whatever a probe asks for, and whatever the verdict, it can reach only the canary.
-            Some(probe) => (address, probe.script.canary),
+            Some(probe) => (address, probe.overrides.canary),
             None => (
                 address.owned_if(self.gate.own.holds(address)),
                 SocketAddr::new(address.ip(), self.attempt.target.port),
@@ -144,7 +144,7 @@ impl Permit {
     }
 
     /// Room for a new connection to the origin.
-    pub fn berth(&self) -> Result<Berth, Box<Refusal>> {
+    pub fn berth(&self) -> Result<ConnectionGuard, Box<Refusal>> {
         self.case.berth()
     }
 
@@ -160,20 +160,20 @@ impl Permit {
             self.case.gate.metrics.connect_duration.observe(took.as_secs_f64());
         }
         let tunnel = self.case.attempt.tunnel.clone();
-        let flow = tunnel.unwrap_or_else(|| Arc::new(Flow::new(&self.case)));
-        self.resume(route, flow)
+        let meter = tunnel.unwrap_or_else(|| Arc::new(TrafficMeter::new(&self.case)));
+        self.resume(route, meter)
     }
 
     /// Whether a connection that is already open may serve this attempt too.
-    pub fn covers(&self, route: Route, flow: &Flow) -> bool {
-        self.routes.contains(&route) && flow.belongs_to(&self.case)
+    pub fn covers(&self, route: Route, meter: &TrafficMeter) -> bool {
+        self.routes.contains(&route) && meter.belongs_to(&self.case)
     }
 
     /// Takes up the permit on a connection that it `covers`.
-    pub fn resume(mut self, route: Route, flow: Arc<Flow>) -> Lease {
+    pub fn resume(mut self, route: Route, meter: Arc<TrafficMeter>) -> Lease {
         self.case.address = route.address;
-        flow.touch();
-        flow.follow(&self.case);
-        Lease { case: self.case, route, flow }
+        meter.touch();
+        meter.follow(&self.case);
+        Lease { case: self.case, route, meter }
     }
 }

@@ -12,14 +12,14 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Gate;
-use super::identity::Entrance;
-use super::snapshot::Standing;
+use super::identity::ListenerId;
+use super::snapshot::Snapshot;
 use crate::model::Target;
 use crate::policy::{Outcome, Policy};
 
 /// What stands in, for a probe, for the parts of the world that it must not touch.
 #[derive(Clone)]
-pub struct Script {
+pub struct ProbeOverrides {
     /// The policy on trial, or `None` for the one in force.
     pub policy: Option<Arc<Policy>>,
     pub profile: Arc<str>,
@@ -32,8 +32,8 @@ pub struct Script {
 }
 
 pub struct Probe {
-    pub(super) script: Script,
-    pub(super) standing: Option<Arc<Standing>>,
+    pub(super) overrides: ProbeOverrides,
+    pub(super) snapshot: Option<Arc<Snapshot>>,
     claimed: Notify,
     outcome: Mutex<Option<Outcome>>,
 }
@@ -54,22 +54,26 @@ pub struct Announcement<'g> {
 impl Gate {
     pub fn announce(
         &self,
-        entrance: &Entrance,
+        listener_id: &ListenerId,
         peer: SocketAddr,
-        script: Script,
+        overrides: ProbeOverrides,
     ) -> Announcement<'_> {
-        let standing = script.policy.clone().map(|policy| Arc::new(Standing::on_trial(policy)));
-        let probe =
-            Arc::new(Probe { script, standing, claimed: Notify::new(), outcome: Mutex::new(None) });
-        self.probes.0.lock().insert((entrance.id, peer), probe.clone());
-        Announcement { table: &self.probes, key: (entrance.id, peer), probe }
+        let snapshot = overrides.policy.clone().map(|policy| Arc::new(Snapshot::on_trial(policy)));
+        let probe = Arc::new(Probe {
+            overrides,
+            snapshot,
+            claimed: Notify::new(),
+            outcome: Mutex::new(None),
+        });
+        self.probes.0.lock().insert((listener_id.id, peer), probe.clone());
+        Announcement { table: &self.probes, key: (listener_id.id, peer), probe }
     }
 }
 
 impl ProbeTable {
-    pub fn claim(&self, entrance: &Entrance, peer: SocketAddr) -> Option<Arc<Probe>> {
+    pub fn claim(&self, listener_id: &ListenerId, peer: SocketAddr) -> Option<Arc<Probe>> {
         let mut table = self.0.lock();
-        let probe = if table.is_empty() { None } else { table.remove(&(entrance.id, peer)) };
+        let probe = if table.is_empty() { None } else { table.remove(&(listener_id.id, peer)) };
         probe.inspect(|probe| probe.claimed.notify_one())
     }
 }

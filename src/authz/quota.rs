@@ -25,10 +25,10 @@ pub struct Usage {
 }
 
 /// One of a sandbox's connections, for as long as this is held.
-pub struct Slot(Arc<Sandbox>);
+pub struct QuotaGuard(Arc<Sandbox>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Excess {
+pub struct LimitExceeded {
     pub limit: Limit,
     /// When there will be room again, if time alone makes it.
     pub retry_after: Option<Duration>,
@@ -42,17 +42,17 @@ pub struct Window {
     total: u64,
 }
 
-impl Slot {
-    pub fn take(sandbox: &Arc<Sandbox>, limits: &Limits) -> Result<Self, Excess> {
+impl QuotaGuard {
+    pub fn take(sandbox: &Arc<Sandbox>, limits: &Limits) -> Result<Self, LimitExceeded> {
         let one_more = |open| limits.connections.is_none_or(|most| open < most).then_some(open + 1);
         match sandbox.usage.connections.fetch_update(Relaxed, Relaxed, one_more) {
             Ok(_) => Ok(Self(sandbox.clone())),
-            Err(_) => Err(Excess { limit: Limit::Connections, retry_after: None }),
+            Err(_) => Err(LimitExceeded { limit: Limit::Connections, retry_after: None }),
         }
     }
 }
 
-impl Drop for Slot {
+impl Drop for QuotaGuard {
     fn drop(&mut self) {
         self.0.usage.connections.fetch_sub(1, Relaxed);
     }
@@ -60,7 +60,7 @@ impl Drop for Slot {
 
 impl Usage {
     /// Books one request, if there is room for it and for a byte of it.
-    pub fn book_request(&self, limits: &Limits, now: Instant) -> Result<(), Excess> {
+    pub fn book_request(&self, limits: &Limits, now: Instant) -> Result<(), LimitExceeded> {
         if let Some(quota) = limits.upload {
             self.upload.lock().require_room(quota, Limit::Upload, now)?;
         }
@@ -103,12 +103,17 @@ impl Window {
         }
     }
 
-    pub fn excess(&self, limit: Limit, now: Instant) -> Excess {
+    pub fn excess(&self, limit: Limit, now: Instant) -> LimitExceeded {
         let retry_after = self.uses.front().map(|(until, _)| until.saturating_duration_since(now));
-        Excess { limit, retry_after }
+        LimitExceeded { limit, retry_after }
     }
 
-    fn require_room(&mut self, quota: Quota, limit: Limit, now: Instant) -> Result<(), Excess> {
+    fn require_room(
+        &mut self,
+        quota: Quota,
+        limit: Limit,
+        now: Instant,
+    ) -> Result<(), LimitExceeded> {
         if self.room(quota, now) > 0 { Ok(()) } else { Err(self.excess(limit, now)) }
     }
 }

@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::capacity::{Berth, Side};
-use super::context::{Attempt, Case};
-use super::identity::{Caller, Footing};
-use super::meter::Flow;
-use super::quota::Excess;
+use super::capacity::{ConnectionGuard, Side};
+use super::context::{Attempt, AuthzContext};
+use super::identity::{Caller, ProfileBinding};
+use super::meter::TrafficMeter;
+use super::quota::LimitExceeded;
 use super::refusal::{Cause, Refusal};
 use super::sandbox::Denial;
 use super::{Gate, refusal};
 use crate::model::{
-    Address, CloseReason, Content, Decision, Failure, Flaw, Host, Limit, Reason, Via,
+    Address, CloseReason, Content, Decision, Failure, Host, Limit, Reason, RequestError, Via,
 };
-use crate::policy::{Advice, Outcome, Profile, Rule, Verdict, about_caller};
+use crate::policy::{Advice, Outcome, Profile, Rule, Verdict};
 use crate::telemetry::{Event, EventId, Subject, Time};
 
 /// How much of a method and a path the log keeps.
@@ -22,25 +22,25 @@ const MAX_METHOD_LEN: usize = 32;
 const MAX_PATH_LEN: usize = 512;
 
 /// All that is said of a denial, in the log and to the client.
-struct Grounds<'a> {
+struct DenialDetails<'a> {
     reason: Reason,
     summary: String,
     remedy: Option<String>,
     rule: Option<&'a Rule>,
     server_name: Option<&'a Host>,
-    flaw: Option<Flaw>,
+    flaw: Option<RequestError>,
     limit: Option<Limit>,
     retry_after: Option<Duration>,
 }
 
-impl Grounds<'_> {
+impl DenialDetails<'_> {
     fn new(reason: Reason, summary: String) -> Self {
         let (remedy, rule, server_name, flaw, limit, retry_after) = Default::default();
         Self { reason, summary, remedy, rule, server_name, flaw, limit, retry_after }
     }
 
-    fn of_excess(Excess { limit, retry_after }: Excess, profile: &Profile) -> Self {
-        let summary = match (limit, profile.limits.spell(limit)) {
+    fn of_excess(LimitExceeded { limit, retry_after }: LimitExceeded, profile: &Profile) -> Self {
+        let summary = match (limit, profile.limits.format_limit(limit)) {
             (_, Some(value)) => format!(
                 "the sandbox has reached the limit `{limit}: {value}` of profile {}",
                 profile.name
@@ -54,40 +54,46 @@ impl Grounds<'_> {
         Self { limit: Some(limit), retry_after, ..Self::new(Reason::LimitExceeded, summary) }
     }
 
-    fn of_flaw(flaw: Flaw) -> Self {
+    fn of_flaw(flaw: RequestError) -> Self {
         Self { flaw: Some(flaw), ..Self::new(Reason::BadRequest, flaw.to_string()) }
     }
 }
 
 impl Gate {
     /// Room for a client's new connection.
-    pub fn receive(self: &Arc<Self>, caller: &Caller, via: Via) -> Result<Berth, Box<Refusal>> {
+    pub fn receive(
+        self: &Arc<Self>,
+        caller: &Caller,
+        via: Via,
+    ) -> Result<ConnectionGuard, Box<Refusal>> {
         self.berth(caller, Side::Client).map_err(|excess| {
-            let footing = Footing::of(caller, &mut self.bulletin());
-            let grounds = Grounds::of_excess(excess, footing.counted_as());
-            self.deny(caller, &footing, subject(caller, &footing, via), grounds)
+            let binding = ProfileBinding::of(caller, &mut self.watch());
+            let grounds = DenialDetails::of_excess(excess, binding.counted_as());
+            self.deny(caller, &binding, subject(caller, &binding, via), grounds)
         })
     }
 
     /// Denies a request that cannot even be judged.
-    pub async fn malformed(&self, caller: &Caller, via: Via, flaw: Flaw) -> Box<Refusal> {
-        let footing = Footing::once_started(caller, &mut self.bulletin()).await;
-        self.deny(caller, &footing, subject(caller, &footing, via), Grounds::of_flaw(flaw))
+    pub async fn malformed(&self, caller: &Caller, via: Via, flaw: RequestError) -> Box<Refusal> {
+        let binding = ProfileBinding::once_started(caller, &mut self.watch()).await;
+        self.deny(caller, &binding, subject(caller, &binding, via), DenialDetails::of_flaw(flaw))
     }
 
     /// Denies a caller whose credential is missing or wrong, before it has said where to.
-    pub async fn recognise(&self, caller: &Caller, via: Via) -> Result<(), Box<Refusal>> {
-        let footing = Footing::once_started(caller, &mut self.bulletin()).await;
-        let Some(reason) = footing.credential_fault(caller, SystemTime::now()) else {
+    pub async fn require_auth(&self, caller: &Caller, via: Via) -> Result<(), Box<Refusal>> {
+        let binding = ProfileBinding::once_started(caller, &mut self.watch()).await;
+        let Some(reason) = binding.credential_fault(caller, SystemTime::now()) else {
             return Ok(());
         };
-        let grounds = Grounds::new(reason, about_caller(reason, footing.profile_name()));
-        Err(self.deny(caller, &footing, subject(caller, &footing, via), grounds))
+        let grounds =
+            DenialDetails::new(reason, reason.message_for_profile(binding.profile_name()));
+        Err(self.deny(caller, &binding, subject(caller, &binding, via), grounds))
     }
 
     /// Records a datagram that the sandbox's firewall has dropped. No rule lets one out.
     pub async fn deny_datagram(self: &Arc<Self>, attempt: Attempt) {
-        let case = Case::open(self, Attempt { content: Some(Content::Datagram), ..attempt }).await;
+        let case =
+            AuthzContext::open(self, Attempt { content: Some(Content::Datagram), ..attempt }).await;
         let verdict = case.verdict();
         case.deny(verdict.reason().unwrap_or(Reason::ProtocolMismatch), verdict.rule());
     }
@@ -95,20 +101,20 @@ impl Gate {
     fn deny(
         &self,
         caller: &Caller,
-        footing: &Footing,
+        binding: &ProfileBinding,
         subject: Subject<'_>,
-        grounds: Grounds<'_>,
+        grounds: DenialDetails<'_>,
     ) -> Box<Refusal> {
-        let Grounds { reason, summary, remedy, rule, server_name, flaw, limit, retry_after } =
+        let DenialDetails { reason, summary, remedy, rule, server_name, flaw, limit, retry_after } =
             grounds;
         if let Some(probe) = &caller.probe {
             probe.witness(Outcome::Deny(reason));
         }
-        if let Some(meters) = footing.meters(caller) {
-            meters.count_denial(subject.via, reason);
+        if let Some(metrics) = binding.metrics(caller) {
+            metrics.count_denial(subject.via, reason);
             // git is challenged before each clone, and its host is not what was wrong.
             if let Some(host) = subject.host.filter(|_| reason != Reason::CredentialRequired) {
-                self.metrics.count_denied_host(&footing.counted_as().name, host);
+                self.metrics.count_denied_host(&binding.counted_as().name, host);
             }
         }
         let id = self
@@ -132,7 +138,7 @@ impl Gate {
     }
 }
 
-impl Case {
+impl AuthzContext {
     /// Judges the attempt by the policy in force, and records the first time that it passes.
     pub fn confirm(&mut self) -> Result<(), Box<Refusal>> {
         self.refresh();
@@ -156,15 +162,15 @@ impl Case {
     }
 
     pub fn deny(&self, reason: Reason, rule: Option<&Rule>) -> Box<Refusal> {
-        let (target, profile) = (&self.attempt.target, self.footing.profile_name());
+        let (target, profile) = (&self.attempt.target, self.binding.profile_name());
         let server_name = match &self.attempt.content {
             Some(Content::Tls(name)) if reason == Reason::SniMismatch => name.as_ref(),
             _ => None,
         };
         let advice =
             Advice { reason, target, has_port: self.attempt.via != Via::Dns, profile, rule };
-        let grounds = Grounds::new(reason, advice.summary());
-        self.deny_on(Grounds { remedy: advice.remedy(), rule, server_name, ..grounds })
+        let grounds = DenialDetails::new(reason, advice.summary());
+        self.deny_on(DenialDetails { remedy: advice.remedy(), rule, server_name, ..grounds })
     }
 
     pub fn record_search(&self, reason: Reason) {
@@ -172,16 +178,16 @@ impl Case {
         self.log(Event::DnsSearch { subject: self.subject(), reason });
     }
 
-    pub fn deny_flaw(&self, flaw: Flaw) -> Box<Refusal> {
-        self.deny_on(Grounds::of_flaw(flaw))
+    pub fn deny_flaw(&self, flaw: RequestError) -> Box<Refusal> {
+        self.deny_on(DenialDetails::of_flaw(flaw))
     }
 
-    pub fn deny_excess(&self, excess: Excess) -> Box<Refusal> {
-        self.deny_on(Grounds::of_excess(excess, self.footing.counted_as()))
+    pub fn deny_excess(&self, excess: LimitExceeded) -> Box<Refusal> {
+        self.deny_on(DenialDetails::of_excess(excess, self.binding.counted_as()))
     }
 
-    fn deny_on(&self, grounds: Grounds<'_>) -> Box<Refusal> {
-        self.gate.deny(&self.attempt.caller, &self.footing, self.subject(), grounds)
+    fn deny_on(&self, grounds: DenialDetails<'_>) -> Box<Refusal> {
+        self.gate.deny(&self.attempt.caller, &self.binding, self.subject(), grounds)
     }
 
     pub fn fail(&mut self, failure: Failure) -> Box<Refusal> {
@@ -201,9 +207,9 @@ impl Case {
         })
     }
 
-    pub fn record_close(&self, reason: CloseReason, flow: &Arc<Flow>) {
-        let (bytes_up, bytes_down) = flow.bytes();
-        let duration_ms = flow.age().as_millis();
+    pub fn record_close(&self, reason: CloseReason, meter: &Arc<TrafficMeter>) {
+        let (bytes_up, bytes_down) = meter.bytes();
+        let duration_ms = meter.age().as_millis();
         self.log(Event::Close {
             subject: self.subject(),
             reason,
@@ -214,8 +220,8 @@ impl Case {
     }
 
     fn count(&self, decision: Decision) {
-        if let Some(meters) = self.meters() {
-            meters.count(self.attempt.via, decision);
+        if let Some(metrics) = self.metrics() {
+            metrics.count(self.attempt.via, decision);
         }
     }
 
@@ -233,17 +239,17 @@ impl Case {
             path: request.map(|request| start_of(request.path(), MAX_PATH_LEN)),
             address: self.address.map(Address::ip),
             follows: self.admission,
-            ..subject(&self.attempt.caller, &self.footing, self.attempt.via)
+            ..subject(&self.attempt.caller, &self.binding, self.attempt.via)
         }
     }
 }
 
-fn subject<'a>(caller: &'a Caller, footing: &'a Footing, via: Via) -> Subject<'a> {
+fn subject<'a>(caller: &'a Caller, binding: &'a ProfileBinding, via: Via) -> Subject<'a> {
     Subject {
         via,
         client: caller.address,
         sandbox: &caller.sandbox.id,
-        profile: footing.profile_name(),
+        profile: binding.profile_name(),
         host: None,
         port: None,
         transport: None,
@@ -251,7 +257,7 @@ fn subject<'a>(caller: &'a Caller, footing: &'a Footing, via: Via) -> Subject<'a
         path: None,
         address: None,
         follows: None,
-        revision: footing.standing.policy.revision(),
+        revision: binding.snapshot.policy.revision(),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::{CloseReason, Failure, Flaw, Reason, Target};
+use crate::model::{CloseReason, Failure, Reason, RequestError, Target};
 use crate::telemetry::EventId;
 
 /// Only the gate makes one, and it logs and counts each as it does.
@@ -20,7 +20,7 @@ pub struct Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     Denied(Reason),
-    Malformed(Flaw),
+    Malformed(RequestError),
     /// The policy had nothing against it.
     Failed(Failure),
 }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
-use super::fake_ip::StandIns;
+use super::fake_ip::FakeIps;
 use super::quota::Usage;
 use crate::model::{Host, Reason, Via};
 use crate::telemetry::{EventId, Time};
@@ -22,7 +22,7 @@ pub struct Sandbox {
     /// None if the policy's `clients` pick it.
     pub(super) profile: Option<Arc<str>>,
     pub(super) usage: Arc<Usage>,
-    pub(super) stand_ins: StandIns,
+    pub(super) fake_ips: FakeIps,
     pub(super) ended: CancellationToken,
     /// The newest first.
     denials: Mutex<VecDeque<Denial>>,
@@ -46,15 +46,15 @@ pub struct Denial {
 
 impl Sandbox {
     pub fn new(id: Arc<str>, profile: Option<Arc<str>>) -> Arc<Self> {
-        let (usage, stand_ins, ended, denials) = Default::default();
-        Arc::new(Self { id, profile, usage, stand_ins, ended, denials })
+        let (usage, fake_ips, ended, denials) = Default::default();
+        Arc::new(Self { id, profile, usage, fake_ips, ended, denials })
     }
 
     /// The same sandbox once more, after it has ended, with what it has used of its limits.
-    pub fn revived(&self) -> Arc<Self> {
+    pub fn restarted(&self) -> Arc<Self> {
         let (id, profile, usage) = (self.id.clone(), self.profile.clone(), self.usage.clone());
-        let (stand_ins, ended, denials) = Default::default();
-        Arc::new(Self { id, profile, usage, stand_ins, ended, denials })
+        let (fake_ips, ended, denials) = Default::default();
+        Arc::new(Self { id, profile, usage, fake_ips, ended, denials })
     }
 
     /// Ids go into URLs, logs and terminals, so they stay plain.

@@ -8,21 +8,21 @@ use super::Gate;
 use super::sandbox::Sandbox;
 use super::token::TokenKey;
 use crate::policy::Policy;
-use crate::telemetry::ProfileMeters;
+use crate::telemetry::ProfileMetrics;
 
 #[derive(Clone)]
-pub(super) struct Standing {
+pub(super) struct Snapshot {
     pub policy: Arc<Policy>,
     /// In the order of the policy's profiles.
-    pub meters: Vec<Arc<ProfileMeters>>,
+    pub metrics: Vec<Arc<ProfileMetrics>>,
     /// None if signed credentials are off.
     pub token_keys: Option<Arc<[TokenKey]>>,
-    pub phase: Phase,
-    pub life: Life,
+    pub readiness: Readiness,
+    pub drain_state: DrainState,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
+pub enum Readiness {
     /// No policy has passed its self-test yet, so clients wait.
     Starting,
     Enforcing,
@@ -31,7 +31,7 @@ pub enum Phase {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Life {
+pub enum DrainState {
     Running,
     /// Open connections may finish.
     Draining,
@@ -40,80 +40,86 @@ pub enum Life {
 }
 
 /// Tells of each change to what is in force, and of the end of one sandbox.
-pub struct Bulletin {
-    pub(super) standing: watch::Receiver<Arc<Standing>>,
+pub struct SnapshotWatcher {
+    pub(super) snapshot: watch::Receiver<Arc<Snapshot>>,
     sandbox: Option<Arc<Sandbox>>,
 }
 
-impl Standing {
+impl Snapshot {
     pub fn starting() -> Self {
-        Self { phase: Phase::Starting, ..Self::on_trial(Arc::new(Policy::empty())) }
+        Self { readiness: Readiness::Starting, ..Self::on_trial(Arc::new(Policy::empty())) }
     }
 
     /// A policy that only probes are judged by.
     pub fn on_trial(policy: Arc<Policy>) -> Self {
-        let (meters, token_keys) = Default::default();
-        Self { policy, meters, token_keys, phase: Phase::Enforcing, life: Life::Running }
+        let (metrics, token_keys) = Default::default();
+        Self {
+            policy,
+            metrics,
+            token_keys,
+            readiness: Readiness::Enforcing,
+            drain_state: DrainState::Running,
+        }
     }
 }
 
 impl Gate {
     /// Puts a policy in force. Every open connection is judged again by it.
     pub fn install(&self, policy: Arc<Policy>) {
-        let meters = self.metrics.adopt(&self.policy(), &policy);
-        self.change(|standing| {
-            (standing.policy, standing.meters) = (policy, meters);
-            if standing.phase == Phase::Starting {
-                standing.phase = Phase::Enforcing;
+        let metrics = self.metrics.adopt(&self.policy(), &policy);
+        self.change(|snapshot| {
+            (snapshot.policy, snapshot.metrics) = (policy, metrics);
+            if snapshot.readiness == Readiness::Starting {
+                snapshot.readiness = Readiness::Enforcing;
             }
         });
     }
 
     /// Connections whose token was signed by a key that has gone are cut.
     pub fn set_token_keys(&self, keys: Arc<[TokenKey]>) {
-        self.change(|standing| standing.token_keys = Some(keys));
+        self.change(|snapshot| snapshot.token_keys = Some(keys));
     }
 
     pub(super) fn token_keys(&self) -> Option<Arc<[TokenKey]>> {
-        self.standing.borrow().token_keys.clone()
+        self.snapshot.borrow().token_keys.clone()
     }
 
     pub fn set_halted(&self, is_halted: bool) {
-        let phase = if is_halted { Phase::Halted } else { Phase::Enforcing };
-        if ![phase, Phase::Starting].contains(&self.phase()) {
-            self.change(|standing| standing.phase = phase);
+        let readiness = if is_halted { Readiness::Halted } else { Readiness::Enforcing };
+        if ![readiness, Readiness::Starting].contains(&self.readiness()) {
+            self.change(|snapshot| snapshot.readiness = readiness);
         }
     }
 
-    pub fn set_life(&self, life: Life) {
-        self.change(|standing| standing.life = life);
+    pub fn set_drain_state(&self, drain_state: DrainState) {
+        self.change(|snapshot| snapshot.drain_state = drain_state);
     }
 
     pub fn policy(&self) -> Arc<Policy> {
-        self.standing.borrow().policy.clone()
+        self.snapshot.borrow().policy.clone()
     }
 
-    pub fn phase(&self) -> Phase {
-        self.standing.borrow().phase
+    pub fn readiness(&self) -> Readiness {
+        self.snapshot.borrow().readiness
     }
 
-    pub fn bulletin(&self) -> Bulletin {
-        self.bulletin_for(None)
+    pub fn watch(&self) -> SnapshotWatcher {
+        self.watch_sandbox(None)
     }
 
-    pub fn bulletin_for(&self, sandbox: Option<&Arc<Sandbox>>) -> Bulletin {
-        Bulletin { standing: self.standing.subscribe(), sandbox: sandbox.cloned() }
+    pub fn watch_sandbox(&self, sandbox: Option<&Arc<Sandbox>>) -> SnapshotWatcher {
+        SnapshotWatcher { snapshot: self.snapshot.subscribe(), sandbox: sandbox.cloned() }
     }
 
-    fn change(&self, edit: impl FnOnce(&mut Standing)) {
-        self.standing.send_modify(|standing| edit(Arc::make_mut(standing)));
+    fn change(&self, edit: impl FnOnce(&mut Snapshot)) {
+        self.snapshot.send_modify(|snapshot| edit(Arc::make_mut(snapshot)));
     }
 }
 
-impl Bulletin {
+impl SnapshotWatcher {
     pub async fn changed(&mut self) {
         let change = async {
-            if self.standing.changed().await.is_err() {
+            if self.snapshot.changed().await.is_err() {
                 std::future::pending().await
             }
         };
@@ -124,25 +130,25 @@ impl Bulletin {
     }
 
     /// For a sandbox that has ended, the proxy is as good as stopping.
-    pub fn life(&self) -> Life {
+    pub fn drain_state(&self) -> DrainState {
         match &self.sandbox {
-            Some(sandbox) if sandbox.has_ended() => Life::Stopping,
-            _ => self.standing.borrow().life,
+            Some(sandbox) if sandbox.has_ended() => DrainState::Stopping,
+            _ => self.snapshot.borrow().drain_state,
         }
     }
 
     pub async fn until_draining(&mut self) {
-        while self.life() == Life::Running {
+        while self.drain_state() == DrainState::Running {
             self.changed().await;
         }
     }
 
     /// What is in force now. `changed` then waits for whatever follows it.
-    pub(super) fn latest(&mut self) -> Arc<Standing> {
-        self.standing.borrow_and_update().clone()
+    pub(super) fn latest(&mut self) -> Arc<Snapshot> {
+        self.snapshot.borrow_and_update().clone()
     }
 
     pub(super) async fn until_started(&mut self) {
-        let _ = self.standing.wait_for(|standing| standing.phase != Phase::Starting).await;
+        let _ = self.snapshot.wait_for(|snapshot| snapshot.readiness != Readiness::Starting).await;
     }
 }

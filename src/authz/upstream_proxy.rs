@@ -11,7 +11,7 @@ use percent_encoding::percent_decode_str;
 use tokio::time::timeout;
 use url::Url;
 
-use super::context::Case;
+use super::context::AuthzContext;
 use super::permit::Route;
 use super::refusal::Refusal;
 use crate::model::{Content, Failure, Host, Target};
@@ -60,7 +60,7 @@ impl FromStr for UpstreamProxy {
     }
 }
 
-impl Case {
+impl AuthzContext {
     /// The upstream proxy's addresses. It may pick any of the target's, so all that we can learn
     /// of must pass.
     pub(super) async fn routes_through(

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::{Status, invalid, print};
-use crate::secrets::Authority;
+use crate::secrets::CertificateAuthority;
 
 #[derive(clap::Subcommand)]
 pub enum Action {
@@ -16,7 +16,7 @@ pub enum Action {
 
 pub fn run(Action::Init { folder }: &Action) -> Status {
     let shown = folder.display();
-    match Authority::create_in(folder) {
+    match CertificateAuthority::create_in(folder) {
         Ok(()) => {
             print(format_args!(
                 "Give `serve --ca-dir {shown}`, and have sandboxes trust {}.",

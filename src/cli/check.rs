@@ -83,6 +83,6 @@ fn contents(policy: &Policy) -> String {
         policy.revision(),
         counted(policy.profiles().len(), "profile"),
         counted(policy.rules().count(), "rule"),
-        counted(policy.expectations().len(), "test"),
+        counted(policy.tests().len(), "test"),
     )
 }

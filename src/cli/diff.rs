@@ -43,7 +43,7 @@ pub fn run(args: &Args) -> Status {
     };
     let now = SystemTime::now();
     let mut replay = Replay::new(&old, &new, now);
-    let skipped_lines = match logs::read(&args.replay, |sighting| replay.take(sighting)) {
+    let skipped_lines = match logs::read(&args.replay, |audit_record| replay.take(audit_record)) {
         Ok(skipped) => skipped,
         Err(why) => return invalid(why),
     };

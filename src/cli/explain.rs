@@ -12,7 +12,8 @@ use super::{Format, Status, invalid, invalid_policy, print};
 use crate::control::source;
 use crate::model::{Address, Decision, Host, Protocol};
 use crate::policy::{
-    Advice, DEFAULT_PROFILE, Facts, Inquiry, Policy, Profile, Verdict, parse_inquiry, parse_method,
+    Advice, DEFAULT_PROFILE, Facts, Policy, Profile, TestRequest, Verdict, parse_method,
+    parse_test_request,
 };
 use crate::telemetry::Time;
 
@@ -56,7 +57,7 @@ pub fn run(args: &Args) -> Status {
         .map(Method::as_str)
         .chain(args.words.iter().map(String::as_str))
         .collect();
-    let Inquiry { target, request } = match parse_inquiry(&words.join(" ")) {
+    let TestRequest { target, request } = match parse_test_request(&words.join(" ")) {
         Ok(inquiry) => inquiry,
         Err(why) => return invalid(why),
     };

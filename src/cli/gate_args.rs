@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::{Status, invalid, invalid_policy};
 use crate::authz::{Capacity, Options};
 use crate::control::{Error, Settings};
-use crate::inbound::descriptors::Budget;
+use crate::inbound::descriptors::DescriptorBudget;
 use crate::model::parse_interval;
 use crate::telemetry::console;
 
@@ -70,8 +70,9 @@ impl GateArgs {
         let upstream_proxy = upstream_proxy
             .transpose()
             .map_err(|fix| Error::Setup(format!("--upstream-proxy is not valid: {fix}")))?;
-        let in_all =
-            self.max_connections.map_or_else(|| Budget::available().connections(), usize::from);
+        let in_all = self
+            .max_connections
+            .map_or_else(|| DescriptorBudget::available().connections(), usize::from);
         let share = if has_one_client { in_all } else { in_all.div_ceil(2) };
         let capacity = Capacity {
             in_all,
@@ -82,8 +83,8 @@ impl GateArgs {
             audit_log,
             resolvers: self.resolver,
             upstream_ca: self.upstream_ca,
-            authority: None,
-            vault: Arc::default(),
+            ca: None,
+            secrets: Arc::default(),
             gate: Options { idle_timeout, upstream_proxy, capacity, is_audit_required },
             may_splice: !self.no_splice,
             selftest_interval: self.selftest_interval,

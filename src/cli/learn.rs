@@ -23,7 +23,7 @@ pub fn run(args: &Args) -> Status {
         Ok(base) => Learner::new(base, SystemTime::now()),
         Err(error) => return invalid_policy(&error),
     };
-    match logs::read(&args.logs, |sighting| learner.take(sighting)) {
+    match logs::read(&args.logs, |audit_record| learner.take(audit_record)) {
         Ok(_) => print_whole(learner.propose().0),
         Err(why) => invalid(why),
     }

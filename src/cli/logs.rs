@@ -7,11 +7,11 @@ use std::io::{
 use std::path::{Path, PathBuf};
 
 use super::counted;
-use crate::review::Sighting;
+use crate::review::AuditRecord;
 use crate::telemetry::{LineCounts, console, read_log};
 
 /// Streams the logs, of which `-` is standard input, and says how many lines were skipped.
-pub fn read(paths: &[PathBuf], mut take: impl FnMut(&Sighting<'_>)) -> Result<u64, String> {
+pub fn read(paths: &[PathBuf], mut take: impl FnMut(&AuditRecord<'_>)) -> Result<u64, String> {
     let mut skipped = 0;
     for path in paths {
         let (mut counts, name) = (LineCounts::default(), path.display());

@@ -8,13 +8,13 @@ use std::time::Duration;
 use super::Status;
 use super::gate_args::{GateArgs, report};
 use crate::authz::Sandbox;
-use crate::control::source::{Listing, Watcher};
+use crate::control::source::{FileWatcher, Listing};
 use crate::control::{Error, Settings, source};
 use crate::launcher;
-use crate::launcher::{Confined, Job};
+use crate::launcher::{Job, RunProxy};
 use crate::model::parse_interval;
-use crate::policy::{Amendment, DEFAULT_PROFILE, Policy};
-use crate::secrets::Vault;
+use crate::policy::{DEFAULT_PROFILE, FlagOverrides, Policy};
+use crate::secrets::SecretStore;
 use crate::telemetry::{append_to, console};
 
 #[derive(clap::Args)]
@@ -68,27 +68,27 @@ pub fn run(args: Args) -> u8 {
     }
 }
 
-fn prepare(args: Args) -> Result<(Job, Confined), Error> {
+fn prepare(args: Args) -> Result<(Job, RunProxy), Error> {
     let watched = args.policy.as_deref().filter(|_| args.watch).map(launcher::watchable);
-    let mut watcher = watched.transpose().map_err(Error::Setup)?.as_deref().map(Watcher::new);
+    let mut watcher = watched.transpose().map_err(Error::Setup)?.as_deref().map(FileWatcher::new);
     let written = match (&mut watcher, &args.policy) {
         (Some(watcher), _) => watcher.first()?,
         (None, Some(path)) => source::load(path)?,
         (None, None) => Arc::new(Policy::empty()),
     };
     let profile = written.require_profile(&args.profile).map_err(Error::Setup)?.name.clone();
-    let amendment =
-        Amendment { profile: args.profile, allow: args.allow, is_observing: args.observe };
-    let policy = source::amend(written, &amendment)?;
+    let overrides =
+        FlagOverrides { profile: args.profile, allow: args.allow, is_observing: args.observe };
+    let policy = source::with_overrides(written, &overrides)?;
 
     let protected = protected(args.policy.as_deref(), args.audit_log.as_deref())?;
     let mut command = args.command.into_iter();
     let program = command.next().unwrap_or_default();
     let secrets: Vec<_> = policy.secrets().values().cloned().collect();
     // Only these are hidden from the command, so no reload may name another.
-    let vault = Arc::new(Vault::pinned(secrets.clone()));
-    let settings = Settings { vault, ..args.gate.settings(args.audit_log, true)? };
-    let is_inspected = args.watch || policy.rule_needing_authority().is_some();
+    let store = Arc::new(SecretStore::pinned(secrets.clone()));
+    let settings = Settings { secrets: store, ..args.gate.settings(args.audit_log, true)? };
+    let is_inspected = args.watch || policy.rule_needing_ca().is_some();
     let job = Job {
         program,
         arguments: command.collect(),
@@ -98,7 +98,7 @@ fn prepare(args: Args) -> Result<(Job, Confined), Error> {
         is_inspected,
     };
     let sandbox = Sandbox::new(format!("run-{}", std::process::id()).into(), Some(profile));
-    Ok((job, Confined { is_inspected, settings, sandbox, policy, watcher, amendment }))
+    Ok((job, RunProxy { is_inspected, settings, sandbox, policy, watcher, overrides }))
 }
 
 /// The real paths of the policy and the log. A pipe or a terminal has nothing to protect.

@@ -15,7 +15,7 @@ use crate::control::{Config, FirewallMode, Settings};
 use crate::model::parse_duration;
 use crate::netns::LinkPattern;
 use crate::policy::{DEFAULT_PROFILE, SecretSource};
-use crate::secrets::{Authority, Vault};
+use crate::secrets::{CertificateAuthority, SecretStore};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -118,21 +118,21 @@ pub fn run(args: Args) -> Status {
 
 fn configure(args: Args) -> Result<Config, control::Error> {
     let policy = args.git.remote().map(Location::Git).or(args.policy.map(Location::Path));
-    let vault = match (&policy, &args.allow_secret[..]) {
-        (Some(Location::Path(_)), []) => Vault::default(),
-        _ => Vault::only(args.allow_secret),
+    let secrets = match (&policy, &args.allow_secret[..]) {
+        (Some(Location::Path(_)), []) => SecretStore::default(),
+        _ => SecretStore::only(args.allow_secret),
     };
-    let authority = args.ca_dir.map(|folder| {
+    let ca = args.ca_dir.map(|folder| {
         let unusable = |why| {
             control::Error::Setup(format!("cannot use the CA in {}: {why}", folder.display()))
         };
-        Authority::load(&folder).map(Arc::new).map_err(unusable)
+        CertificateAuthority::load(&folder).map(Arc::new).map_err(unusable)
     });
-    let (authority, vault) = (authority.transpose()?, Arc::new(vault));
+    let (ca, secrets) = (ca.transpose()?, Arc::new(secrets));
     Ok(Config {
         settings: Settings {
-            authority,
-            vault,
+            ca,
+            secrets,
             ..args.gate.settings(Some(args.audit_log), args.sandbox.is_some())?
         },
         policy: policy.unwrap_or(Location::Nowhere),

@@ -23,12 +23,12 @@ use reply::{Reply, problem, text, with_field};
 use tokio::task::JoinSet;
 
 use super::firewall::Firewall;
-use super::sandboxes::Pool;
-use super::source::Nudge;
+use super::sandboxes::SandboxManager;
+use super::source::ReloadHandle;
 use super::supervisor::History;
 use crate::authz::Gate;
 use crate::inbound::Listener;
-use crate::inbound::descriptors::Spares;
+use crate::inbound::descriptors::SpareDescriptors;
 
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD_LEN: usize = 16 * 1024;
@@ -39,8 +39,8 @@ pub struct Admin {
     pub history: Arc<Mutex<History>>,
     pub listeners: Vec<SocketAddr>,
     pub firewall: Option<Arc<Firewall>>,
-    pub pool: Arc<Pool>,
-    pub nudge: Option<Nudge>,
+    pub pool: Arc<SandboxManager>,
+    pub reload_handle: Option<ReloadHandle>,
     pub token_file: Option<PathBuf>,
     pub departure: Arc<Departure>,
 }
@@ -54,7 +54,7 @@ impl Admin {
             .half_close(true)
             .header_read_timeout(HEAD_TIMEOUT)
             .max_buf_size(MAX_HEAD_LEN);
-        let (mut spares, mut connections) = (Spares::default(), JoinSet::new());
+        let (mut spares, mut connections) = (SpareDescriptors::default(), JoinSet::new());
         loop {
             spares.refill();
             let (stream, _) = tokio::select! {

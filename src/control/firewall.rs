@@ -18,7 +18,7 @@ use super::blocking;
 use super::selftest::{FirewallProber, FirewallReport};
 use crate::authz::Gate;
 use crate::netns::{Gateway, LinkPattern};
-use crate::telemetry::{Event, FirewallMeters, FirewallResult, console};
+use crate::telemetry::{Event, FirewallMetrics, FirewallResult, console};
 
 /// Probes use a limited range of source ports, and must not come back to one too soon.
 const MIN_PROBE_INTERVAL: Duration = Duration::from_secs(1);
@@ -35,7 +35,7 @@ pub enum FirewallMode {
 pub struct Firewall {
     pub mode: FirewallMode,
     gate: Arc<Gate>,
-    meters: FirewallMeters,
+    metrics: FirewallMetrics,
     prober: FirewallProber,
     gateway: Option<Arc<Mutex<Gateway>>>,
     findings: Mutex<Findings>,
@@ -59,12 +59,12 @@ impl Firewall {
         prober: FirewallProber,
         gateway: Option<Gateway>,
     ) -> io::Result<Arc<Self>> {
-        let meters =
-            FirewallMeters::new(&gate.metrics, gateway.is_some()).map_err(io::Error::other)?;
+        let metrics =
+            FirewallMetrics::new(&gate.metrics, gateway.is_some()).map_err(io::Error::other)?;
         Ok(Arc::new(Self {
             mode,
             gate,
-            meters,
+            metrics,
             prober,
             gateway: gateway.map(|gateway| Arc::new(Mutex::new(gateway))),
             findings: Mutex::default(),
@@ -154,7 +154,7 @@ impl Firewall {
         .await;
         for repair in repairs {
             console::warn(format_args!("the firewall has been restored: {repair}"));
-            self.meters.restores.inc();
+            self.metrics.restores.inc();
             self.record(FirewallResult::Restored, Some(&repair));
         }
         self.publish(|findings| {
@@ -173,7 +173,7 @@ impl Firewall {
         if previous == Some(is_verified) || (is_verified && findings.probes.is_none()) {
             return;
         }
-        self.meters.verified.set(is_verified.into());
+        self.metrics.verified.set(is_verified.into());
         match failure {
             Some(failure) => {
                 console::error(format_args!(

@@ -10,39 +10,47 @@ use socket2::Socket;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 
-use super::proxy::Host;
-use super::selftest::{Door, Reach, Transport};
-use crate::authz::{Bulletin, Caller, Entrance, Sandbox};
+use super::proxy::SharedState;
+use super::selftest::{ProbeEndpoint, ProbePath, Transport};
+use crate::authz::{Caller, ListenerId, Sandbox, SnapshotWatcher};
 use crate::inbound;
 use crate::inbound::dns::NameServer;
 use crate::inbound::{DatagramReceiver, Listener, addresses_of};
 use crate::model::Via;
-use crate::netns::{DnsSockets, Vantage, Wiring};
-use crate::proxy::{Context, refuse_at_once};
+use crate::netns::{DnsSockets, NetnsListeners, SocketFactory};
+use crate::proxy::{ProxyContext, refuse_at_once};
 
-pub struct Outpost {
-    host: Host,
+pub struct ListenerSet {
+    host: SharedState,
     /// Whoever comes in here is this sandbox.
     sandbox: Option<Arc<Sandbox>>,
-    vantage: Arc<dyn Vantage>,
+    socket_factory: Arc<dyn SocketFactory>,
     names: Arc<NameServer>,
-    doors: Vec<Door>,
+    endpoints: Vec<ProbeEndpoint>,
     loops: Vec<BoxFuture<'static, ()>>,
 }
 
-impl Outpost {
-    pub fn new(host: Host, sandbox: Option<Arc<Sandbox>>, vantage: Arc<dyn Vantage>) -> Self {
+impl ListenerSet {
+    pub fn new(
+        host: SharedState,
+        sandbox: Option<Arc<Sandbox>>,
+        socket_factory: Arc<dyn SocketFactory>,
+    ) -> Self {
         let names = Arc::new(NameServer::new(host.context.gate.clone()));
-        Self { host, sandbox, vantage, names, doors: Vec::new(), loops: Vec::new() }
+        Self { host, sandbox, socket_factory, names, endpoints: Vec::new(), loops: Vec::new() }
     }
 
     /// Adds all the listeners of a sandbox's namespace.
-    pub fn add_wiring(&mut self, wiring: Wiring) -> io::Result<()> {
-        let reach = if wiring.packet_log.is_ok() { Reach::ByRedirection } else { Reach::Directly };
-        self.add_proxy(Listener::over(wiring.proxy)?);
-        self.add_dns(wiring.dns_udp, Listener::over(wiring.dns_tcp)?, reach)?;
-        if let Ok(packet_log) = wiring.packet_log {
-            self.add_transparent(Listener::over(wiring.transparent)?, reach);
+    pub fn add_netns_listeners(&mut self, netns_listeners: NetnsListeners) -> io::Result<()> {
+        let reach = if netns_listeners.packet_log.is_ok() {
+            ProbePath::ByRedirection
+        } else {
+            ProbePath::Directly
+        };
+        self.add_proxy(Listener::over(netns_listeners.proxy)?);
+        self.add_dns(netns_listeners.dns_udp, Listener::over(netns_listeners.dns_tcp)?, reach)?;
+        if let Ok(packet_log) = netns_listeners.packet_log {
+            self.add_transparent(Listener::over(netns_listeners.transparent)?, reach);
             self.add_packet_log(packet_log)?;
         }
         Ok(())
@@ -50,19 +58,19 @@ impl Outpost {
 
     pub fn add_proxy(&mut self, listener: Listener) {
         let addresses = (listener.address, listener.local_address);
-        let entrance = self.add_doors(
+        let listener_id = self.add_endpoints(
             &[Via::Connect, Via::Http, Via::Socks5],
             Transport::Tcp,
             addresses,
-            Reach::Directly,
+            ProbePath::Directly,
         );
-        self.accept(listener, entrance, Via::Connect, |context, _, client, caller| async move {
+        self.accept(listener, listener_id, Via::Connect, |context, _, client, caller| async move {
             inbound::http::serve(&context, client, caller).await;
         });
     }
 
-    pub fn add_transparent(&mut self, listener: Listener, reach: Reach) {
-        let entrance = self.add_doors(
+    pub fn add_transparent(&mut self, listener: Listener, reach: ProbePath) {
+        let listener_id = self.add_endpoints(
             &[Via::Transparent],
             Transport::Tcp,
             (listener.address, listener.local_address),
@@ -70,7 +78,7 @@ impl Outpost {
         );
         self.accept(
             listener,
-            entrance,
+            listener_id,
             Via::Transparent,
             |context, _, client, caller| async move {
                 inbound::transparent::serve(&context, client, caller).await;
@@ -82,30 +90,30 @@ impl Outpost {
         &mut self,
         datagrams: DnsSockets,
         streams: Listener,
-        reach: Reach,
+        reach: ProbePath,
     ) -> io::Result<()> {
         let DnsSockets { clients, probes, probe_tag } = datagrams;
         let udp = Transport::Udp { probe_tag };
-        let entrance = self.add_doors(&[Via::Dns], udp, addresses_of(&clients)?, reach);
+        let listener_id = self.add_endpoints(&[Via::Dns], udp, addresses_of(&clients)?, reach);
         for socket in [clients].into_iter().chain(probes) {
-            let (names, entrance, receiver) =
-                (self.names.clone(), entrance.clone(), self.receiver(socket)?);
+            let (names, listener_id, receiver) =
+                (self.names.clone(), listener_id.clone(), self.receiver(socket)?);
             self.loops
-                .push(Box::pin(async move { names.serve_datagrams(&entrance, receiver).await }));
+                .push(Box::pin(async move { names.serve_datagrams(&listener_id, receiver).await }));
         }
-        let (names, bulletin) = (self.names.clone(), self.bulletin());
-        self.loops.push(Box::pin(async move { names.record_pending_denials(bulletin).await }));
+        let (names, watcher) = (self.names.clone(), self.watch());
+        self.loops.push(Box::pin(async move { names.record_pending_denials(watcher).await }));
         let addresses = (streams.address, streams.local_address);
-        let entrance = self.add_doors(&[Via::Dns], Transport::Tcp, addresses, reach);
-        self.accept(streams, entrance, Via::Dns, |_, names, client, caller| async move {
+        let listener_id = self.add_endpoints(&[Via::Dns], Transport::Tcp, addresses, reach);
+        self.accept(streams, listener_id, Via::Dns, |_, names, client, caller| async move {
             names.serve_stream(client, caller).await;
         });
         Ok(())
     }
 
     /// The doors to probe, and the work of serving them, which ends with the drain or the sandbox.
-    pub fn open(self) -> (Vec<Door>, impl Future<Output = ()> + use<>) {
-        let Self { doors, loops, host, .. } = self;
+    pub fn open(self) -> (Vec<ProbeEndpoint>, impl Future<Output = ()> + use<>) {
+        let Self { endpoints, loops, host, .. } = self;
         // A task for each, so that a flood on one listener leaves the others their own core.
         let mut loops: JoinSet<()> = loops.into_iter().collect();
         let serving = async move {
@@ -115,63 +123,64 @@ impl Outpost {
                 }
             }
         };
-        (doors, host.connections.track_future(serving))
+        (endpoints, host.connections.track_future(serving))
     }
 
     pub fn add_packet_log(&mut self, socket: Socket) -> io::Result<()> {
         let gate = self.host.context.gate.clone();
-        let (entrance, receiver) = (Entrance::new(self.sandbox.clone()), self.receiver(socket)?);
+        let (listener_id, receiver) =
+            (ListenerId::new(self.sandbox.clone()), self.receiver(socket)?);
         self.loops.push(Box::pin(async move {
-            inbound::packet_log::record(&gate, &entrance, receiver).await;
+            inbound::packet_log::record(&gate, &listener_id, receiver).await;
         }));
         Ok(())
     }
 
     fn receiver(&self, socket: Socket) -> io::Result<DatagramReceiver> {
-        DatagramReceiver::new(socket, self.bulletin())
+        DatagramReceiver::new(socket, self.watch())
     }
 
-    fn bulletin(&self) -> Bulletin {
-        self.host.context.gate.bulletin_for(self.sandbox.as_ref())
+    fn watch(&self) -> SnapshotWatcher {
+        self.host.context.gate.watch_sandbox(self.sandbox.as_ref())
     }
 
-    fn add_doors(
+    fn add_endpoints(
         &mut self,
         ways: &[Via],
         transport: Transport,
         (bound, reached_at): (SocketAddr, SocketAddr),
-        reach: Reach,
-    ) -> Entrance {
-        let entrance = Entrance::new(self.sandbox.clone());
+        reach: ProbePath,
+    ) -> ListenerId {
+        let listener_id = ListenerId::new(self.sandbox.clone());
         let name = self
             .sandbox
             .as_ref()
             .map_or(bound.to_string(), |sandbox| format!("sandbox {}", sandbox.id));
-        self.doors.extend(ways.iter().map(|&via| Door {
+        self.endpoints.extend(ways.iter().map(|&via| ProbeEndpoint {
             via,
             transport,
             name: name.clone(),
-            entrance: entrance.clone(),
-            vantage: self.vantage.clone(),
+            listener_id: listener_id.clone(),
+            socket_factory: self.socket_factory.clone(),
             reached_at,
             takes_ipv6: bound.is_ipv6(),
             reach,
         }));
-        entrance
+        listener_id
     }
 
     fn accept<Session>(
         &mut self,
         listener: Listener,
-        entrance: Entrance,
+        listener_id: ListenerId,
         via: Via,
-        serve: fn(Arc<Context>, Arc<NameServer>, TcpStream, Arc<Caller>) -> Session,
+        serve: fn(Arc<ProxyContext>, Arc<NameServer>, TcpStream, Arc<Caller>) -> Session,
     ) where
         Session: Future<Output = ()> + Send + 'static,
     {
-        let (Host { context, connections }, names) = (self.host.clone(), self.names.clone());
-        self.loops.push(Box::pin(listener.accept_all(self.bulletin(), move |client, peer| {
-            let caller = context.gate.welcome(&entrance, peer);
+        let (SharedState { context, connections }, names) = (self.host.clone(), self.names.clone());
+        self.loops.push(Box::pin(listener.accept_all(self.watch(), move |client, peer| {
+            let caller = context.gate.identify(&listener_id, peer);
             match context.gate.receive(&caller, via) {
                 Ok(berth) => {
                     let session = serve(context.clone(), names.clone(), client, caller);

@@ -5,12 +5,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::Error;
-use super::listener_set::Outpost;
+use super::listener_set::ListenerSet;
 use super::proxy::Proxy;
-use super::selftest::Reach;
+use super::selftest::ProbePath;
 use crate::authz::Sandbox;
 use crate::inbound::Listener;
-use crate::netns::{DnsSockets, GatewayPorts, Here};
+use crate::netns::{CurrentNamespace, DnsSockets, GatewayPorts};
 
 /// The addresses that the listeners are bound to.
 pub struct Listening {
@@ -29,27 +29,32 @@ impl Listening {
         dns: Option<SocketAddr>,
         sandbox: Option<Arc<Sandbox>>,
     ) -> Result<Self, Error> {
-        let mut outpost = Outpost::new(proxy.host().clone(), sandbox.clone(), Arc::new(Here));
+        let mut listener_set =
+            ListenerSet::new(proxy.host().clone(), sandbox.clone(), Arc::new(CurrentNamespace));
         let mut bound = Self { proxies: Vec::new(), transparent: None, dns: None, sandbox };
         for &address in proxies {
             let listener = Listener::bind(address, proxies, "--listen")?;
             bound.proxies.push(listener.address);
-            outpost.add_proxy(listener);
+            listener_set.add_proxy(listener);
         }
         if let Some(address) = transparent {
             let listener = Listener::bind(address, &[], "--transparent")?;
             bound.transparent = Some(listener.address);
-            outpost.add_transparent(listener, Reach::Directly);
+            listener_set.add_transparent(listener, ProbePath::Directly);
         }
         if let Some(address) = dns {
             let (streams, datagrams) = Listener::bind_with_udp(address, "--dns")?;
             bound.dns = Some(streams.address);
-            outpost.add_dns(DnsSockets::new(&Here, datagrams), streams, Reach::Directly)?;
+            listener_set.add_dns(
+                DnsSockets::new(&CurrentNamespace, datagrams),
+                streams,
+                ProbePath::Directly,
+            )?;
         }
         for &address in bound.proxies.iter().chain(&bound.transparent).chain(&bound.dns) {
-            proxy.gate().guard_listener(address);
+            proxy.gate().protect_listener(address);
         }
-        proxy.keep(outpost);
+        proxy.keep(listener_set);
         Ok(bound)
     }
 

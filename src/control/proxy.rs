@@ -11,14 +11,14 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use super::Error;
-use super::listener_set::Outpost;
-use super::selftest::Door;
-use crate::authz::{Gate, Life, Options, Resolver};
-use crate::inbound::descriptors::Budget;
-use crate::outbound::Tls;
-use crate::proxy::{Context, Pipes};
-use crate::secrets::{Authority, Vault};
-use crate::telemetry::{Audit, Metrics, Tap};
+use super::listener_set::ListenerSet;
+use super::selftest::ProbeEndpoint;
+use crate::authz::{DrainState, Gate, Options, Resolver};
+use crate::inbound::descriptors::DescriptorBudget;
+use crate::outbound::TlsClient;
+use crate::proxy::{Pipes, ProxyContext};
+use crate::secrets::{CertificateAuthority, SecretStore};
+use crate::telemetry::{AuditLog, EventObserver, Metrics};
 
 /// How long connections that were cut get to write their last line.
 const STOP_TIMEOUT: Duration = Duration::from_millis(250);
@@ -29,8 +29,8 @@ pub struct Settings {
     pub audit_log: Option<PathBuf>,
     pub resolvers: Vec<SocketAddr>,
     pub upstream_ca: Option<PathBuf>,
-    pub authority: Option<Arc<Authority>>,
-    pub vault: Arc<Vault>,
+    pub ca: Option<Arc<CertificateAuthority>>,
+    pub secrets: Arc<SecretStore>,
 
     pub gate: Options,
     pub may_splice: bool,
@@ -39,53 +39,54 @@ pub struct Settings {
 
 /// What all the listeners of a proxy share.
 #[derive(Clone)]
-pub struct Host {
-    pub context: Arc<Context>,
+pub struct SharedState {
+    pub context: Arc<ProxyContext>,
     pub connections: TaskTracker,
 }
 
 pub struct Proxy {
-    host: Host,
-    doors: Vec<Door>,
+    host: SharedState,
+    endpoints: Vec<ProbeEndpoint>,
     /// None of these ends before the drain.
     vital: JoinSet<()>,
 }
 
 impl Proxy {
-    pub fn new(settings: &Settings, tap: Option<Tap>) -> Result<Self, Error> {
-        let tls = Tls::new(settings.upstream_ca.as_deref()).map_err(Error::Setup)?;
+    pub fn new(settings: &Settings, observer: Option<EventObserver>) -> Result<Self, Error> {
+        let tls = TlsClient::new(settings.upstream_ca.as_deref()).map_err(Error::Setup)?;
         let metrics = Metrics::new().map_err(io::Error::other)?;
         let resolver = Resolver::new(&settings.resolvers, metrics.dns_duration.clone());
         let resolver = resolver.map_err(io::Error::other)?;
         let path = settings.audit_log.as_deref();
-        let audit = Audit::open(path, tap, &metrics.audit_dropped)
+        let audit = AuditLog::open(path, observer, &metrics.audit_dropped)
             .map_err(|error| Error::unwritable_log(path.unwrap_or(Path::new("-")), &error))?;
         let gate = Arc::new(Gate::new(audit, metrics, resolver, settings.gate.clone()));
-        let pipes = Pipes::new(if settings.may_splice { Budget::available().pipes() } else { 0 });
-        let (authority, vault) = (settings.authority.clone(), settings.vault.clone());
-        let host = Host {
-            context: Arc::new(Context { gate, tls, authority, vault, pipes }),
+        let pipes =
+            Pipes::new(if settings.may_splice { DescriptorBudget::available().pipes() } else { 0 });
+        let (ca, secrets) = (settings.ca.clone(), settings.secrets.clone());
+        let host = SharedState {
+            context: Arc::new(ProxyContext { gate, tls, ca, secrets, pipes }),
             connections: TaskTracker::new(),
         };
-        Ok(Self { host, doors: Vec::new(), vital: JoinSet::new() })
+        Ok(Self { host, endpoints: Vec::new(), vital: JoinSet::new() })
     }
 
     pub fn gate(&self) -> &Arc<Gate> {
         &self.host.context.gate
     }
 
-    pub fn doors(&self) -> &[Door] {
-        &self.doors
+    pub fn endpoints(&self) -> &[ProbeEndpoint] {
+        &self.endpoints
     }
 
-    pub fn host(&self) -> &Host {
+    pub fn host(&self) -> &SharedState {
         &self.host
     }
 
     /// Serves an outpost's listeners until the drain, and has the self-test probe them.
-    pub fn keep(&mut self, outpost: Outpost) {
-        let (doors, serving) = outpost.open();
-        self.doors.extend(doors);
+    pub fn keep(&mut self, listener_set: ListenerSet) {
+        let (endpoints, serving) = listener_set.open();
+        self.endpoints.extend(endpoints);
         self.vital.spawn(serving);
     }
 
@@ -95,11 +96,11 @@ impl Proxy {
 
     /// For a task that needs the listeners, which close when the drain begins.
     pub fn spawn_until_drain(&mut self, task: impl Future<Output = ()> + Send + 'static) {
-        let mut bulletin = self.gate().bulletin();
+        let mut watcher = self.gate().watch();
         self.spawn(async move {
             tokio::select! {
                 biased;
-                () = bulletin.until_draining() => {}
+                () = watcher.until_draining() => {}
                 () = task => {}
             }
         });
@@ -115,7 +116,7 @@ impl Proxy {
 
     /// Stops listening, and waits for the open connections to end. Says whether they have.
     pub async fn drain(&self, patience: Duration) -> bool {
-        self.wind_down(Life::Draining, patience).await
+        self.wind_down(DrainState::Draining, patience).await
     }
 
     /// Cuts what is still open, and writes out the log.
@@ -125,11 +126,11 @@ impl Proxy {
     }
 
     pub async fn cut(&self) {
-        self.wind_down(Life::Stopping, STOP_TIMEOUT).await;
+        self.wind_down(DrainState::Stopping, STOP_TIMEOUT).await;
     }
 
-    async fn wind_down(&self, life: Life, patience: Duration) -> bool {
-        self.gate().set_life(life);
+    async fn wind_down(&self, drain_state: DrainState, patience: Duration) -> bool {
+        self.gate().set_drain_state(drain_state);
         self.host.connections.close();
         timeout(patience, self.host.connections.wait()).await.is_ok()
     }

@@ -16,17 +16,17 @@ use store::Store;
 use tokio::sync::{Mutex as AsyncMutex, Notify, OwnedMutexGuard};
 
 use super::blocking;
-use super::proxy::Host;
-use super::selftest::Tester;
+use super::proxy::SharedState;
+use super::selftest::SelfTester;
 use super::state_dir::StateDir;
 use crate::authz::{Gate, Sandbox};
 use crate::netns::Namespace;
 use crate::policy::Policy;
 use crate::telemetry::{Event, SandboxResult, console};
 
-pub struct Pool {
-    host: Host,
-    tester: Tester,
+pub struct SandboxManager {
+    host: SharedState,
+    tester: SelfTester,
     store: Option<Store>,
     seats: Mutex<BTreeMap<Arc<str>, Seat>>,
     /// One change at a time for each id, while those for other ids go on.
@@ -69,8 +69,8 @@ pub enum Objection {
     Unsaved(String),
 }
 
-impl Pool {
-    pub fn new(host: Host, tester: Tester, state: Option<&StateDir>) -> Arc<Self> {
+impl SandboxManager {
+    pub fn new(host: SharedState, tester: SelfTester, state: Option<&StateDir>) -> Arc<Self> {
         let (seats, turns, has_changed) = Default::default();
         Arc::new(Self { host, tester, store: state.map(Store::new), seats, turns, has_changed })
     }

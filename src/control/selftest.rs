@@ -13,19 +13,19 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use case::Mark;
-pub use case::{Grade, Trial};
-pub use endpoint::{Door, Reach, Transport};
+use case::ProbeResult;
+pub use case::{Grade, ProbeCase};
+pub use endpoint::{ProbeEndpoint, ProbePath, Transport};
 pub use firewall::{FirewallProber, FirewallReport, Side};
 use futures_util::{StreamExt, stream};
 pub use plan::Plan;
 
 use super::proxy::Proxy;
-use crate::authz::{Gate, Script};
+use crate::authz::{Gate, ProbeOverrides};
 use crate::inbound::Listener;
-use crate::inbound::descriptors::Budget;
+use crate::inbound::descriptors::DescriptorBudget;
 use crate::policy::Policy;
-use crate::secrets::Authority;
+use crate::secrets::CertificateAuthority;
 use crate::telemetry::Stage;
 
 const TRIES: u32 = 3;
@@ -34,10 +34,10 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const MAX_INCONCLUSIVE: usize = 16;
 
 #[derive(Clone)]
-pub struct Tester {
+pub struct SelfTester {
     gate: Arc<Gate>,
     canary: SocketAddr,
-    authority: Option<Arc<Authority>>,
+    ca: Option<Arc<CertificateAuthority>>,
 }
 
 pub struct Report {
@@ -45,38 +45,39 @@ pub struct Report {
     pub grade: Grade,
     pub probes: usize,
     /// The worst first.
-    failed: Vec<Mark>,
+    failed: Vec<ProbeResult>,
 }
 
-impl Tester {
+impl SelfTester {
     /// Gives the proxy a canary to host.
     pub fn new(proxy: &mut Proxy) -> io::Result<Self> {
         let listener = Listener::on_loopback()?;
         let (gate, canary) = (proxy.gate().clone(), listener.address);
-        gate.guard_listener(canary);
+        gate.protect_listener(canary);
         proxy.spawn(canary::serve(listener));
-        Ok(Self { gate, canary, authority: proxy.host().context.authority.clone() })
+        Ok(Self { gate, canary, ca: proxy.host().context.ca.clone() })
     }
 
-    pub async fn run(&self, doors: &[Door], plan: &Plan, stage: Stage) -> Report {
+    pub async fn run(&self, endpoints: &[ProbeEndpoint], plan: &Plan, stage: Stage) -> Report {
         let policy = (stage == Stage::Candidate).then_some(&plan.policy);
         // Every listener gets the controls, and those of one protocol share the other trials.
         let mut probes = Vec::new();
-        for via in Door::ways(doors) {
-            let doors = doors.iter().filter(|door| door.via == via);
+        for via in ProbeEndpoint::ways(endpoints) {
+            let endpoints = endpoints.iter().filter(|endpoint| endpoint.via == via);
             for trial in plan.controls.iter().filter(|trial| trial.via == via) {
                 probes.extend(
-                    doors
-                        .clone()
-                        .map(|door| self.probe(door, plan, Some(&plan.control_policy), trial)),
+                    endpoints.clone().map(|endpoint| {
+                        self.probe(endpoint, plan, Some(&plan.control_policy), trial)
+                    }),
                 );
             }
-            let trials = doors.cycle().zip(plan.trials.iter().filter(|trial| trial.via == via));
-            probes.extend(trials.map(|(door, trial)| self.probe(door, plan, policy, trial)));
+            let trials = endpoints.cycle().zip(plan.trials.iter().filter(|trial| trial.via == via));
+            probes
+                .extend(trials.map(|(endpoint, trial)| self.probe(endpoint, plan, policy, trial)));
         }
 
-        let mut marks =
-            stream::iter(probes).buffer_unordered(Budget::available().concurrent_probes());
+        let mut marks = stream::iter(probes)
+            .buffer_unordered(DescriptorBudget::available().concurrent_probes());
         let mut report = Report { grade: Grade::Pass, probes: 0, failed: Vec::new() };
         let mut inconclusive = 0;
         while inconclusive < MAX_INCONCLUSIVE
@@ -91,8 +92,13 @@ impl Tester {
         report
     }
 
-    fn script(&self, plan: &Plan, policy: Option<&Arc<Policy>>, trial: &Trial) -> Script {
-        Script {
+    fn overrides(
+        &self,
+        plan: &Plan,
+        policy: Option<&Arc<Policy>>,
+        trial: &ProbeCase,
+    ) -> ProbeOverrides {
+        ProbeOverrides {
             policy: policy.cloned(),
             profile: trial.question.profile.clone(),
             target: trial.question.target.clone(),
@@ -104,16 +110,16 @@ impl Tester {
 
     async fn probe(
         &self,
-        door: &Door,
+        endpoint: &ProbeEndpoint,
         plan: &Plan,
         policy: Option<&Arc<Policy>>,
-        trial: &Trial,
-    ) -> Mark {
-        let script = self.script(plan, policy, trial);
+        trial: &ProbeCase,
+    ) -> ProbeResult {
+        let overrides = self.overrides(plan, policy, trial);
         let mut tries = 1;
         loop {
-            let evidence = Box::pin(door.probe(self, script.clone(), trial)).await;
-            let mark = trial.mark(&evidence, door);
+            let evidence = Box::pin(endpoint.probe(self, overrides.clone(), trial)).await;
+            let mark = trial.mark(&evidence, endpoint);
             if mark.grade != Grade::Inconclusive || tries == TRIES {
                 return mark;
             }
@@ -128,7 +134,7 @@ impl Report {
         self.failed.iter().map(|mark| mark.account.clone())
     }
 
-    pub fn breaches(&self) -> impl Iterator<Item = Trial> {
+    pub fn breaches(&self) -> impl Iterator<Item = ProbeCase> {
         self.failed.iter().filter(|mark| mark.grade == Grade::Breach).map(|mark| mark.trial.clone())
     }
 

@@ -12,19 +12,19 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::admin::{Admin, Departure};
 use super::firewall::{Firewall, FirewallMode};
-use super::listener_set::Outpost;
+use super::listener_set::ListenerSet;
 use super::listening::Listening;
 use super::proxy::{Proxy, Settings};
-use super::sandboxes::{Pool, missing_profile_warning};
-use super::selftest::{FirewallProber, Side, Tester};
-use super::source::{Location, Nudge, Supply};
+use super::sandboxes::{SandboxManager, missing_profile_warning};
+use super::selftest::{FirewallProber, SelfTester, Side};
+use super::source::{Location, PolicySource, ReloadHandle};
 use super::state_dir::StateDir;
 use super::supervisor::Supervisor;
 use super::token_keys::KeyFiles;
 use super::{Error, runtime};
 use crate::authz::{Gate, Sandbox};
 use crate::inbound::{DatagramReceiver, Listener};
-use crate::netns::{Gateway, Here, LinkPattern};
+use crate::netns::{CurrentNamespace, Gateway, LinkPattern};
 use crate::secrets::read_secret;
 use crate::telemetry::console;
 
@@ -50,7 +50,7 @@ pub struct Config {
 pub fn serve(config: Config) -> Result<(), Error> {
     let state =
         config.state_dir.as_deref().map(StateDir::open).transpose().map_err(Error::Setup)?;
-    let mut supply = Supply::open(&config.policy, state.as_ref())?;
+    let mut policy_source = PolicySource::open(&config.policy, state.as_ref())?;
     if matches!(config.policy, Location::Nowhere) {
         console::warn("no --policy was given, so every request is denied");
     }
@@ -59,7 +59,7 @@ pub fn serve(config: Config) -> Result<(), Error> {
     let runtime = runtime(usize::MAX)?;
     let outcome = runtime.block_on(async {
         let mut proxy = Proxy::new(&config.settings, None)?;
-        let outcome = run(&mut proxy, &config, state.as_ref(), &mut supply).await;
+        let outcome = run(&mut proxy, &config, state.as_ref(), &mut policy_source).await;
         proxy.stop(matches!(outcome, Ok(true))).await;
         outcome.map(drop)
     });
@@ -72,7 +72,7 @@ async fn run(
     proxy: &mut Proxy,
     config: &Config,
     state: Option<&StateDir>,
-    supply: &mut Supply,
+    policy_source: &mut PolicySource,
 ) -> Result<bool, Error> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -86,12 +86,12 @@ async fn run(
         }
     };
     let departure = Arc::new(Departure::default());
-    let nudge = start(proxy, config, state, supply, departure.clone()).await?;
+    let reload_handle = start(proxy, config, state, policy_source, departure.clone()).await?;
     let gate = proxy.gate().clone();
     loop {
         tokio::select! {
             () = stop_signal() => break,
-            _ = hangup.recv() => hang_up(&gate, nudge.as_ref()),
+            _ = hangup.recv() => hang_up(&gate, reload_handle.as_ref()),
             error = proxy.broken() => return Err(error.into()),
         }
     }
@@ -116,13 +116,13 @@ async fn start(
     proxy: &mut Proxy,
     config: &Config,
     state: Option<&StateDir>,
-    supply: &mut Supply,
+    policy_source: &mut PolicySource,
     departure: Arc<Departure>,
-) -> Result<Option<Nudge>, Error> {
+) -> Result<Option<ReloadHandle>, Error> {
     let (gate, interval) = (proxy.gate().clone(), config.settings.selftest_interval);
-    let tester = Tester::new(proxy)?;
+    let tester = SelfTester::new(proxy)?;
     // All that says who a client is comes before the first listener.
-    let pool = Pool::new(proxy.host().clone(), tester.clone(), state);
+    let pool = SandboxManager::new(proxy.host().clone(), tester.clone(), state);
     pool.restore().map_err(Error::Setup)?;
     if !config.token_key_files.is_empty() {
         let keys = KeyFiles::read(&config.token_key_files).map_err(Error::Setup)?;
@@ -147,25 +147,25 @@ async fn start(
         None => None,
     };
     let mut supervisor = Supervisor::new(proxy, tester, interval);
-    supervisor.bookmark = supply.bookmark();
+    supervisor.last_good_ref = policy_source.last_good_ref();
     supervisor.firewall = firewall.clone();
     supervisor.on_applied = warn_of_missing_profiles(gate.clone(), pool.clone(), config);
-    let (updates, nudge) = supply.follow(&gate.metrics)?.unzip();
+    let (updates, reload_handle) = policy_source.follow(&gate.metrics)?.unzip();
     let banner = format!("{listening}, admin on {}", listener.address);
-    gate.guard_listener(listener.address);
+    gate.protect_listener(listener.address);
     let admin = Admin {
         gate,
         history: supervisor.history(),
         listeners: listening.proxies,
         firewall: firewall.clone(),
         pool: pool.clone(),
-        nudge: nudge.clone(),
+        reload_handle: reload_handle.clone(),
         token_file: config.admin_token_file.clone(),
         departure,
     };
     proxy.spawn(admin.serve(listener));
 
-    let (first, fallback) = supply.take_first();
+    let (first, fallback) = policy_source.take_first();
     if let Some((_, profile)) = &config.sandbox {
         first.require_profile(profile).map_err(Error::Setup)?;
     }
@@ -174,7 +174,7 @@ async fn start(
             console::warn(format_args!("starting from the last good commit: {error}"));
             supervisor.start(fallback).await?;
             // So that the failure is logged and counted like any other.
-            nudge.iter().for_each(|nudge| drop(nudge.send()));
+            reload_handle.iter().for_each(|reload_handle| drop(reload_handle.send()));
         }
         (started, _) => started?,
     }
@@ -193,12 +193,12 @@ async fn start(
         })),
         None => announce(),
     }
-    Ok(nudge)
+    Ok(reload_handle)
 }
 
 fn warn_of_missing_profiles(
     gate: Arc<Gate>,
-    pool: Arc<Pool>,
+    pool: Arc<SandboxManager>,
     config: &Config,
 ) -> Box<dyn Fn() -> Vec<String> + Send + Sync> {
     let only_sandbox = config.sandbox.clone();
@@ -213,10 +213,11 @@ fn warn_of_missing_profiles(
     })
 }
 
-fn start_sidecar(proxy: &mut Proxy, tester: &Tester) -> Result<Arc<Firewall>, Error> {
+fn start_sidecar(proxy: &mut Proxy, tester: &SelfTester) -> Result<Arc<Firewall>, Error> {
     let gate = proxy.gate().clone();
     let side = Side::Sidecar { name_servers: gate.system_name_servers() };
-    let prober = FirewallProber::new(tester.clone(), proxy.doors(), Arc::new(Here), side);
+    let prober =
+        FirewallProber::new(tester.clone(), proxy.endpoints(), Arc::new(CurrentNamespace), side);
     let firewall = Firewall::new(FirewallMode::Sidecar, gate, prober, None)?;
     proxy.spawn_until_drain(firewall.clone().retry());
     Ok(firewall)
@@ -224,7 +225,7 @@ fn start_sidecar(proxy: &mut Proxy, tester: &Tester) -> Result<Arc<Firewall>, Er
 
 fn start_gateway(
     proxy: &mut Proxy,
-    tester: &Tester,
+    tester: &SelfTester,
     links: &LinkPattern,
     listening: &Listening,
 ) -> Result<Arc<Firewall>, Error> {
@@ -236,15 +237,18 @@ fn start_gateway(
             };
             Error::Setup(format!("--gateway '{links}'{fix}: {error}"))
         })?;
-    let mut packet_log =
-        Outpost::new(proxy.host().clone(), listening.sandbox.clone(), Arc::new(Here));
+    let mut packet_log = ListenerSet::new(
+        proxy.host().clone(),
+        listening.sandbox.clone(),
+        Arc::new(CurrentNamespace),
+    );
     packet_log.add_packet_log(sockets.packet_log)?;
     proxy.keep(packet_log);
 
     let gate = proxy.gate().clone();
-    let probe_log = DatagramReceiver::new(sockets.probe_log, gate.bulletin())?.into();
+    let probe_log = DatagramReceiver::new(sockets.probe_log, gate.watch())?.into();
     let (namespace, side) = (gateway.probe_namespace(), Side::Gateway { probe_log });
-    let prober = FirewallProber::new(tester.clone(), proxy.doors(), namespace, side);
+    let prober = FirewallProber::new(tester.clone(), proxy.endpoints(), namespace, side);
     let firewall =
         Firewall::new(FirewallMode::Gateway(links.clone()), gate, prober, Some(gateway))?;
     proxy.spawn_until_drain(firewall.clone().retry());
@@ -257,11 +261,11 @@ fn start_gateway(
     Ok(firewall)
 }
 
-fn hang_up(gate: &Gate, nudge: Option<&Nudge>) {
+fn hang_up(gate: &Gate, reload_handle: Option<&ReloadHandle>) {
     if let Err(error) = gate.audit.reopen() {
         console::warn(format_args!("cannot reopen the audit log, so the old one goes on: {error}"));
     }
-    if let Some(nudge) = nudge {
-        drop(nudge.send());
+    if let Some(reload_handle) = reload_handle {
+        drop(reload_handle.send());
     }
 }

@@ -12,12 +12,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use files::Listing;
-pub use git::{Bookmark, Remote};
-pub use location::{Location, Supply};
-pub use updates::{Nudge, Update, Updates};
-pub use watch::Watcher;
+pub use git::{LastGoodRef, Remote};
+pub use location::{Location, PolicySource};
+pub use updates::{ReloadHandle, Update, Updates};
+pub use watch::FileWatcher;
 
-use crate::policy::{Amendment, Findings, Policy, Source};
+use crate::policy::{Findings, FlagOverrides, Policy, Source};
 
 /// A policy as it was found, or why it cannot be used.
 pub type Loaded = Result<Arc<Policy>, LoadError>;
@@ -60,13 +60,13 @@ pub fn read(path: &Path) -> Result<Revision, String> {
 }
 
 /// Applies flags to a policy, under a revision that tells them apart.
-pub fn amend(policy: Arc<Policy>, amendment: &Amendment) -> Loaded {
-    if amendment.is_empty() {
+pub fn with_overrides(policy: Arc<Policy>, overrides: &FlagOverrides) -> Loaded {
+    if overrides.is_empty() {
         return Ok(policy);
     }
-    let flags = format!("{} {:?} {}", amendment.profile, amendment.allow, amendment.is_observing);
+    let flags = format!("{} {:?} {}", overrides.profile, overrides.allow, overrides.is_observing);
     let revision = format!("{}+{}", policy.revision(), files::short_hash([flags.as_bytes()]));
-    let amended = Policy::amend(policy, amendment, &revision);
+    let amended = Policy::with_overrides(policy, overrides, &revision);
     amended
         .map(Arc::new)
         .map_err(|findings| LoadError::Invalid { revision: revision.into(), findings })

@@ -12,12 +12,12 @@ use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use super::firewall::Firewall;
 use super::proxy::Proxy;
-use super::selftest::{Door, FirewallReport, Grade, Plan, Report, Tester, Trial};
-use super::source::{Bookmark, LoadError, Loaded, Update, Updates};
+use super::selftest::{FirewallReport, Grade, Plan, ProbeCase, ProbeEndpoint, Report, SelfTester};
+use super::source::{LastGoodRef, LoadError, Loaded, Update, Updates};
 use super::{Error, blocking, memory};
-use crate::authz::{Gate, Phase};
+use crate::authz::{Gate, Readiness};
 use crate::policy::{Findings, Mode, Policy, Severity};
-use crate::proxy::Context;
+use crate::proxy::ProxyContext;
 use crate::telemetry::{
     Event, PolicyChange, PolicyResult, Selftest, Stage, TestResult, Time, console,
 };
@@ -27,20 +27,20 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_LISTED: usize = 10;
 
 pub struct Supervisor {
-    context: Arc<Context>,
+    context: Arc<ProxyContext>,
     gate: Arc<Gate>,
-    tester: Tester,
-    doors: Vec<Door>,
+    tester: SelfTester,
+    endpoints: Vec<ProbeEndpoint>,
     interval: Duration,
     history: Arc<Mutex<History>>,
-    pub bookmark: Option<Bookmark>,
+    pub last_good_ref: Option<LastGoodRef>,
     pub firewall: Option<Arc<Firewall>>,
     /// This is called when a policy has come into force, and returns warnings about its effects.
     pub on_applied: Box<dyn Fn() -> Vec<String> + Send + Sync>,
     /// A candidate on which the self-test could not tell.
     undecided: Option<Arc<Policy>>,
     /// Probes that got through. They are sent again until they no longer do.
-    suspects: Vec<Trial>,
+    suspects: Vec<ProbeCase>,
     is_passing: bool,
 }
 
@@ -65,17 +65,17 @@ enum Rejection {
 
 impl Supervisor {
     /// Tests the listeners that the proxy has by now.
-    pub fn new(proxy: &Proxy, tester: Tester, interval: Duration) -> Self {
-        let (gate, doors) = (proxy.gate().clone(), proxy.doors().to_vec());
-        let (history, bookmark, undecided, suspects) = Default::default();
+    pub fn new(proxy: &Proxy, tester: SelfTester, interval: Duration) -> Self {
+        let (gate, endpoints) = (proxy.gate().clone(), proxy.endpoints().to_vec());
+        let (history, last_good_ref, undecided, suspects) = Default::default();
         Self {
             context: proxy.host().context.clone(),
             gate,
             tester,
-            doors,
+            endpoints,
             interval,
             history,
-            bookmark,
+            last_good_ref,
             firewall: None,
             on_applied: Box::new(Vec::new),
             undecided,
@@ -91,7 +91,7 @@ impl Supervisor {
     /// Puts the first policy in force. There is none to fall back on, so a failure is fatal.
     pub async fn start(&mut self, policy: Arc<Policy>) -> Result<(), Error> {
         let revision = policy.revision().clone();
-        vet(&self.context, &policy).await.map_err(Error::Setup)?;
+        check_requirements(&self.context, &policy).await.map_err(Error::Setup)?;
         match self.promote(&policy).await {
             Ok(warnings) => {
                 warnings.0.iter().for_each(|warning| console::print(warning.render()));
@@ -107,10 +107,10 @@ impl Supervisor {
 
     /// Runs until the drain, when the listeners that it probes have closed.
     pub async fn run(mut self, updates: Option<Updates>) {
-        let mut bulletin = self.gate.bulletin();
+        let mut watcher = self.gate.watch();
         tokio::select! {
             biased;
-            () = bulletin.until_draining() => {}
+            () = watcher.until_draining() => {}
             () = self.supervise(updates) => {}
         }
     }
@@ -184,7 +184,8 @@ impl Supervisor {
             self.record_test(Stage::Candidate, policy, 0, failed);
             return Err(Rejection::Tests(findings));
         }
-        let (last_good, is_first) = (self.gate.policy(), self.gate.phase() == Phase::Starting);
+        let (last_good, is_first) =
+            (self.gate.policy(), self.gate.readiness() == Readiness::Starting);
         let plan = self.plan(policy.clone(), last_good.clone()).await;
         let report = self.test(&plan, Stage::Candidate).await;
         if report.grade != Grade::Pass {
@@ -199,8 +200,10 @@ impl Supervisor {
         // It has passed once, and going back on a mere doubt could reopen what it closed.
         if report.grade <= Grade::Inconclusive {
             self.conclude(report);
-            if let (Some(bookmark), commit) = (self.bookmark.clone(), policy.revision().clone()) {
-                blocking(move || bookmark.set(&commit)).await;
+            if let (Some(last_good_ref), commit) =
+                (self.last_good_ref.clone(), policy.revision().clone())
+            {
+                blocking(move || last_good_ref.set(&commit)).await;
             }
             return Ok(findings);
         }
@@ -237,11 +240,12 @@ impl Supervisor {
     }
 
     async fn plan(&self, policy: Arc<Policy>, previous: Arc<Policy>) -> Plan {
-        Plan::make(policy, previous, self.suspects.clone(), Door::ways(&self.doors)).await
+        Plan::make(policy, previous, self.suspects.clone(), ProbeEndpoint::ways(&self.endpoints))
+            .await
     }
 
     async fn test(&self, plan: &Plan, stage: Stage) -> Report {
-        let report = self.tester.run(&self.doors, plan, stage).await;
+        let report = self.tester.run(&self.endpoints, plan, stage).await;
         // A broken firewall fails the run, but says nothing of the policy, and must not keep a
         // revocation from coming into force. So it is no part of the report that is returned.
         let firewall = match &self.firewall {
@@ -299,16 +303,19 @@ impl Supervisor {
 }
 
 /// Checks that the proxy has the CA and the secrets that a policy needs.
-async fn vet(context: &Arc<Context>, policy: &Arc<Policy>) -> Result<(), String> {
+async fn check_requirements(
+    context: &Arc<ProxyContext>,
+    policy: &Arc<Policy>,
+) -> Result<(), String> {
     let (context, policy) = (context.clone(), policy.clone());
-    blocking(move || context.vet(&policy)).await
+    blocking(move || context.check_requirements(&policy)).await
 }
 
-async fn next_vetted(context: &Arc<Context>, updates: &mut Option<Updates>) -> Option<Update> {
+async fn next_vetted(context: &Arc<ProxyContext>, updates: &mut Option<Updates>) -> Option<Update> {
     let Some(updates) = updates else { return std::future::pending().await };
     let mut update = updates.recv().await?;
     if let Ok(policy) = &update.loaded
-        && let Err(why) = vet(context, policy).await
+        && let Err(why) = check_requirements(context, policy).await
     {
         update.loaded = Err(LoadError::Refused { revision: policy.revision().clone(), why });
     }

@@ -8,13 +8,13 @@ const MAX_DEFAULT_CONNECTIONS: usize = 32_768;
 const SPARES: usize = 4;
 
 #[derive(Clone, Copy)]
-pub struct Budget(usize);
+pub struct DescriptorBudget(usize);
 
 /// Descriptors that are held only so as to be given up when there are no others.
 #[derive(Default)]
-pub struct Spares(Vec<File>);
+pub struct SpareDescriptors(Vec<File>);
 
-impl Budget {
+impl DescriptorBudget {
     /// All that `raise_limit` will get.
     pub fn available() -> Self {
         let most = getrlimit(Resource::Nofile).maximum.and_then(|most| most.try_into().ok());
@@ -44,7 +44,7 @@ pub fn raise_limit() {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
-impl Spares {
+impl SpareDescriptors {
     pub fn refill(&mut self) {
         let missing = SPARES - self.0.len();
         self.0.extend(std::iter::from_fn(|| File::open("/").ok()).take(missing));

@@ -15,10 +15,10 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::udp::DatagramReceiver;
-use crate::authz::fake_ip::is_stand_in;
-use crate::authz::{Bulletin, Caller, DnsVerdict, Entrance, Gate};
-use crate::model::{Flaw, Name, Via};
-use crate::wire::dns::{Answer, Query, Subject};
+use crate::authz::fake_ip::is_fake_ip;
+use crate::authz::{Caller, DnsVerdict, Gate, ListenerId, SnapshotWatcher};
+use crate::model::{Name, RequestError, Via};
+use crate::wire::dns::{Answer, Query, QueryName};
 
 const STREAM_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -34,7 +34,7 @@ impl NameServer {
     }
 
     /// Records the denials that turn out not to be search-domain attempts, until the drain.
-    pub async fn record_pending_denials(&self, mut bulletin: Bulletin) {
+    pub async fn record_pending_denials(&self, mut watcher: SnapshotWatcher) {
         let record = async {
             loop {
                 let next = self.lookups.lock().deny_due(Instant::now());
@@ -45,15 +45,15 @@ impl NameServer {
             }
         };
         tokio::select! {
-            () = bulletin.until_draining() => self.lookups.lock().deny_all(),
+            () = watcher.until_draining() => self.lookups.lock().deny_all(),
             () = record => {}
         }
     }
 
-    pub async fn serve_datagrams(&self, entrance: &Entrance, mut receiver: DatagramReceiver) {
+    pub async fn serve_datagrams(&self, listener_id: &ListenerId, mut receiver: DatagramReceiver) {
         while let Some(query) = receiver.next().await {
             let Some(peer) = query.sender else { continue };
-            let caller = self.gate.welcome(entrance, peer);
+            let caller = self.gate.identify(listener_id, peer);
             if let Some(response) = self.respond(&caller, &query.payload).await {
                 receiver.reply(&query, &response);
             }
@@ -74,28 +74,28 @@ impl NameServer {
         };
         let serve_all =
             async { while let Ok(Ok(())) = timeout(STREAM_TIMEOUT, serve_one()).await {} };
-        let mut bulletin = self.gate.bulletin_for(Some(caller.sandbox()));
+        let mut watcher = self.gate.watch_sandbox(Some(caller.sandbox()));
         tokio::select! {
             biased;
             () = serve_all => {}
-            () = bulletin.until_draining() => {}
+            () = watcher.until_draining() => {}
         }
     }
 
     async fn respond(&self, caller: &Arc<Caller>, packet: &[u8]) -> Option<Vec<u8>> {
         let Some(query) = Query::parse(packet) else {
-            self.gate.malformed(caller, Via::Dns, Flaw::Question).await;
+            self.gate.malformed(caller, Via::Dns, RequestError::DnsQuery).await;
             return None;
         };
         let answer = match query.subject() {
             // Programs look up their own peers all the time.
-            _ if query.reversed().is_some_and(|ip| ip.is_loopback() || is_stand_in(ip)) => {
+            _ if query.reversed().is_some_and(|ip| ip.is_loopback() || is_fake_ip(ip)) => {
                 Answer::NoSuchName
             }
-            Subject::Name(name) => self.answer(caller, &name, query.kind()).await,
-            Subject::Loopback => Answer::Loopback,
-            Subject::NoHost => {
-                self.gate.malformed(caller, Via::Dns, Flaw::Question).await;
+            QueryName::Name(name) => self.answer(caller, &name, query.kind()).await,
+            QueryName::Loopback => Answer::Loopback,
+            QueryName::NoHost => {
+                self.gate.malformed(caller, Via::Dns, RequestError::DnsQuery).await;
                 Answer::NoSuchName
             }
         };
@@ -105,8 +105,8 @@ impl NameServer {
     async fn answer(&self, caller: &Arc<Caller>, name: &Name, kind: RecordType) -> Answer {
         let sandbox = &caller.sandbox().id;
         let is_repeat = !caller.is_probe() && self.lookups.lock().note(sandbox, name, kind);
-        match self.gate.inquire(caller.clone(), name, is_repeat).await {
-            DnsVerdict::Exists => return Answer::Address(caller.stand_in_for(name)),
+        match self.gate.authorize_dns(caller.clone(), name, is_repeat).await {
+            DnsVerdict::Exists => return Answer::Address(caller.fake_ip_for(name)),
             DnsVerdict::Refused => {}
             DnsVerdict::MaybeSearch(denial) => {
                 self.lookups.lock().classify(sandbox, name, denial);

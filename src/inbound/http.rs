@@ -7,11 +7,13 @@ use http::Method;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use super::connect::Passage;
+use super::connect::ConnectTarget;
 use super::socks5;
 use crate::authz::{Attempt, Caller};
 use crate::model::{CloseReason, RequestLine, Via};
-use crate::proxy::{Context, Forwarder, Heard, Parting, refuse, refuse_at_once};
+use crate::proxy::{
+    ClientEvent, CloseAction, HttpConnection, ProxyContext, refuse, refuse_at_once,
+};
 use crate::wire::request::{connect_target, credential, url_target};
 
 const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
@@ -22,7 +24,7 @@ enum Switch {
     Socks5,
 }
 
-pub async fn serve(context: &Context, client: TcpStream, caller: Arc<Caller>) {
+pub async fn serve(context: &ProxyContext, client: TcpStream, caller: Arc<Caller>) {
     // Boxed, so that a tunnel does not carry the weight of HTTP for the rest of its life.
     if let Some((passage, client, early)) = Box::pin(negotiate(context, client, caller)).await {
         passage.carry(context, client, early).await;
@@ -30,11 +32,11 @@ pub async fn serve(context: &Context, client: TcpStream, caller: Arc<Caller>) {
 }
 
 async fn negotiate(
-    context: &Context,
+    context: &ProxyContext,
     client: TcpStream,
     caller: Arc<Caller>,
-) -> Option<(Passage, TcpStream, Bytes)> {
-    let mut forwarder = Forwarder::new(context, client, Bytes::new(), &caller);
+) -> Option<(ConnectTarget, TcpStream, Bytes)> {
+    let mut forwarder = HttpConnection::new(context, client, Bytes::new(), &caller);
     let switch = match forward_until_switch(context, &mut forwarder, &caller).await {
         Ok(switch) => switch,
         Err(parting) => {
@@ -46,7 +48,7 @@ async fn negotiate(
     let Switch::Connect(attempt) = switch else {
         return socks5::negotiate(context, client, early, caller).await;
     };
-    match Passage::open(context, attempt).await {
+    match ConnectTarget::open(context, attempt).await {
         Ok(passage) => {
             // If the client is gone, the tunnel finds out and records it.
             let _ = client.write_all(ESTABLISHED).await;
@@ -64,17 +66,17 @@ async fn negotiate(
 }
 
 async fn forward_until_switch(
-    context: &Context,
-    forwarder: &mut Forwarder<'_, TcpStream>,
+    context: &ProxyContext,
+    forwarder: &mut HttpConnection<'_, TcpStream>,
     peer: &Arc<Caller>,
-) -> Result<Switch, Parting> {
+) -> Result<Switch, CloseAction> {
     let (caller, via, flaw) = loop {
         let exchange = match forwarder.next().await {
-            Heard::Request(exchange) => exchange,
-            Heard::Socks5 => return Ok(Switch::Socks5),
-            Heard::Flaw(flaw) => break (peer.clone(), Via::Http, flaw),
-            Heard::End => return Err(Parting::Graceful),
-            Heard::Silence => return Err(Parting::Cut(CloseReason::Idle)),
+            ClientEvent::Request(exchange) => exchange,
+            ClientEvent::Socks5 => return Ok(Switch::Socks5),
+            ClientEvent::RequestError(flaw) => break (peer.clone(), Via::Http, flaw),
+            ClientEvent::End => return Err(CloseAction::Graceful),
+            ClientEvent::Silence => return Err(CloseAction::Cut(CloseReason::Idle)),
         };
         // For each request, since a load balancer may put several clients' on one connection.
         let request = &exchange.request;
@@ -103,7 +105,7 @@ mod tests {
 
     #[test]
     fn an_idle_tunnel_keeps_a_small_future() {
-        fn size<'c, F>(_: fn(&'c Context, TcpStream, Arc<Caller>) -> F) -> usize {
+        fn size<'c, F>(_: fn(&'c ProxyContext, TcpStream, Arc<Caller>) -> F) -> usize {
             size_of::<F>()
         }
         assert!(size(serve) <= 1536, "{} bytes", size(serve));

@@ -10,8 +10,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::descriptors::Spares;
-use crate::authz::Bulletin;
+use super::descriptors::SpareDescriptors;
+use crate::authz::SnapshotWatcher;
 use crate::control::Error;
 
 const BACKLOG: i32 = 4096;
@@ -80,7 +80,11 @@ impl Listener {
     }
 
     /// Hands on each client until the drain, and then those that closing would reset.
-    pub async fn accept_all(self, mut bulletin: Bulletin, serve: impl Fn(TcpStream, SocketAddr)) {
+    pub async fn accept_all(
+        self,
+        mut watcher: SnapshotWatcher,
+        serve: impl Fn(TcpStream, SocketAddr),
+    ) {
         let accept_all = async {
             loop {
                 let (stream, peer) = self.accept().await;
@@ -89,17 +93,17 @@ impl Listener {
         };
         tokio::select! {
             biased;
-            () = bulletin.until_draining() => {}
+            () = watcher.until_draining() => {}
             () = accept_all => {}
         }
         self.into_backlog().for_each(|(stream, peer)| serve(stream, peer));
     }
 
     pub async fn accept(&self) -> (TcpStream, SocketAddr) {
-        self.accept_using(&mut Spares::default()).await
+        self.accept_using(&mut SpareDescriptors::default()).await
     }
 
-    pub async fn accept_using(&self, spares: &mut Spares) -> (TcpStream, SocketAddr) {
+    pub async fn accept_using(&self, spares: &mut SpareDescriptors) -> (TcpStream, SocketAddr) {
         loop {
             match self.socket.accept().await {
                 Ok(accepted) => return accepted,

@@ -6,22 +6,26 @@ use hyper::body::Incoming;
 use tokio::net::TcpStream;
 
 use crate::authz::Attempt;
-use crate::proxy::{Context, Forwarder, Heard, Parting};
+use crate::proxy::{ClientEvent, CloseAction, HttpConnection, ProxyContext};
 
 /// Serves one request that comes through a tunnel.
-pub async fn serve(context: &Context, client: TcpStream, early: Bytes, attempt: Attempt) {
-    let mut forwarder = Forwarder::new(context, client, early, &attempt.caller);
-    if let Heard::Request(exchange) = forwarder.next().await {
+pub async fn serve(context: &ProxyContext, client: TcpStream, early: Bytes, attempt: Attempt) {
+    let mut forwarder = HttpConnection::new(context, client, early, &attempt.caller);
+    if let ClientEvent::Request(exchange) = forwarder.next().await {
         let parting = answer(context, &exchange.request, &attempt).await;
         forwarder.part(parting).await;
     }
 }
 
-pub async fn answer(context: &Context, request: &Request<Incoming>, attempt: &Attempt) -> Parting {
+pub async fn answer(
+    context: &ProxyContext,
+    request: &Request<Incoming>,
+    attempt: &Attempt,
+) -> CloseAction {
     let is_head = request.method() == Method::HEAD;
     let denials = match context.gate.denials_of(&attempt.caller, attempt.via).await {
         Ok(denials) => serde_json::to_string_pretty(&denials).unwrap_or_default(),
-        Err(refusal) => return Parting::Refused { refusal, is_head },
+        Err(refusal) => return CloseAction::Refused { refusal, is_head },
     };
     let hint = || r#"{"error": "ask for GET http://sandgate.internal/denials"}"#.to_owned();
     let (status, body) = match request.uri().path() {
@@ -29,7 +33,7 @@ pub async fn answer(context: &Context, request: &Request<Incoming>, attempt: &At
         "/denials" => ("405 Method Not Allowed\r\nAllow: GET, HEAD", hint()),
         _ => ("404 Not Found", hint()),
     };
-    Parting::Answered(format!(
+    CloseAction::Answered(format!(
         "HTTP/1.1 {status}\r\n\
          Content-Type: application/json\r\n\
          Content-Length: {}\r\n\

@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use super::udp::DatagramReceiver;
-use crate::authz::{Attempt, Entrance, Gate};
+use crate::authz::{Attempt, Gate, ListenerId};
 use crate::model::Via;
 use crate::wire::packet_log;
 
-pub async fn record(gate: &Arc<Gate>, entrance: &Entrance, mut log: DatagramReceiver) {
+pub async fn record(gate: &Arc<Gate>, listener_id: &ListenerId, mut log: DatagramReceiver) {
     let mut expected = 0;
     while let Some(datagram) = log.next().await {
         for dropped in packet_log::reports(&datagram.payload) {
             gate.audit.missed(dropped.sequence.wrapping_sub(expected).into());
             expected = dropped.sequence.wrapping_add(1);
-            let caller = gate.welcome(entrance, dropped.source);
+            let caller = gate.identify(listener_id, dropped.source);
             let target = caller.target_at(dropped.destination);
             gate.deny_datagram(Attempt::new(caller, Via::Transparent, target)).await;
         }

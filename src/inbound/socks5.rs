@@ -8,12 +8,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 
-use super::connect::Passage;
+use super::connect::ConnectTarget;
 use crate::authz::{Attempt, Caller, Cause, Gate, Refusal};
-use crate::model::{Failure, Flaw, Via};
-use crate::proxy::{Context, linger};
+use crate::model::{Failure, RequestError, Via};
+use crate::proxy::{ProxyContext, linger};
 use crate::wire::socks5;
-use crate::wire::socks5::{Method, Parsed, Reply};
+use crate::wire::socks5::{Method, Parsed, ReplyCode};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -30,11 +30,11 @@ type Farewell = Vec<u8>;
 
 /// `early` is what has been read from the client already, as is the third of the result.
 pub async fn negotiate(
-    context: &Context,
+    context: &ProxyContext,
     client: TcpStream,
     early: Bytes,
     caller: Arc<Caller>,
-) -> Option<(Passage, TcpStream, Bytes)> {
+) -> Option<(ConnectTarget, TcpStream, Bytes)> {
     let (gate, deadline) = (&context.gate, Instant::now() + HANDSHAKE_TIMEOUT);
     let mut handshake = Handshake { gate, client, caller, unread: early.into(), deadline };
     match handshake.run(context).await {
@@ -47,7 +47,7 @@ pub async fn negotiate(
 }
 
 impl Handshake<'_> {
-    async fn run(&mut self, context: &Context) -> Result<Passage, Farewell> {
+    async fn run(&mut self, context: &ProxyContext) -> Result<ConnectTarget, Farewell> {
         let no_method = Method::NoneAcceptable.encode();
         let method = self.hear(socks5::greeting).await.map_err(|_| no_method)?;
         if method == Method::Password {
@@ -55,18 +55,18 @@ impl Handshake<'_> {
             self.say(&method.encode()).await;
             let password = self.hear(socks5::login).await.map_err(|_| refused)?;
             self.caller = self.gate.authenticate(&self.caller, Some(&password));
-            self.gate.recognise(&self.caller, Via::Socks5).await.map_err(|_| refused)?;
+            self.gate.require_auth(&self.caller, Via::Socks5).await.map_err(|_| refused)?;
             self.say(&socks5::login_reply(true)).await;
         } else {
-            self.gate.recognise(&self.caller, Via::Socks5).await.map_err(|_| no_method)?;
+            self.gate.require_auth(&self.caller, Via::Socks5).await.map_err(|_| no_method)?;
             self.say(&method.encode()).await;
         }
 
         let refuse = |refusal: Box<Refusal>| reply_for(refusal.cause).encode();
         let target = self.hear(socks5::request).await.map_err(refuse)?;
         let attempt = Attempt::new(self.caller.clone(), Via::Socks5, target);
-        let passage = Passage::open(context, attempt).await.map_err(refuse)?;
-        self.say(&Reply::Succeeded.encode()).await;
+        let passage = ConnectTarget::open(context, attempt).await.map_err(refuse)?;
+        self.say(&ReplyCode::Succeeded.encode()).await;
         Ok(passage)
     }
 
@@ -83,7 +83,7 @@ impl Handshake<'_> {
             }
             let more = timeout_at(self.deadline, self.client.read_buf(&mut self.unread)).await;
             if !matches!(more, Ok(Ok(1..))) {
-                break Flaw::Socks5;
+                break RequestError::Socks5;
             }
         };
         Err(self.gate.malformed(&self.caller, Via::Socks5, flaw).await)
@@ -95,15 +95,15 @@ impl Handshake<'_> {
     }
 }
 
-fn reply_for(cause: Cause) -> Reply {
+fn reply_for(cause: Cause) -> ReplyCode {
     match cause {
-        Cause::Denied(_) => Reply::NotAllowed,
-        Cause::Malformed(Flaw::SocksCommand) => Reply::CommandNotSupported,
-        Cause::Failed(Failure::Unroutable) => Reply::NetworkUnreachable,
-        Cause::Failed(Failure::ConnectionRefused) => Reply::ConnectionRefused,
+        Cause::Denied(_) => ReplyCode::NotAllowed,
+        Cause::Malformed(RequestError::SocksCommand) => ReplyCode::CommandNotSupported,
+        Cause::Failed(Failure::Unroutable) => ReplyCode::NetworkUnreachable,
+        Cause::Failed(Failure::ConnectionRefused) => ReplyCode::ConnectionRefused,
         Cause::Failed(Failure::DnsError | Failure::DnsTimeout | Failure::ConnectionTimeout) => {
-            Reply::HostUnreachable
+            ReplyCode::HostUnreachable
         }
-        Cause::Malformed(_) | Cause::Failed(_) => Reply::Failed,
+        Cause::Malformed(_) | Cause::Failed(_) => ReplyCode::Failed,
     }
 }

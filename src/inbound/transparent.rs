@@ -7,15 +7,17 @@ use bytes::Bytes;
 use socket2::SockRef;
 use tokio::net::TcpStream;
 
-use super::connect::Passage;
+use super::connect::ConnectTarget;
 use crate::authz::{Attempt, Caller};
 use crate::model::Via;
-use crate::proxy::{Context, refuse_unasked};
+use crate::proxy::{ProxyContext, refuse_unasked};
 
-pub async fn serve(context: &Context, client: TcpStream, caller: Arc<Caller>) {
+pub async fn serve(context: &ProxyContext, client: TcpStream, caller: Arc<Caller>) {
     let Some(destination) = destination(&client) else { return };
     let target = caller.target_at(destination);
-    match Box::pin(Passage::open(context, Attempt::new(caller, Via::Transparent, target))).await {
+    match Box::pin(ConnectTarget::open(context, Attempt::new(caller, Via::Transparent, target)))
+        .await
+    {
         Ok(passage) => passage.carry(context, client, Bytes::new()).await,
         Err(refusal) => Box::pin(refuse_unasked(client, &refusal)).await,
     }

@@ -18,14 +18,14 @@ use socket2::Socket;
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 
-use crate::authz::Bulletin;
+use crate::authz::SnapshotWatcher;
 
 const MAX_DATAGRAM_LEN: usize = 8192;
 
 pub struct DatagramReceiver {
     /// This may be a netlink socket, since tokio only waits on it.
     socket: UdpSocket,
-    bulletin: Bulletin,
+    watcher: SnapshotWatcher,
 }
 
 pub struct Datagram {
@@ -42,14 +42,14 @@ enum Destination {
 }
 
 impl DatagramReceiver {
-    pub fn new(socket: Socket, bulletin: Bulletin) -> io::Result<Self> {
+    pub fn new(socket: Socket, watcher: SnapshotWatcher) -> io::Result<Self> {
         match socket.local_addr()?.as_socket() {
             Some(SocketAddr::V4(_)) => setsockopt(&socket, Ipv4PacketInfo, &true)?,
             Some(SocketAddr::V6(_)) => setsockopt(&socket, Ipv6RecvPacketInfo, &true)?,
             None => {}
         }
         socket.set_nonblocking(true)?;
-        Ok(Self { socket: UdpSocket::from_std(socket.into())?, bulletin })
+        Ok(Self { socket: UdpSocket::from_std(socket.into())?, watcher })
     }
 
     /// Returns `None` once the proxy drains and the socket is empty.
@@ -59,7 +59,7 @@ impl DatagramReceiver {
             let received = tokio::select! {
                 biased;
                 // What a command sent just before it exited must still be recorded.
-                () = self.bulletin.until_draining() => receive(),
+                () = self.watcher.until_draining() => receive(),
                 received = self.socket.async_io(Interest::READABLE | Interest::ERROR, receive) => received,
             };
             // A flood must leave the thread to other tasks, during a drain too.

@@ -74,11 +74,11 @@ impl AsFd for Channel {
 /// Waits until one of the descriptors can be read or the time is up, and says which can.
 pub fn readable(
     descriptors: &[BorrowedFd<'_>],
-    patience: Option<std::time::Duration>,
+    timeout: Option<std::time::Duration>,
 ) -> io::Result<Vec<bool>> {
     let mut polled: Vec<_> = descriptors.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-    let patience = patience.and_then(|patience| Timespec::try_from(patience).ok());
-    retry_on_intr(|| poll(&mut polled, patience.as_ref()))?;
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    retry_on_intr(|| poll(&mut polled, timeout.as_ref()))?;
     Ok(polled.iter().map(|fd| !fd.revents().is_empty()).collect())
 }
 

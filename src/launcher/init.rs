@@ -42,17 +42,17 @@ pub struct Surroundings<'a> {
     pub trust_folder: Option<&'a Path>,
 }
 
-pub fn run(job: &Job, mask: SigSet, host: &Surroundings<'_>, keeper: &Channel) -> u8 {
-    let ending = settle().and_then(|()| match keeper.receive() {
-        Ok((Order::Start(access), _)) => start(prepare(job, host, &access)?, job, mask, keeper),
+pub fn run(job: &Job, mask: SigSet, host: &Surroundings<'_>, monitor: &Channel) -> u8 {
+    let ending = settle().and_then(|()| match monitor.receive() {
+        Ok((Order::Start(access), _)) => start(prepare(job, host, &access)?, job, mask, monitor),
         Ok((Order::Signal(signal), _)) => Ok(Ending::Signal(signal)),
-        Err(_keeper_has_gone) => Ok(Ending::Status(SETUP_FAILED)),
+        Err(_monitor_has_gone) => Ok(Ending::Status(SETUP_FAILED)),
     });
     let ending = ending.unwrap_or_else(|error| {
         console::error(format_args!("the sandbox failed: {error}"));
         Ending::Status(SETUP_FAILED)
     });
-    keeper.send(&ending, None).map_or(SETUP_FAILED, |()| 0)
+    monitor.send(&ending, None).map_or(SETUP_FAILED, |()| 0)
 }
 
 fn settle() -> io::Result<()> {
@@ -68,8 +68,8 @@ fn prepare(job: &Job, host: &Surroundings<'_>, access: &Access) -> io::Result<Co
     let mut command = Command::new(&job.program);
     command.args(&job.arguments).envs(secrets::placeholders(&job.secrets));
     environment::prepare(&mut command, access);
-    if let (Some(authority), Some(folder)) = (&access.authority, host.trust_folder) {
-        command.envs(trust::install(authority, folder)?);
+    if let (Some(ca), Some(folder)) = (&access.ca, host.trust_folder) {
+        command.envs(trust::install(ca, folder)?);
     }
     mounts::arrange(&job.protected, &secrets::files(&job.secrets), host.sockets)?;
     sys::close_descriptors_on_exec()?;
@@ -77,10 +77,10 @@ fn prepare(job: &Job, host: &Surroundings<'_>, access: &Access) -> io::Result<Co
     Ok(command)
 }
 
-fn start(mut command: Command, job: &Job, mask: SigSet, keeper: &Channel) -> io::Result<Ending> {
+fn start(mut command: Command, job: &Job, mask: SigSet, monitor: &Channel) -> io::Result<Ending> {
     sys::with_signal_mask(&mut command, mask);
     match command.spawn() {
-        Ok(child) => supervise(Pid::from_raw(child.id() as i32), job.timeout, keeper),
+        Ok(child) => supervise(Pid::from_raw(child.id() as i32), job.timeout, monitor),
         Err(error) => {
             console::error(format_args!("cannot run {}: {error}", job.program.display()));
             Ok(Ending::Status(if error.kind() == ErrorKind::NotFound {
@@ -92,20 +92,20 @@ fn start(mut command: Command, job: &Job, mask: SigSet, keeper: &Channel) -> io:
     }
 }
 
-fn supervise(command: Pid, timeout: Option<Duration>, keeper: &Channel) -> io::Result<Ending> {
+fn supervise(command: Pid, timeout: Option<Duration>, monitor: &Channel) -> io::Result<Ending> {
     let deaths = Pending::of(&[Signal::SIGCHLD])?;
     let mut deadline = timeout.map(|timeout| Instant::now() + timeout);
     let mut has_timed_out = false;
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let is_ready = readable(&[deaths.as_fd(), keeper.as_fd()], left)?;
+        let is_ready = readable(&[deaths.as_fd(), monitor.as_fd()], left)?;
         deaths.take();
         let (ending, is_alone) = reap(command);
         if let Some(ending) = ending.filter(|_| !has_timed_out) {
             return Ok(ending);
         }
         if is_ready[1]
-            && let (Order::Signal(signal), _) = keeper.receive()?
+            && let (Order::Signal(signal), _) = monitor.receive()?
         {
             pass_on(Signal::try_from(signal)?, command)?;
         }

@@ -14,15 +14,15 @@ use rustix::termios::{tcgetpgrp, tcsetpgrp};
 
 use super::channel::{Channel, readable};
 use super::init::{Order, Surroundings};
-use super::link::{Link, Request, lend_socket};
+use super::link::{MonitorClient, Request, lend_socket};
 use super::signals::Pending;
 use super::{Ending, Job, SETUP_FAILED, host_sockets, init, signals, sys};
-use crate::netns::Step;
+use crate::netns::IoContext;
 use crate::telemetry::console;
 
 /// Runs the job, with `proxy` in a process of its own, and returns the exit status. If a signal
 /// killed the command, it kills this process too.
-pub fn launch(job: &Job, proxy: impl FnOnce(Link) -> u8) -> u8 {
+pub fn launch(job: &Job, proxy: impl FnOnce(MonitorClient) -> u8) -> u8 {
     match keep(job, proxy) {
         Ok(Ending::Status(status)) => status,
         Ok(Ending::Signal(signal)) => {
@@ -36,21 +36,22 @@ pub fn launch(job: &Job, proxy: impl FnOnce(Link) -> u8) -> u8 {
     }
 }
 
-fn keep(job: &Job, proxy: impl FnOnce(Link) -> u8) -> io::Result<Ending> {
+fn keep(job: &Job, proxy: impl FnOnce(MonitorClient) -> u8) -> io::Result<Ending> {
     let mask = signals::block()?;
-    let ((to_proxy, to_keeper), (lifeline, held)) =
+    let ((to_proxy, to_monitor), (lifeline, held)) =
         (Channel::pair()?, pipe_with(PipeFlags::CLOEXEC)?);
     let (proxy_id, (to_proxy, held)) = sys::fork((to_proxy, held), move || {
         // Out of the command's process group, which the command can signal.
         let _ = process::setsid();
         let _ = process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
-        proxy(Link { keeper: to_keeper.into(), lifeline })
+        proxy(MonitorClient { monitor: to_monitor.into(), lifeline })
     })
-    .step("start the proxy")?;
+    .context("start the proxy")?;
 
     let trust_folder =
         job.is_inspected.then(|| tempfile::TempDir::with_prefix("sandgate-")).transpose();
-    let trust_folder = trust_folder.step("make a temporary folder")?.map(tempfile::TempDir::keep);
+    let trust_folder =
+        trust_folder.context("make a temporary folder")?.map(tempfile::TempDir::keep);
     let ending = confine(job, mask, trust_folder.as_deref(), to_proxy);
     if let Some(folder) = trust_folder {
         let _ = rustix::mount::unmount(&folder, rustix::mount::UnmountFlags::DETACH);
@@ -72,10 +73,10 @@ fn confine(
     let terminal =
         fs::File::open("/dev/tty").ok().filter(|tty| tcgetpgrp(tty) == Ok(process::getpgrp()));
     enter_namespaces().map_err(|error| io::Error::other(format!("{error}\n{}", remedy())))?;
-    let (to_init, to_keeper) = Channel::pair()?;
+    let (to_init, to_monitor) = Channel::pair()?;
     let (init_id, (to_init, to_proxy)) =
-        sys::fork((to_init, to_proxy), move || init::run(job, mask, &host, &to_keeper))
-            .step("start the sandbox's first process")?;
+        sys::fork((to_init, to_proxy), move || init::run(job, mask, &host, &to_monitor))
+            .context("start the sandbox's first process")?;
 
     let ending = mediate(&to_init, Some(to_proxy));
     // Once process 1 is gone, the kernel has ended everything else in its namespace.
@@ -91,16 +92,16 @@ fn enter_namespaces() -> io::Result<()> {
         | CloneFlags::CLONE_NEWNET
         | CloneFlags::CLONE_NEWNS
         | CloneFlags::CLONE_NEWPID;
-    unshare(kinds).step("make the namespaces")?;
+    unshare(kinds).context("make the namespaces")?;
     // The command keeps its own ids.
     fs::write("/proc/self/setgroups", "deny")
         .and_then(|()| fs::write("/proc/self/uid_map", format!("{user} {user} 1")))
         .and_then(|()| fs::write("/proc/self/gid_map", format!("{group} {group} 1")))
-        .step("map the user into the namespaces")?;
+        .context("map the user into the namespaces")?;
     // AppArmor lets the namespaces be made, and then denies their use. This is the first use.
     let private =
         rustix::mount::MountPropagationFlags::PRIVATE | rustix::mount::MountPropagationFlags::REC;
-    rustix::mount::mount_change("/", private).step("use the namespaces")?;
+    rustix::mount::mount_change("/", private).context("use the namespaces")?;
     Ok(process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }
 

@@ -8,7 +8,7 @@ use rustix::fs::{StatVfsMountFlags, statvfs};
 use rustix::mount::{MountFlags, mount, mount_bind, mount_bind_recursive, mount_remount};
 
 use super::{host_sockets, secrets};
-use crate::netns::Step;
+use crate::netns::IoContext;
 use crate::telemetry::console;
 
 /// Room to work in. Every Linux has this folder, nothing needs it, and it ends up covered.
@@ -38,7 +38,7 @@ pub fn arrange(
         // Without either file, the C library's defaults are right.
         let Ok(path) = path else { continue };
         replace(&path, &Path::new(STAGE).join(place.to_string()), &text)
-            .step(format_args!("replace {}", path.display()))?;
+            .context(format_args!("replace {}", path.display()))?;
     }
     cover(Path::new(STAGE))?;
 
@@ -48,11 +48,11 @@ pub fn arrange(
         console::warn("cannot mount a fresh /proc, so the process ids in it are the host's");
     }
     // The old working folder may lie beneath one of the new mounts.
-    let working_folder = working_folder.step("find the working folder")?;
+    let working_folder = working_folder.context("find the working folder")?;
     match env::set_current_dir(&working_folder) {
         // A user may start in a folder that they cannot walk to, and so could not protect.
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),
-        entered => entered.step(format_args!("enter {}", working_folder.display())),
+        entered => entered.context(format_args!("enter {}", working_folder.display())),
     }
 }
 
@@ -71,7 +71,7 @@ fn pin_folders_above(protected: &[PathBuf]) -> io::Result<()> {
     let view = Path::new(STAGE).join("view");
     fs::create_dir(&view)
         .and_then(|()| Ok(mount_bind_recursive("/", &view)?))
-        .step("mount a second view")?;
+        .context("mount a second view")?;
     folders
         .into_iter()
         .try_for_each(|folder| cover(&view.join(folder.strip_prefix("/").unwrap_or(folder))))
@@ -94,7 +94,7 @@ fn make_read_only(path: &Path) -> io::Result<()> {
             .collect();
         mount_remount(path, kept | MountFlags::BIND | MountFlags::RDONLY, "")
     };
-    remount().step(format_args!("make {} read-only", path.display()))
+    remount().context(format_args!("make {} read-only", path.display()))
 }
 
 fn hide_host_sockets(bound: &[PathBuf]) -> io::Result<()> {
@@ -104,7 +104,7 @@ fn hide_host_sockets(bound: &[PathBuf]) -> io::Result<()> {
     {
         match mount_bind("/dev/null", socket) {
             Err(rustix::io::Errno::NOENT) => {}
-            hidden => hidden.step(format_args!("hide {}", socket.display()))?,
+            hidden => hidden.context(format_args!("hide {}", socket.display()))?,
         }
     }
     Ok(())
@@ -124,5 +124,5 @@ pub fn replace(path: &Path, copy: &Path, text: &str) -> io::Result<()> {
 pub fn cover(folder: &Path) -> io::Result<()> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV;
     mount("tmpfs", folder, "tmpfs", flags, c"mode=700")
-        .step(format_args!("cover {}", folder.display()))
+        .context(format_args!("cover {}", folder.display()))
 }

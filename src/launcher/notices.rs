@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use parking_lot::Mutex;
 use rustix::termios::{LocalModes, tcgetattr};
 
-use crate::model::{Host, Reason};
+use crate::model::{Host, Reason, Target};
+use crate::policy::{Advice, Rule};
 use crate::telemetry::{Event, Subject, console, printable};
 
 /// The sandbox chooses the names, and must not fill the memory or the screen with them.
@@ -22,9 +23,9 @@ struct Board {
 
 impl Notices {
     pub fn take(&self, event: &Event<'_>) {
-        let Event::Deny { subject, reason, detail, .. } = event else { return };
-        let notice = match (subject.destination(), detail) {
-            (Some(destination), None) => describe(subject, &destination, *reason),
+        let Event::Deny { subject, reason, rule, detail, .. } = event else { return };
+        let notice = match (subject.host, detail) {
+            (Some(host), None) => describe(subject, host, *reason, *rule),
             (_, flaw) => format!(
                 "denied a request ({reason}): {}",
                 flaw.map(|f| f.to_string()).unwrap_or_default()
@@ -55,34 +56,19 @@ impl Notices {
     }
 }
 
-fn describe(subject: &Subject<'_>, destination: &str, reason: Reason) -> String {
-    let is_name = matches!(subject.host, Some(Host::Name(_)));
-    let map = |more: &str| format!("to permit it: --allow '{{host: \"{destination}\", {more}}}'");
-    let remedy = match (reason, subject.address) {
-        _ if subject.transport.is_some() => "UDP never leaves the sandbox".into(),
-        (Reason::PrivateAddress, Some(address)) if is_name => {
-            map(&format!("networks: \"{address}\""))
-        }
-        (
-            Reason::NotListed | Reason::PortNotAllowed | Reason::Expired | Reason::PrivateAddress,
-            _,
-        ) => {
-            let quote = if destination.starts_with('[') { "'" } else { "" };
-            let ports =
-                if subject.port.is_none() { " (add :PORT unless it is 80 or 443)" } else { "" };
-            format!("to permit it: --allow {quote}{destination}{quote}{ports}")
-        }
-        (Reason::ProtocolMismatch, _) => map("protocol: tcp"),
-        (Reason::MethodNotAllowed | Reason::PathNotAllowed, _) => {
-            let request =
-                printable(&[subject.method, subject.path].map(Option::unwrap_or_default).join(" "));
-            format!("no rule's `methods` and `paths` hold {request}")
-        }
-        (Reason::DenyRule, _) => "a deny rule in the policy wins over any --allow".into(),
-        (Reason::SniMismatch | Reason::HostMismatch, _) => {
-            "the connection named another host".into()
-        }
-        _ => "no --allow permits it".into(),
+fn describe(subject: &Subject<'_>, host: &Host, reason: Reason, rule: Option<&Rule>) -> String {
+    let target = Target { host: host.clone(), port: subject.port.unwrap_or_default() };
+    let advice = Advice {
+        reason,
+        target: &target,
+        has_port: subject.port.is_some(),
+        profile: subject.profile,
+        rule,
     };
-    format!("denied {destination} ({reason}); {remedy}")
+    let request = [subject.method, subject.path].map(Option::unwrap_or_default).join(" ");
+    let remedy = match subject.transport {
+        Some(_) => "UDP never leaves the sandbox".into(),
+        None => advice.flag_remedy(subject.address, &printable(&request)),
+    };
+    format!("denied {} ({reason}); {remedy}", subject.destination().unwrap_or_default())
 }

@@ -11,7 +11,7 @@ use seccompiler::{
     SeccompRule,
 };
 
-use crate::netns::Step;
+use crate::netns::IoContext;
 
 /// x86-64 has a second table of system calls, which a filter must cover as well.
 const X32: i64 = 0x4000_0000;
@@ -23,15 +23,17 @@ pub fn renounce() -> io::Result<()> {
         match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit))
         {
             Err(rustix::io::Errno::INVAL) => break,
-            removed => removed.step("empty the bounding set")?,
+            removed => removed.context("empty the bounding set")?,
         }
     }
     let none = CapabilitySet::empty();
     let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
-    thread::set_capabilities(None, sets).step("drop capabilities")?;
-    thread::set_no_new_privs(true).step("set no_new_privs")?;
+    thread::set_capabilities(None, sets).context("drop capabilities")?;
+    thread::set_no_new_privs(true).context("set no_new_privs")?;
     let filter = filter().map_err(io::Error::other)?;
-    seccompiler::apply_filter(&filter).map_err(io::Error::other).step("install the seccomp filter")
+    seccompiler::apply_filter(&filter)
+        .map_err(io::Error::other)
+        .context("install the seccomp filter")
 }
 
 /// Closes the ways out that no namespace covers.

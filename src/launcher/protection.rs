@@ -55,18 +55,19 @@ fn is_beyond_user(path: &Path, links_left: usize) -> bool {
     let user = rustix::process::geteuid().as_raw();
     let is_read_only =
         |path| statvfs(path).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::RDONLY));
-    path.ancestors().all(|step| {
-        let Ok(file) = step.symlink_metadata() else { return false };
-        let folder = step.parent().unwrap_or(step);
-        if let Ok(target) = step.read_link() {
+    path.ancestors().all(|context| {
+        let Ok(file) = context.symlink_metadata() else { return false };
+        let folder = context.parent().unwrap_or(context);
+        if let Ok(target) = context.read_link() {
             let is_fixed = file.uid() != user || is_read_only(folder);
             return is_fixed
                 && links_left > 0
                 && is_beyond_user(&folder.join(target), links_left - 1);
         }
         // In a sticky folder, such as /tmp, anyone may add a name but only its owner may move it.
-        let is_passed_safely = step != path && file.mode() & STICKY != 0;
-        is_read_only(step)
-            || (file.uid() != user && (is_passed_safely || access(step, Access::WRITE_OK).is_err()))
+        let is_passed_safely = context != path && file.mode() & STICKY != 0;
+        is_read_only(context)
+            || (file.uid() != user
+                && (is_passed_safely || access(context, Access::WRITE_OK).is_err()))
     })
 }

@@ -7,15 +7,15 @@ use parking_lot::Mutex;
 use tokio::net::unix::pipe;
 
 use super::Access;
-use super::link::Link;
+use super::link::MonitorClient;
 use super::notices::Notices;
 use crate::authz::Sandbox;
-use crate::control::source::Watcher;
-use crate::control::{Error, Outpost, Proxy, Settings, Supervisor, Tester, runtime};
-use crate::netns::Wiring;
-use crate::policy::{Amendment, Policy};
+use crate::control::source::FileWatcher;
+use crate::control::{Error, ListenerSet, Proxy, SelfTester, Settings, Supervisor, runtime};
+use crate::netns::NetnsListeners;
+use crate::policy::{FlagOverrides, Policy};
 use crate::review::Learner;
-use crate::secrets::Authority;
+use crate::secrets::CertificateAuthority;
 use crate::telemetry::{Event, console};
 
 /// After the command has ended, what it sent still goes out, until a pause or the limit.
@@ -25,44 +25,44 @@ const UPLOAD_LIMIT: Duration = Duration::from_secs(30);
 /// The command chooses the hosts, and must not fill the memory with them.
 const MAX_LEARNED: usize = 10_000;
 
-pub struct Confined {
+pub struct RunProxy {
     /// Whether it needs a CA, now or after a reload.
     pub is_inspected: bool,
     pub settings: Settings,
     pub sandbox: Arc<Sandbox>,
     pub policy: Arc<Policy>,
-    pub watcher: Option<Watcher>,
+    pub watcher: Option<FileWatcher>,
     /// Applied to each policy that the watcher finds.
-    pub amendment: Amendment,
+    pub overrides: FlagOverrides,
 }
 
-impl Confined {
+impl RunProxy {
     /// Lets the command start once the self-test has passed, and serves it to its end.
-    pub fn serve(mut self, link: Link) -> Result<(), Error> {
+    pub fn serve(mut self, link: MonitorClient) -> Result<(), Error> {
         // Made only now, so that no process inside the sandbox has ever held its key.
         if self.is_inspected {
-            self.settings.authority =
-                Some(Arc::new(Authority::generate().map_err(std::io::Error::other)?));
+            self.settings.ca =
+                Some(Arc::new(CertificateAuthority::generate().map_err(std::io::Error::other)?));
         }
         console::detach();
 
         let notices = Arc::new(Notices::default());
         let learner = Learner::new(Some(self.policy.clone()), SystemTime::now());
-        let learner = self.amendment.is_observing.then(|| Arc::new(Mutex::new(learner)));
-        let tap = {
+        let learner = self.overrides.is_observing.then(|| Arc::new(Mutex::new(learner)));
+        let observer = {
             let (notices, learner) = (notices.clone(), learner.clone());
             move |event: &Event<'_>| {
                 notices.take(event);
                 if let Some(mut learner) = learner.as_deref().map(Mutex::lock)
                     && learner.destinations() < MAX_LEARNED
                 {
-                    event.sighting().iter().for_each(|sighting| learner.take(sighting));
+                    event.audit_record().iter().for_each(|audit_record| learner.take(audit_record));
                 }
             }
         };
         let runtime = runtime(2)?;
         let outcome = runtime.block_on(async {
-            let mut proxy = Proxy::new(&self.settings, Some(Arc::new(tap)))?;
+            let mut proxy = Proxy::new(&self.settings, Some(Arc::new(observer)))?;
             let outcome = self.run(&mut proxy, Arc::new(link)).await;
             proxy.stop(false).await;
             outcome
@@ -77,36 +77,37 @@ impl Confined {
         outcome
     }
 
-    async fn run(self, proxy: &mut Proxy, link: Arc<Link>) -> Result<(), Error> {
+    async fn run(self, proxy: &mut Proxy, link: Arc<MonitorClient>) -> Result<(), Error> {
         let lifeline = pipe::Receiver::from_owned_fd(link.lifeline.try_clone()?)?;
         // If the keeper has gone, it has said why, and there is nothing to add.
-        let wiring = match Wiring::install(&*link, 0) {
+        let netns_listeners = match NetnsListeners::install(&*link, 0) {
             Err(_) if link.is_broken() => return Ok(()),
-            wiring => wiring?,
+            netns_listeners => netns_listeners?,
         };
-        if let Err(why) = &wiring.packet_log {
+        if let Err(why) = &netns_listeners.packet_log {
             console::warn(format_args!(
                 "this kernel cannot redirect traffic ({why}). The command is confined, but only \
                  clients that honour proxy variables will work, and direct attempts go unrecorded"
             ));
         }
         let access = Access {
-            proxy_port: wiring.proxy_port()?,
-            is_redirected: wiring.packet_log.is_ok(),
-            authority: self.settings.authority.as_ref().map(|own| own.certificate().to_vec()),
+            proxy_port: netns_listeners.proxy_port()?,
+            is_redirected: netns_listeners.packet_log.is_ok(),
+            ca: self.settings.ca.as_ref().map(|own| own.certificate().to_vec()),
         };
-        let mut outpost = Outpost::new(proxy.host().clone(), Some(self.sandbox), link.clone());
-        outpost.add_wiring(wiring)?;
-        proxy.keep(outpost);
+        let mut listener_set =
+            ListenerSet::new(proxy.host().clone(), Some(self.sandbox), link.clone());
+        listener_set.add_netns_listeners(netns_listeners)?;
+        proxy.keep(listener_set);
 
-        let tester = Tester::new(proxy)?;
+        let tester = SelfTester::new(proxy)?;
         let mut supervisor = Supervisor::new(proxy, tester, self.settings.selftest_interval);
         match supervisor.start(self.policy).await.and_then(|()| Ok(link.start(access)?)) {
             Err(_) if link.is_broken() => return Ok(()),
             started => started?,
         }
-        let watch = self.watcher.map(|watcher| watcher.spawn(self.amendment)).transpose()?;
-        let (updates, _nudge) = watch.unzip();
+        let watch = self.watcher.map(|watcher| watcher.spawn(self.overrides)).transpose()?;
+        let (updates, _reload_handle) = watch.unzip();
         proxy.spawn(supervisor.run(updates));
 
         tokio::select! {

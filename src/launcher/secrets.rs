@@ -10,7 +10,7 @@ use std::{env, fs, io};
 use memchr::memmem;
 
 use super::mounts::{cover, replace};
-use crate::netns::Step;
+use crate::netns::IoContext;
 use crate::policy::SecretSource;
 use crate::secrets::read_secret;
 
@@ -59,7 +59,7 @@ pub fn hide(files: &[PathBuf], stage: &Path) -> io::Result<()> {
     folders.dedup();
     for (place, file) in files.iter().enumerate() {
         replace(file, &stage.join(format!("secret-{place}")), PLACEHOLDER)
-            .step(format_args!("hide {}", file.display()))?;
+            .context(format_args!("hide {}", file.display()))?;
     }
     for folder in folders {
         cover(folder)?;

@@ -7,7 +7,7 @@ use std::{env, fs, io};
 use rustix::mount::mount_bind;
 
 use super::mounts::cover;
-use crate::netns::Step;
+use crate::netns::IoContext;
 use crate::wire::trust_store::{java_store, pem};
 
 /// Where wget, apt and others that take no variable look, on one distribution or another.
@@ -30,22 +30,21 @@ const VARIABLES: [&str; 9] = [
 ];
 
 /// Writes the lists in an empty folder, and returns the variables that name them.
-pub fn install(authority: &[u8], folder: &Path) -> io::Result<Vec<(&'static str, OsString)>> {
+pub fn install(ca: &[u8], folder: &Path) -> io::Result<Vec<(&'static str, OsString)>> {
     cover(folder)?;
     let mut roots: Vec<_> =
         rustls_native_certs::load_native_certs().certs.iter().map(|root| root.to_vec()).collect();
-    roots.push(authority.to_vec());
+    roots.push(ca.to_vec());
     let extended = |list: &Path, name: &str| {
         let copy = folder.join(name);
-        fs::write(&copy, [fs::read(list)?, b"\n".into(), pem(&[authority]).into()].concat())
-            .map(|()| copy)
+        fs::write(&copy, [fs::read(list)?, b"\n".into(), pem(&[ca]).into()].concat()).map(|()| copy)
     };
 
     let mut usual = folder.join("roots.pem");
     fs::write(&usual, pem(&roots))?;
     for (place, bundle) in SYSTEM_BUNDLES.iter().map(Path::new).enumerate().rev() {
         let Ok(copy) = extended(bundle, &format!("system-{place}.pem")) else { continue };
-        mount_bind(copy, bundle).step(format_args!("extend {}", bundle.display()))?;
+        mount_bind(copy, bundle).context(format_args!("extend {}", bundle.display()))?;
         // This path also holds for a command that covers the temporary folder with its own.
         usual = bundle.into();
     }

@@ -2,13 +2,15 @@
 
 use super::host::Host;
 
-super::words! {
-    /// What a rule lets a connection carry.
-    Protocol {
-        Tls = "tls",
-        Http = "http",
-        Tcp = "tcp",
-    }
+/// What a rule lets a connection carry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum Protocol {
+    Tls,
+    Http,
+    Tcp,
 }
 
 impl Protocol {

@@ -51,7 +51,7 @@ impl Name {
     }
 
     /// The name, and then each name above it: `a.b.c`, `b.c`, `c`.
-    pub fn ancestry(&self) -> impl Iterator<Item = &str> {
+    pub fn suffixes(&self) -> impl Iterator<Item = &str> {
         std::iter::successors(Some(self.as_str()), |name| Some(name.split_once('.')?.1))
     }
 }

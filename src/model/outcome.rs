@@ -1,105 +1,97 @@
 //! The closed sets of words that say how an attempt came and how it ended.
 
-use super::words;
-
-words! {
-    /// The way in that a client used.
-    Via {
-        Connect = "connect",
-        Http = "http",
- Socks5 = "socks5",
-        Transparent = "transparent",
-        Dns = "dns",
-/// A request inside TLS that the proxy has ended.
-Inspect = "inspect",
-    }
+/// The way in that a client used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum Via {
+    Connect,
+    Http,
+    Socks5,
+    Transparent,
+    Dns,
+    /// A request inside TLS that the proxy has ended.
+    Inspect,
 }
 
-words! {
-    /// What became of an attempt.
-    Decision {
-        Allow = "allow",
-        Deny = "deny",
-        Observe = "observe",
-        Error = "error",
-    }
+/// What became of an attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr, strum::EnumString, strum::VariantArray)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum Decision {
+    Allow,
+    Deny,
+    Observe,
+    Error,
 }
 
-words! {
-    /// Why an attempt was denied. Where several hold, the first here is the one given.
-    Reason {
-        DenyRule = "deny_rule",
-        NotListed = "not_listed",
-        PortNotAllowed = "port_not_allowed",
-        Expired = "expired",
-        PrivateAddress = "private_address",
-        SniMismatch = "sni_mismatch",
-        HostMismatch = "host_mismatch",
-        ProtocolMismatch = "protocol_mismatch",
-MethodNotAllowed = "method_not_allowed",
-PathNotAllowed = "path_not_allowed",
-        CredentialRequired = "credential_required",
-        CredentialInvalid = "credential_invalid",
-        LimitExceeded = "limit_exceeded",
-        /// The sandbox's registration ended while it was asking.
-        SandboxEnded = "sandbox_ended",
-        /// The sandbox's profile is not in the policy.
-        UnknownProfile = "unknown_profile",
-        BadRequest = "bad_request",
-        /// The audit log is required, and cannot be written.
-AuditUnavailable = "audit_unavailable",
-/// A forbidden probe got through, so no verdict can be trusted.
-        SelftestFailed = "selftest_failed",
-    }
+/// Why an allowed attempt failed: the error types of RFC 9209 §2.3.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum Failure {
+    DnsError,
+    DnsTimeout,
+    #[strum(serialize = "destination_ip_unroutable")]
+    Unroutable,
+    ConnectionRefused,
+    ConnectionTimeout,
+    ConnectionTerminated,
+    #[strum(serialize = "tls_certificate_error")]
+    TlsCertificate,
+    #[strum(serialize = "tls_protocol_error")]
+    TlsProtocol,
+    #[strum(serialize = "http_protocol_error")]
+    HttpProtocol,
+    #[strum(serialize = "http_response_timeout")]
+    ResponseTimeout,
+    /// The upstream proxy is out of reach, or does not accept us.
+    #[strum(serialize = "proxy_configuration_error")]
+    UpstreamProxy,
+    /// The upstream proxy would not, or could not, go there.
+    #[strum(serialize = "destination_unavailable")]
+    UpstreamRefusal,
+    /// The response is compressed, and so could hold a secret that cannot be masked.
+    #[strum(serialize = "http_response_content_coding")]
+    ContentCoding,
+    /// The next two are ours. The client has turned down the proxy's certificate, or the like.
+    #[strum(serialize = "client_tls_error")]
+    ClientTls,
+    SecretUnavailable,
+    #[strum(serialize = "proxy_internal_error")]
+    Internal,
 }
 
-words! {
-    /// Why an allowed attempt failed: the error types of RFC 9209 §2.3.
-    Failure {
-        DnsError = "dns_error",
-        DnsTimeout = "dns_timeout",
-        Unroutable = "destination_ip_unroutable",
-        ConnectionRefused = "connection_refused",
-        ConnectionTimeout = "connection_timeout",
-        ConnectionTerminated = "connection_terminated",
-        TlsCertificate = "tls_certificate_error",
-        TlsProtocol = "tls_protocol_error",
-        HttpProtocol = "http_protocol_error",
-        ResponseTimeout = "http_response_timeout",
-        /// The upstream proxy is out of reach, or does not accept us.
-        UpstreamProxy = "proxy_configuration_error",
-        /// The upstream proxy would not, or could not, go there.
-        UpstreamRefusal = "destination_unavailable",
-        /// The response is compressed, and so could hold a secret that cannot be masked.
-        ContentCoding = "http_response_content_coding",
-        /// The next two are ours. The client has turned down the proxy's certificate, or the like.
-        ClientTls = "client_tls_error",
-        SecretUnavailable = "secret_unavailable",
-        Internal = "proxy_internal_error",
-    }
+/// Why an open connection ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum CloseReason {
+    Done,
+    Reset,
+    Idle,
+    Revoked,
+    Shutdown,
+    /// An open tunnel went on to carry something that was denied.
+    Denied,
 }
 
-words! {
-    /// Why an open connection ended.
-    CloseReason {
-        Done = "done",
-        Reset = "reset",
-        Idle = "idle",
-        Revoked = "revoked",
-        Shutdown = "shutdown",
-        /// An open tunnel went on to carry something that was denied.
-        Denied = "denied",
-    }
-}
-
-words! {
-    /// What there was too much of.
-    Limit {
-        Connections = "connections",
-        Rate = "rate",
-        Upload = "upload",
-        /// The proxy's own, on one client's connections and on all.
-        Client = "max_connections_per_client",
-        Proxy = "max_connections",
-    }
+/// What there was too much of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum Limit {
+    Connections,
+    Rate,
+    Upload,
+    /// The proxy's own, on one client's connections and on all.
+    #[strum(serialize = "max_connections_per_client")]
+    Client,
+    #[strum(serialize = "max_connections")]
+    Proxy,
 }

@@ -7,19 +7,19 @@ use http::uri::PathAndQuery;
 use percent_encoding::percent_decode;
 
 /// A path with more readings than this is an attack on the reader.
-const MAX_READINGS: usize = 64;
+const MAX_INTERPRETATIONS: usize = 64;
 const MAX_AMBIGUOUS_LEN: usize = 8192;
 
 #[derive(Clone, Debug)]
 pub struct RequestLine {
     pub method: Method,
     target: PathAndQuery,
-    other_readings: OnceLock<Option<Vec<Vec<u8>>>>,
+    other_interpretations: OnceLock<Option<Vec<Vec<u8>>>>,
 }
 
 impl RequestLine {
     pub fn new(method: Method, target: PathAndQuery) -> Self {
-        Self { method, target, other_readings: OnceLock::new() }
+        Self { method, target, other_interpretations: OnceLock::new() }
     }
 
     pub fn of<B>(request: &http::Request<B>) -> Self {
@@ -37,14 +37,17 @@ impl RequestLine {
     }
 
     /// The path, and all that one origin or another might make of it. `None` if that is too many.
-    pub fn readings(&self) -> Option<impl Iterator<Item = &[u8]> + Clone> {
-        let others = self.other_readings.get_or_init(|| other_readings(self.path())).as_ref()?;
+    pub fn interpretations(&self) -> Option<impl Iterator<Item = &[u8]> + Clone> {
+        let others = self
+            .other_interpretations
+            .get_or_init(|| other_interpretations(self.path()))
+            .as_ref()?;
         Some([self.path().as_bytes()].into_iter().chain(others.iter().map(Vec::as_slice)))
     }
 }
 
 /// Servers and the proxies in front of them take these steps in any order, and some twice.
-fn other_readings(path: &str) -> Option<Vec<Vec<u8>>> {
+fn other_interpretations(path: &str) -> Option<Vec<Vec<u8>>> {
     if !path.contains(['%', '\\', ';']) && !path.contains("//") && !path.contains("/.") {
         return Some(Vec::new());
     }
@@ -57,19 +60,21 @@ fn other_readings(path: &str) -> Option<Vec<Vec<u8>>> {
         resolve_dots,
         cut_short,
     ];
-    let (mut readings, mut next) = (vec![path.as_bytes().to_vec()], 0);
-    while let Some(reading) = readings.get(next) {
+    let (mut interpretations, mut next) = (vec![path.as_bytes().to_vec()], 0);
+    while let Some(reading) = interpretations.get(next) {
         for found in steps.map(|step| step(reading)) {
-            if !readings.contains(&found) {
-                readings.push(found);
+            if !interpretations.contains(&found) {
+                interpretations.push(found);
             }
         }
-        if readings.len() > if path.len() > MAX_AMBIGUOUS_LEN { 2 } else { MAX_READINGS } {
+        if interpretations.len()
+            > if path.len() > MAX_AMBIGUOUS_LEN { 2 } else { MAX_INTERPRETATIONS }
+        {
             return None;
         }
         next += 1;
     }
-    Some(readings.split_off(1))
+    Some(interpretations.split_off(1))
 }
 
 fn decode(path: &[u8]) -> Vec<u8> {

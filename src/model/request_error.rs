@@ -4,7 +4,7 @@ use super::target::TargetError;
 
 /// Why a request could not be judged. No message quotes the request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Flaw {
+pub enum RequestError {
     #[error("the request is not valid HTTP/1.1")]
     Unparsable,
     #[error("the client spoke TLS to the proxy: the proxy's URL begins with http://")]
@@ -28,7 +28,7 @@ pub enum Flaw {
     #[error("the request's chunked body is malformed")]
     Chunk,
     #[error("the DNS query is malformed, or asks for something that is no host name")]
-    Question,
+    DnsQuery,
     #[error("the client spoke SOCKS4: use SOCKS5, with a proxy URL that begins with socks5h://")]
     Socks4,
     #[error("the SOCKS5 handshake is malformed, or did not arrive whole within 10 seconds")]
@@ -41,4 +41,4 @@ pub enum Flaw {
     Target(#[from] TargetError),
 }
 
-super::serialize_as_text!(Flaw);
+super::serialize_as_text!(RequestError);

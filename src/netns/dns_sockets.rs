@@ -14,7 +14,7 @@ use nix::sys::socket::setsockopt;
 use nix::sys::socket::sockopt::AttachReusePortCbpf;
 use socket2::Socket;
 
-use super::socket_factory::{SocketKind, Vantage};
+use super::socket_factory::{SocketFactory, SocketKind};
 
 /// From `<linux/filter.h>`: copies the accumulator to the index register.
 const BPF_TAX: u32 = 0;
@@ -31,19 +31,23 @@ pub struct DnsSockets {
 
 impl DnsSockets {
     /// `clients` is a UDP socket from `vantage` that is bound already.
-    pub fn new(vantage: &dyn Vantage, clients: Socket) -> Self {
+    pub fn new(socket_factory: &dyn SocketFactory, clients: Socket) -> Self {
         let mut probe_tag = ProbeTag::default();
         // Sandboxes see outputs of `fastrand` as event ids, and must not be able to work this out.
         let probes = aws_lc_rs::rand::fill(&mut probe_tag)
             .ok()
-            .and_then(|()| share_port(vantage, &clients, probe_tag).ok());
+            .and_then(|()| share_port(socket_factory, &clients, probe_tag).ok());
         Self { clients, probes, probe_tag }
     }
 }
 
-fn share_port(vantage: &dyn Vantage, clients: &Socket, tag: ProbeTag) -> io::Result<Socket> {
+fn share_port(
+    socket_factory: &dyn SocketFactory,
+    clients: &Socket,
+    tag: ProbeTag,
+) -> io::Result<Socket> {
     let address = clients.local_addr()?;
-    let probes = vantage.socket(SocketKind::Udp { is_v6: address.is_ipv6() })?;
+    let probes = socket_factory.socket(SocketKind::Udp { is_v6: address.is_ipv6() })?;
     if address.is_ipv6() {
         probes.set_only_v6(clients.only_v6()?)?;
     }

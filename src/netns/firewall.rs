@@ -29,7 +29,7 @@ use libc::{IPPROTO_TCP, IPPROTO_UDP, NF_ACCEPT, NF_DROP};
 use socket2::Socket;
 
 use super::nftables::{Chain, HookPoint, Nftables, Rule, Table, subscribe_to_log};
-use super::socket_factory::Vantage;
+use super::socket_factory::SocketFactory;
 
 const TABLE: &str = "sandgate";
 const LOG_GROUP: u16 = 1;
@@ -42,13 +42,13 @@ pub struct Ports {
 }
 
 /// Installs the rules. Returns the socket on which the kernel reports dropped UDP.
-pub fn install(vantage: &dyn Vantage, ports: &Ports) -> io::Result<Socket> {
-    Nftables::of(vantage)?.replace(&table(ports))?;
-    subscribe_to_log(vantage, LOG_GROUP)
+pub fn install(socket_factory: &dyn SocketFactory, ports: &Ports) -> io::Result<Socket> {
+    Nftables::of(socket_factory)?.replace(&table(ports))?;
+    subscribe_to_log(socket_factory, LOG_GROUP)
 }
 
-pub fn remove(vantage: &dyn Vantage) -> io::Result<()> {
-    Nftables::of(vantage)?.delete(TABLE)
+pub fn remove(socket_factory: &dyn SocketFactory) -> io::Result<()> {
+    Nftables::of(socket_factory)?.delete(TABLE)
 }
 
 fn table(ports: &Ports) -> Table {

@@ -16,11 +16,11 @@ pub use ruleset::GatewayPorts;
 use rustix::net::netlink::SocketAddrNetlink;
 use socket2::Socket;
 
-use super::Step;
+use super::IoContext;
 use super::namespace::Namespace;
 use super::nftables::{Nftables, Table, TableContents, subscribe_to_log};
 use super::routes::Routes;
-use super::socket_factory::{Here, SocketKind, Vantage};
+use super::socket_factory::{CurrentNamespace, SocketFactory, SocketKind};
 
 pub struct Gateway {
     nftables: Nftables,
@@ -49,26 +49,27 @@ impl Gateway {
         pattern: &LinkPattern,
         ports: &GatewayPorts,
     ) -> io::Result<(Self, GatewaySockets)> {
-        let routes = Routes::of(&Here)?;
+        let routes = Routes::of(&CurrentNamespace)?;
         pattern.require_no_uplink(&routes)?;
         let probe_link = ProbeLink::new(pattern)?;
         let table = ruleset::table(pattern, &probe_link.name, ports);
         let expected = contents_when_installed(&table, &probe_link.namespace)?;
 
         // Only one socket can have a log group, so this also keeps two proxies from fighting.
-        let packet_log = subscribe_to_log(&Here, ruleset::LOG_GROUP).map_err(|error| {
-            io::Error::new(error.kind(), format!("{error}. Is another --gateway running here?"))
-        })?;
+        let packet_log =
+            subscribe_to_log(&CurrentNamespace, ruleset::LOG_GROUP).map_err(|error| {
+                io::Error::new(error.kind(), format!("{error}. Is another --gateway running here?"))
+            })?;
         // Subscribing before the installation leaves no moment in which a change could be missed.
         let link_groups = [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_NETCONF, libc::RTNLGRP_IPV6_RULE];
         let sockets = GatewaySockets {
             packet_log,
-            probe_log: subscribe_to_log(&Here, ruleset::PROBE_LOG_GROUP)?,
+            probe_log: subscribe_to_log(&CurrentNamespace, ruleset::PROBE_LOG_GROUP)?,
             rule_changes: subscribe(SocketKind::Netfilter, &[libc::NFNLGRP_NFTABLES as u32])?,
             link_changes: subscribe(SocketKind::Routing, &link_groups)?,
         };
 
-        let nftables = Nftables::of(&Here)?;
+        let nftables = Nftables::of(&CurrentNamespace)?;
         nftables.replace(&table)?;
         probe_link.connect(&routes)?;
         let mut forwarding = ForwardingGuard::new(pattern.clone());
@@ -120,15 +121,16 @@ impl Gateway {
 fn contents_when_installed(table: &Table, namespace: &Namespace) -> io::Result<TableContents> {
     let nftables = Nftables::of(namespace)?;
     nftables.replace(table)?;
-    let contents = nftables.contents(table).step("read the nftables table back")?;
+    let contents = nftables.contents(table).context("read the nftables table back")?;
     nftables.delete(table.name)?;
     contents.ok_or_else(|| io::Error::other("the kernel did not keep the nftables table"))
 }
 
 fn subscribe(kind: SocketKind, groups: &[u32]) -> io::Result<Socket> {
-    let socket = Here.socket(kind)?;
+    let socket = CurrentNamespace.socket(kind)?;
     let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
-    rustix::net::bind(&socket, &SocketAddrNetlink::new(0, mask)).step("follow network changes")?;
+    rustix::net::bind(&socket, &SocketAddrNetlink::new(0, mask))
+        .context("follow network changes")?;
     socket.set_nonblocking(true)?;
     Ok(socket)
 }

@@ -8,13 +8,13 @@ use socket2::Socket;
 use super::dns_sockets::DnsSockets;
 use super::firewall::Ports;
 use super::routes::Routes;
-use super::socket_factory::{SocketKind, Vantage};
-use super::{Step, firewall};
+use super::socket_factory::{SocketFactory, SocketKind};
+use super::{IoContext, firewall};
 
 const DNS_PORT: u16 = 53;
 
 /// Sockets that are bound inside the namespace, for the proxy to serve from outside it.
-pub struct Wiring {
+pub struct NetnsListeners {
     pub proxy: Socket,
     pub transparent: Socket,
     pub dns_udp: DnsSockets,
@@ -23,16 +23,17 @@ pub struct Wiring {
     pub packet_log: io::Result<Socket>,
 }
 
-impl Wiring {
+impl NetnsListeners {
     /// With `proxy_port` 0, the proxy takes no port that the sandbox's own servers may want.
-    pub fn install(vantage: &dyn Vantage, proxy_port: u16) -> io::Result<Self> {
-        let routes = Routes::of(vantage)?;
+    pub fn install(socket_factory: &dyn SocketFactory, proxy_port: u16) -> io::Result<Self> {
+        let routes = Routes::of(socket_factory)?;
         routes.raise_loopback()?;
         let (tcp, udp) = (|is_v6| SocketKind::Tcp { is_v6 }, |is_v6| SocketKind::Udp { is_v6 });
         let bind_dns = |kind: fn(bool) -> SocketKind| {
-            bind(vantage, kind, DNS_PORT).or_else(|_| bind(vantage, kind, 0))
+            bind(socket_factory, kind, DNS_PORT).or_else(|_| bind(socket_factory, kind, 0))
         };
-        let (proxy, transparent) = (bind(vantage, tcp, proxy_port)?, bind(vantage, tcp, 0)?);
+        let (proxy, transparent) =
+            (bind(socket_factory, tcp, proxy_port)?, bind(socket_factory, tcp, 0)?);
         let (dns_udp, dns_tcp) = (bind_dns(udp)?, bind_dns(tcp)?);
 
         let ports = Ports {
@@ -40,18 +41,18 @@ impl Wiring {
             dns_udp: port_of(&dns_udp)?,
             dns_tcp: port_of(&dns_tcp)?,
         };
-        let packet_log = firewall::install(vantage, &ports);
+        let packet_log = firewall::install(socket_factory, &ports);
         if packet_log.is_ok() {
             routes.capture_everything()?;
         }
-        let dns_udp = DnsSockets::new(vantage, dns_udp);
+        let dns_udp = DnsSockets::new(socket_factory, dns_udp);
         Ok(Self { proxy, transparent, dns_udp, dns_tcp, packet_log })
     }
 
     /// Takes the rules and routes out again, from a namespace that may get another use.
-    pub fn remove(vantage: &dyn Vantage) -> io::Result<()> {
-        Routes::of(vantage)?.stop_capturing()?;
-        firewall::remove(vantage)
+    pub fn remove(socket_factory: &dyn SocketFactory) -> io::Result<()> {
+        Routes::of(socket_factory)?.stop_capturing()?;
+        firewall::remove(socket_factory)
     }
 
     pub fn proxy_port(&self) -> io::Result<u16> {
@@ -60,17 +61,21 @@ impl Wiring {
 }
 
 /// On every address, in both families if the kernel has both. The namespace has only loopback.
-fn bind(vantage: &dyn Vantage, kind: fn(bool) -> SocketKind, port: u16) -> io::Result<Socket> {
-    let (socket, everywhere): (_, IpAddr) = match vantage.socket(kind(true)) {
+fn bind(
+    socket_factory: &dyn SocketFactory,
+    kind: fn(bool) -> SocketKind,
+    port: u16,
+) -> io::Result<Socket> {
+    let (socket, everywhere): (_, IpAddr) = match socket_factory.socket(kind(true)) {
         Ok(socket) => (socket.set_only_v6(false).map(|()| socket)?, Ipv6Addr::UNSPECIFIED.into()),
-        Err(_) => (vantage.socket(kind(false))?, Ipv4Addr::UNSPECIFIED.into()),
+        Err(_) => (socket_factory.socket(kind(false))?, Ipv4Addr::UNSPECIFIED.into()),
     };
     if matches!(kind(false), SocketKind::Tcp { .. }) && port != 0 {
         socket.set_reuse_address(true)?;
     }
     socket
         .bind(&SocketAddr::new(everywhere, port).into())
-        .step(format_args!("bind port {port} in the sandbox"))?;
+        .context(format_args!("bind port {port} in the sandbox"))?;
     Ok(socket)
 }
 

@@ -16,7 +16,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use socket2::Socket;
 
 use super::routes::Routes;
-use super::socket_factory::{Here, SocketKind, Vantage};
+use super::socket_factory::{CurrentNamespace, SocketFactory, SocketKind};
 
 pub struct Namespace {
     /// While it is open, the kernel gives no other namespace the same inode.
@@ -107,11 +107,11 @@ impl AsFd for Namespace {
     }
 }
 
-impl Vantage for Namespace {
+impl SocketFactory for Namespace {
     fn socket(&self, kind: SocketKind) -> io::Result<Socket> {
         on_new_thread(|| {
             move_into_link_name_space(self.as_fd(), Some(LinkNameSpaceType::Network))?;
-            Here.socket(kind)
+            CurrentNamespace.socket(kind)
         })
     }
 }

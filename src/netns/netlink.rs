@@ -10,7 +10,7 @@ use netlink_packet_core::{
 };
 use socket2::Socket;
 
-use super::socket_factory::{SocketKind, Vantage};
+use super::socket_factory::{SocketFactory, SocketKind};
 use crate::wire::netlink::messages;
 
 /// The kernel fills no more than this for one read of a dump.
@@ -40,8 +40,8 @@ impl Batch {
 }
 
 impl Netlink {
-    pub fn open(vantage: &dyn Vantage, kind: SocketKind) -> io::Result<Self> {
-        let socket = vantage.socket(kind)?;
+    pub fn open(socket_factory: &dyn SocketFactory, kind: SocketKind) -> io::Result<Self> {
+        let socket = socket_factory.socket(kind)?;
         // The kernel queues its reply before `send` returns, so a read never has to wait.
         socket.set_nonblocking(true)?;
         Ok(Self(socket))

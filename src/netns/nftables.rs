@@ -18,9 +18,9 @@ use netlink_packet_netfilter::{
 pub use rule::Rule;
 use socket2::Socket;
 
-use super::Step;
+use super::IoContext;
 use super::netlink::{Batch, Netlink};
-use super::socket_factory::{SocketKind, Vantage};
+use super::socket_factory::{SocketFactory, SocketKind};
 
 /// This covers the IP and UDP headers, and little of what the sandbox meant to send.
 const LOGGED_LEN: u32 = 68;
@@ -50,8 +50,8 @@ pub struct TableContents(Vec<NfTablesMessage>);
 pub struct Nftables(Netlink);
 
 impl Nftables {
-    pub fn of(vantage: &dyn Vantage) -> io::Result<Self> {
-        Netlink::open(vantage, SocketKind::Netfilter).map(Self).step("talk to netfilter")
+    pub fn of(socket_factory: &dyn SocketFactory) -> io::Result<Self> {
+        Netlink::open(socket_factory, SocketKind::Netfilter).map(Self).context("talk to netfilter")
     }
 
     /// Installs the table in place of any with its name, in one transaction.
@@ -79,7 +79,7 @@ impl Nftables {
                 (NfTablesMessage::NewRule(RuleMessage { attributes }), NLM_F_CREATE | NLM_F_APPEND)
             }));
         }
-        self.commit(changes).step(format_args!("install the nftables table inet {}", table.name))
+        self.commit(changes).context(format_args!("install the nftables table inet {}", table.name))
     }
 
     pub fn delete(&self, table: &str) -> io::Result<()> {
@@ -122,7 +122,7 @@ impl Nftables {
 
 /// Returns a socket that receives each packet that a rule logs to `group`, at once and numbered.
 /// The kernel gives a group to one socket at a time.
-pub fn subscribe_to_log(vantage: &dyn Vantage, group: u16) -> io::Result<Socket> {
+pub fn subscribe_to_log(socket_factory: &dyn SocketFactory, group: u16) -> io::Result<Socket> {
     let settings = vec![
         ConfigNla::Cmd(ConfigCmd::Bind),
         ConfigNla::Mode(ConfigMode::new_packet(LOGGED_LEN)),
@@ -130,9 +130,9 @@ pub fn subscribe_to_log(vantage: &dyn Vantage, group: u16) -> io::Result<Socket>
         ConfigNla::Flags(ConfigFlags::SEQ),
     ];
     let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, group);
-    let Nftables(netlink) = Nftables::of(vantage)?;
+    let Nftables(netlink) = Nftables::of(socket_factory)?;
     let request = NetfilterMessage::new(header, ULogMessage::Config(settings));
-    netlink.change(request, 0).step("subscribe to the packet log")?;
+    netlink.change(request, 0).context("subscribe to the packet log")?;
     Ok(netlink.into_socket())
 }
 

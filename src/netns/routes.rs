@@ -23,9 +23,9 @@ use netlink_packet_route::route::{
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
-use super::Step;
+use super::IoContext;
 use super::netlink::Netlink;
-use super::socket_factory::{SocketKind, Vantage};
+use super::socket_factory::{SocketFactory, SocketKind};
 use crate::model::address::is_wholly_non_public;
 
 /// The loopback has this index in every namespace.
@@ -54,8 +54,10 @@ pub struct Link {
 }
 
 impl Routes {
-    pub fn of(vantage: &dyn Vantage) -> io::Result<Self> {
-        Netlink::open(vantage, SocketKind::Routing).map(Self).step("talk to the routing table")
+    pub fn of(socket_factory: &dyn SocketFactory) -> io::Result<Self> {
+        Netlink::open(socket_factory, SocketKind::Routing)
+            .map(Self)
+            .context("talk to the routing table")
     }
 
     pub fn raise_loopback(&self) -> io::Result<()> {
@@ -63,7 +65,7 @@ impl Routes {
         let second = IpNet::new_assert(Ipv4Addr::new(127, 0, 1, 1).into(), 8);
         self.set_up(LOOPBACK)
             .and_then(|()| self.add_address(LOOPBACK, second))
-            .step("bring the loopback up")
+            .context("bring the loopback up")
     }
 
     pub fn set_up(&self, link: u32) -> io::Result<()> {
@@ -187,11 +189,11 @@ impl Routes {
 
     /// Routes every address to the loopback, so that packets reach the firewall and no further.
     pub fn capture_everything(&self) -> io::Result<()> {
-        self.change_capture(Message::NewRoute, NLM_F_CREATE | NLM_F_REPLACE).step("add a route")
+        self.change_capture(Message::NewRoute, NLM_F_CREATE | NLM_F_REPLACE).context("add a route")
     }
 
     pub fn stop_capturing(&self) -> io::Result<()> {
-        self.change_capture(Message::DelRoute, 0).step("remove a route")
+        self.change_capture(Message::DelRoute, 0).context("remove a route")
     }
 
     fn change_capture(&self, change: fn(RouteMessage) -> Message, flags: u16) -> io::Result<()> {
@@ -207,7 +209,7 @@ impl Routes {
     }
 
     pub fn links(&self) -> io::Result<Vec<Link>> {
-        self.0.dump(Message::GetLink(LinkMessage::default())).step("list the links")
+        self.0.dump(Message::GetLink(LinkMessage::default())).context("list the links")
     }
 
     /// The names of the links that could lead out. One that is down counts, as it can be raised.
@@ -226,10 +228,11 @@ impl Routes {
 
     fn routes(&self) -> io::Result<Vec<RouteMessage>> {
         let replies = self.0.dump(Message::GetRoute(RouteMessage::default()));
-        let routes = replies.step("list the routes")?.into_iter().filter_map(|reply| match reply {
-            Message::NewRoute(route) => Some(route),
-            _ => None,
-        });
+        let routes =
+            replies.context("list the routes")?.into_iter().filter_map(|reply| match reply {
+                Message::NewRoute(route) => Some(route),
+                _ => None,
+            });
         Ok(routes.collect())
     }
 }

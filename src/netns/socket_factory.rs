@@ -6,7 +6,7 @@ use std::io;
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
-pub trait Vantage: Send + Sync {
+pub trait SocketFactory: Send + Sync {
     /// It may block.
     fn socket(&self, kind: SocketKind) -> io::Result<Socket>;
 }
@@ -20,9 +20,9 @@ pub enum SocketKind {
 }
 
 /// The namespace of the calling thread.
-pub struct Here;
+pub struct CurrentNamespace;
 
-impl Vantage for Here {
+impl SocketFactory for CurrentNamespace {
     fn socket(&self, kind: SocketKind) -> io::Result<Socket> {
         let ip = |is_v6| if is_v6 { Domain::IPV6 } else { Domain::IPV4 };
         let netlink =

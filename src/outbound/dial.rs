@@ -10,30 +10,33 @@ use futures_util::stream::FuturesUnordered;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::metered::Metered;
+use super::metered::MeteredStream;
 use super::upstream_proxy;
-use crate::authz::{Berth, Hop, Lease, Permit, Refusal, Route, UpstreamProxy};
+use crate::authz::{ConnectionGuard, Hop, Lease, Permit, Refusal, Route, UpstreamProxy};
 use crate::model::{Failure, Target};
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The head start of each attempt over the next (RFC 8305 §5).
 const STAGGER: Duration = Duration::from_millis(250);
 
-pub async fn dial(permit: Permit) -> Result<(Metered, Lease), Box<Refusal>> {
+pub async fn dial(permit: Permit) -> Result<(MeteredStream, Lease), Box<Refusal>> {
     let (start, berth) = (Instant::now(), permit.berth()?);
     match reach(permit.routes(), permit.target(), permit.upstream_proxy()).await {
         Ok((stream, route)) => {
             let lease = permit.connected(route, start.elapsed());
-            Ok((Metered::new(stream, lease.flow().clone(), berth), lease))
+            Ok((MeteredStream::new(stream, lease.meter().clone(), berth), lease))
         }
         Err(failure) => Err(permit.fail(failure)),
     }
 }
 
 /// Another connection to the address that a lease already holds.
-pub(super) async fn redial(lease: &Lease, berth: Berth) -> Result<Metered, Failure> {
+pub(super) async fn redial(
+    lease: &Lease,
+    berth: ConnectionGuard,
+) -> Result<MeteredStream, Failure> {
     let (stream, _) = reach(&[lease.route()], lease.target(), lease.upstream_proxy()).await?;
-    Ok(Metered::new(stream, lease.flow().clone(), berth))
+    Ok(MeteredStream::new(stream, lease.meter().clone(), berth))
 }
 
 async fn reach(

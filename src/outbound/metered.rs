@@ -10,23 +10,23 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::stream::{Bare, Stream};
-use crate::authz::{Berth, Flow};
+use super::stream::{RawSocket, Stream};
+use crate::authz::{ConnectionGuard, TrafficMeter};
 
-pub struct Metered {
+pub struct MeteredStream {
     stream: TcpStream,
-    flow: Arc<Flow>,
+    meter: Arc<TrafficMeter>,
     hides_write_errors: bool,
-    _berth: Berth,
+    _berth: ConnectionGuard,
 }
 
-impl Metered {
-    pub(super) fn new(stream: TcpStream, flow: Arc<Flow>, berth: Berth) -> Self {
-        Self { stream, flow, hides_write_errors: false, _berth: berth }
+impl MeteredStream {
+    pub(super) fn new(stream: TcpStream, meter: Arc<TrafficMeter>, berth: ConnectionGuard) -> Self {
+        Self { stream, meter, hides_write_errors: false, _berth: berth }
     }
 
-    pub(super) fn flow(&self) -> &Arc<Flow> {
-        &self.flow
+    pub(super) fn meter(&self) -> &Arc<TrafficMeter> {
+        &self.meter
     }
 
     /// Whether the origin has neither spoken unasked nor hung up.
@@ -46,7 +46,7 @@ impl Metered {
         offered: usize,
         write: impl FnOnce(Pin<&mut TcpStream>, usize) -> Poll<io::Result<usize>>,
     ) -> Poll<io::Result<usize>> {
-        match ready!(self.flow.upload(offered, |most| write(Pin::new(&mut self.stream), most))) {
+        match ready!(self.meter.upload(offered, |most| write(Pin::new(&mut self.stream), most))) {
             Err(error)
                 if self.hides_write_errors && error.kind() != io::ErrorKind::QuotaExceeded =>
             {
@@ -57,13 +57,13 @@ impl Metered {
     }
 }
 
-impl Stream for Metered {
-    fn bare(&self) -> Option<Bare<'_>> {
-        Some(Bare { socket: &self.stream, flow: Some(&self.flow) })
+impl Stream for MeteredStream {
+    fn bare(&self) -> Option<RawSocket<'_>> {
+        Some(RawSocket { socket: &self.stream, meter: Some(&self.meter) })
     }
 }
 
-impl AsyncRead for Metered {
+impl AsyncRead for MeteredStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -71,12 +71,12 @@ impl AsyncRead for Metered {
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
-        self.flow.count_down(buffer.filled().len() - before);
+        self.meter.count_down(buffer.filled().len() - before);
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Metered {
+impl AsyncWrite for MeteredStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -5,22 +5,22 @@ use std::collections::VecDeque;
 use parking_lot::Mutex;
 
 use super::dial;
-use super::metered::Metered;
-use super::origin::{Manner, Origin};
+use super::metered::MeteredStream;
+use super::origin::{Origin, OriginOptions};
 use crate::authz::{Lease, Permit, Refusal, Route};
 
 const MAX_KEPT: usize = 4;
 
 /// No pool is shared, so no sandbox can be handed another's connection or another's reply.
 #[derive(Default)]
-pub struct Pool {
+pub struct ConnectionPool {
     kept: Mutex<VecDeque<Origin>>,
     /// The connection that a tunnel was opened with, before its first request.
-    unused: Mutex<Option<(Metered, Route)>>,
+    unused: Mutex<Option<(MeteredStream, Route)>>,
 }
 
-impl Pool {
-    pub fn starting_with(stream: Metered, lease: &Lease) -> Self {
+impl ConnectionPool {
+    pub fn starting_with(stream: MeteredStream, lease: &Lease) -> Self {
         Self { kept: Mutex::default(), unused: Mutex::new(Some((stream, lease.route()))) }
     }
 
@@ -28,9 +28,9 @@ impl Pool {
     pub async fn check_out(
         &self,
         permit: Permit,
-        manner: Manner<'_>,
+        options: OriginOptions<'_>,
     ) -> Result<(Origin, Lease), Box<Refusal>> {
-        while let Some(mut origin) = self.take(&permit, manner) {
+        while let Some(mut origin) = self.take(&permit, options) {
             if origin.is_ready().await {
                 self.keep(origin.share());
                 return Ok(origin.resume(permit));
@@ -38,13 +38,13 @@ impl Pool {
         }
         let unused = self.unused.lock().take();
         let (stream, mut lease) = match unused {
-            Some((stream, route)) if permit.covers(route, stream.flow()) && stream.is_quiet() => {
-                let flow = stream.flow().clone();
-                (stream, permit.resume(route, flow))
+            Some((stream, route)) if permit.covers(route, stream.meter()) && stream.is_quiet() => {
+                let meter = stream.meter().clone();
+                (stream, permit.resume(route, meter))
             }
             _ => Box::pin(dial(permit)).await?,
         };
-        let origin = Box::pin(Origin::over(stream, &lease, manner))
+        let origin = Box::pin(Origin::over(stream, &lease, options))
             .await
             .map_err(|failure| lease.fail(failure))?;
         self.keep(origin.share());
@@ -62,9 +62,9 @@ impl Pool {
         self.kept.lock().clear();
     }
 
-    fn take(&self, permit: &Permit, manner: Manner<'_>) -> Option<Origin> {
+    fn take(&self, permit: &Permit, options: OriginOptions<'_>) -> Option<Origin> {
         let mut kept = self.kept.lock();
-        let place = kept.iter().position(|origin| origin.can_serve(permit, manner))?;
+        let place = kept.iter().position(|origin| origin.can_serve(permit, options))?;
         kept.remove(place)
     }
 

@@ -3,9 +3,9 @@
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 #[derive(Clone)]
-pub struct Scoped(CancellationToken);
+pub struct ScopedExecutor(CancellationToken);
 
-impl Scoped {
+impl ScopedExecutor {
     /// The tasks end when the guard is dropped.
     pub fn new() -> (Self, DropGuard) {
         let token = CancellationToken::new();
@@ -13,7 +13,7 @@ impl Scoped {
     }
 }
 
-impl<Task: Future<Output: Send> + Send + 'static> hyper::rt::Executor<Task> for Scoped {
+impl<Task: Future<Output: Send> + Send + 'static> hyper::rt::Executor<Task> for ScopedExecutor {
     fn execute(&self, task: Task) {
         tokio::spawn(self.0.clone().run_until_cancelled_owned(task));
     }

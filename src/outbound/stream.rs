@@ -4,25 +4,25 @@ use tokio::io::{AsyncRead, AsyncWrite, BufReader, Join};
 use tokio::net::TcpStream;
 use tokio_rustls::{client, server};
 
-use crate::authz::Flow;
+use crate::authz::TrafficMeter;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {
     /// The socket, if bytes may go to it and from it directly.
-    fn bare(&self) -> Option<Bare<'_>> {
+    fn bare(&self) -> Option<RawSocket<'_>> {
         None
     }
 }
 
 #[derive(Clone, Copy)]
-pub struct Bare<'a> {
+pub struct RawSocket<'a> {
     pub socket: &'a TcpStream,
     /// An origin's. Whoever goes round the stream must count the bytes here.
-    pub flow: Option<&'a Flow>,
+    pub meter: Option<&'a TrafficMeter>,
 }
 
 impl Stream for TcpStream {
-    fn bare(&self) -> Option<Bare<'_>> {
-        Some(Bare { socket: self, flow: None })
+    fn bare(&self) -> Option<RawSocket<'_>> {
+        Some(RawSocket { socket: self, meter: None })
     }
 }
 

@@ -12,17 +12,17 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::dial::CONNECT_TIMEOUT;
-use super::metered::Metered;
+use super::metered::MeteredStream;
 use crate::model::{Failure, Host};
 use crate::wire::tls::{HTTP_2, HTTP_11, client_config};
 
-pub struct Tls {
+pub struct TlsClient {
     extra_roots: RootCertStore,
     /// Made at first use: most proxies only tunnel, and never need the system's roots.
     connectors: OnceCell<[TlsConnector; 2]>,
 }
 
-impl Tls {
+impl TlsClient {
     /// Trusts the system's roots, and those in a PEM file.
     pub fn new(extra_roots: Option<&Path>) -> Result<Self, String> {
         let extra_roots = extra_roots.map_or(Ok(RootCertStore::empty()), |path| {
@@ -36,9 +36,9 @@ impl Tls {
     pub(super) async fn connect(
         &self,
         host: &Host,
-        stream: Metered,
+        stream: MeteredStream,
         is_serial: bool,
-    ) -> Result<TlsStream<Metered>, Failure> {
+    ) -> Result<TlsStream<MeteredStream>, Failure> {
         let name = ServerName::try_from(host.to_string()).map_err(|_| Failure::TlsProtocol)?;
         let [any, serial] = self.connectors.get_or_init(|| self.make_connectors()).await;
         let connector = if is_serial { serial } else { any };

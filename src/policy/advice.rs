@@ -1,10 +1,14 @@
-//! A denial in words that a person or an agent can act on.
+//! Puts a denial into words: what happened, and what would allow it.
+//!
+//! The reason's row in `model::reason` chooses the message and the kind of remedy. This file words
+//! the remedy, either as an edit to the policy file or as a flag of `sandgate run`.
+
+use std::net::IpAddr;
 
 use super::rule::Rule;
-use crate::model::{Host, Reason, Target};
+use crate::model::{Host, MessageArgs, Reason, Remedy, Target};
 
-/// A denial to put into words. They are shown to the sandbox, so they give away no address that
-/// a name resolved to, and no rule but the one that stood in the way.
+/// A denial to describe.
 #[derive(Clone, Copy)]
 pub struct Advice<'a> {
     pub reason: Reason,
@@ -12,46 +16,25 @@ pub struct Advice<'a> {
     /// A DNS query has no port, so the one in `target` must not be shown.
     pub has_port: bool,
     pub profile: &'a str,
+    /// The deny rule that matched, or the allow rule that came nearest to matching.
     pub rule: Option<&'a Rule>,
 }
 
 impl Advice<'_> {
-    /// One line, fit for a reason phrase, which is all that most clients show.
+    /// One line that fits in an HTTP reason phrase, which is all that most clients show.
     pub fn summary(&self) -> String {
-        let (target, profile) = (self.destination(), self.profile);
-        let Target { host, port } = self.target;
-        match self.reason {
-            Reason::NotListed => format!("{target} is not on the allowlist of profile {profile}"),
-            Reason::PortNotAllowed => {
-                format!("profile {profile} allows {host}, but not on port {port}")
-            }
-            Reason::DenyRule if self.rule.is_some_and(|rule| rule.inspection.is_some()) => {
-                format!("this request to {target} is on the deny list of profile {profile}")
-            }
-            Reason::MethodNotAllowed => {
-                format!("profile {profile} does not allow this method on {target}")
-            }
-            Reason::PathNotAllowed => {
-                format!("profile {profile} does not allow this path on {target}")
-            }
-            Reason::DenyRule => format!("{target} is on the deny list of profile {profile}"),
-            Reason::Expired => format!("the rule for {target} in profile {profile} has expired"),
-            Reason::PrivateAddress => {
-                format!("{target} is at a non-public address that profile {profile} does not open")
-            }
-            Reason::SniMismatch => format!("the TLS server name sent to {target} is not {host}"),
-            Reason::HostMismatch => format!("the Host field sent to {target} is not {host}"),
-            Reason::ProtocolMismatch => match self.rule {
-                Some(rule) => {
-                    format!("profile {profile} allows only {} to {target}", rule.protocol_on(*port))
-                }
-                None => format!("what was sent to {target} is not that port's protocol"),
-            },
-            other => about_caller(other, profile),
-        }
+        (self.reason.info().message)(&MessageArgs {
+            destination: &self.destination(),
+            host: Some(&self.target.host),
+            port: self.target.port,
+            profile: self.profile,
+            protocol: self.rule.map(|rule| rule.protocol_on(self.target.port)),
+            is_request_rule: self.is_request_rule(),
+        })
     }
 
-    /// What would let the attempt through.
+    /// The policy edit that would allow the attempt. The sandbox reads this, so it reveals no
+    /// resolved address, and no rule other than the one that was in the way.
     pub fn remedy(&self) -> Option<String> {
         let (target, profile) = (self.destination(), self.profile);
         let add = |entry: String| {
@@ -59,62 +42,79 @@ impl Advice<'_> {
                 "To allow it, add this to the `allow` list of profile {profile}:\n\n  - {entry}"
             )
         };
-        Some(match (self.reason, &self.target.host) {
-            (Reason::NotListed | Reason::PortNotAllowed, _) if !self.has_port => {
+        Some(match self.reason.info().remedy {
+            Remedy::AddRule if !self.has_port => {
                 add(target) + "\n\nThat allows ports 80 and 443. For another port, append :PORT."
             }
-            (Reason::NotListed | Reason::PortNotAllowed, _) => add(as_yaml(target)),
-            (Reason::PrivateAddress, Host::Ip(_)) if self.rule.is_none() => add(as_yaml(target)),
-            (Reason::PrivateAddress, _) => {
-                add(format!("{{host: \"{target}\", networks: [ITS_ADDRESS]}}"))
+            Remedy::AddRule => add(quote_ipv6(target, '"')),
+            Remedy::AddNetwork if self.is_address() && self.rule.is_none() => {
+                add(quote_ipv6(target, '"'))
             }
-            (Reason::ProtocolMismatch, _)
-                if self.rule.is_none_or(|rule| rule.inspection.is_none()) =>
-            {
-                add(format!("{{host: \"{target}\", protocol: tcp}}"))
-            }
-            (Reason::MethodNotAllowed | Reason::PathNotAllowed, _) => {
+            Remedy::AddNetwork => add(format!("{{host: \"{target}\", networks: [ITS_ADDRESS]}}")),
+            Remedy::AllowTcp if self.is_request_rule() => return None,
+            Remedy::AllowTcp => add(format!("{{host: \"{target}\", protocol: tcp}}")),
+            Remedy::AddMethodOrPath => {
                 let rule = self.rule?;
                 format!(
                     "The rule `{rule}` allows {}. To allow more, add to its `methods` or `paths`.",
                     rule.inspection.as_ref()?
                 )
             }
-            (Reason::DenyRule, _) => {
-                "Deny wins over allow: to allow it, narrow the deny rule.".into()
-            }
-            (Reason::Expired, _) => {
+            Remedy::ExtendExpiry => {
                 format!("To allow it again, give the rule `{}` a later `expires`.", self.rule?)
             }
-            (Reason::SniMismatch | Reason::HostMismatch, _) => {
-                "Ask the proxy for the same host that the connection then names.".into()
+            Remedy::NarrowDenyRule => {
+                "Deny wins over allow: to allow it, narrow the deny rule.".into()
             }
-            (Reason::CredentialRequired | Reason::CredentialInvalid, _) => {
+            Remedy::UseSameHost => {
+                "Use the same host name in the request to the proxy and inside the connection."
+                    .into()
+            }
+            Remedy::SendToken => {
                 "Send a current token as the password: http://sandbox:TOKEN@PROXY".into()
             }
-            _ => return None,
+            Remedy::None => return None,
         })
+    }
+
+    /// The same for the user of `sandgate run`, who may see the resolved `address` and the `request`.
+    pub fn flag_remedy(&self, address: Option<IpAddr>, request: &str) -> String {
+        let target = self.destination();
+        let allow_with =
+            |keys: &str| format!("to permit it: --allow '{{host: \"{target}\", {keys}}}'");
+        match (self.reason.info().remedy, address) {
+            (Remedy::AddNetwork, Some(address)) if !self.is_address() => {
+                allow_with(&format!("networks: \"{address}\""))
+            }
+            (Remedy::AddRule | Remedy::AddNetwork | Remedy::ExtendExpiry, _) => {
+                let ports = if self.has_port { "" } else { " (add :PORT unless it is 80 or 443)" };
+                format!("to permit it: --allow {}{ports}", quote_ipv6(target, '\''))
+            }
+            (Remedy::AllowTcp, _) => allow_with("protocol: tcp"),
+            (Remedy::AddMethodOrPath, _) => {
+                format!(
+                    "{request} is not allowed: add it to the `methods` and `paths` of the host's rule"
+                )
+            }
+            (Remedy::NarrowDenyRule, _) => "a deny rule in the policy wins over any --allow".into(),
+            (Remedy::UseSameHost | Remedy::SendToken | Remedy::None, _) => self.summary(),
+        }
     }
 
     fn destination(&self) -> String {
         if self.has_port { self.target.to_string() } else { self.target.host.to_string() }
     }
-}
 
-/// Words for the reasons that hold wherever the caller asks to go.
-pub fn about_caller(reason: Reason, profile: &str) -> String {
-    match reason {
-        Reason::UnknownProfile => format!("profile {profile} is not in the policy"),
-        Reason::CredentialRequired => "this proxy needs a token, as the password in its URL".into(),
-        Reason::CredentialInvalid => "the token in the proxy's URL is wrong or has expired".into(),
-        Reason::SandboxEnded => "the sandbox's registration has ended".into(),
-        Reason::AuditUnavailable => "the proxy cannot write its audit log, and refuses all".into(),
-        Reason::SelftestFailed => "the proxy failed its self-test, and refuses all".into(),
-        other => format!("the request is refused ({other})"),
+    fn is_address(&self) -> bool {
+        matches!(self.target.host, Host::Ip(_))
+    }
+
+    fn is_request_rule(&self) -> bool {
+        self.rule.is_some_and(|rule| rule.inspection.is_some())
     }
 }
 
-/// The narrowest rule for a target, quoted where YAML needs it.
-fn as_yaml(target: String) -> String {
-    if target.starts_with('[') { format!("\"{target}\"") } else { target }
+/// YAML and shells both give a meaning to the brackets around an IPv6 address.
+fn quote_ipv6(target: String, quote: char) -> String {
+    if target.starts_with('[') { format!("{quote}{target}{quote}") } else { target }
 }

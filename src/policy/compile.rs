@@ -5,12 +5,12 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use super::document::{At, Document, ProfileEntry, TestEntry, closest};
-use super::expectation::{Expectation, Inquiry};
 use super::finding::{Findings, Position, Problem, Severity, Source};
 use super::index::RuleSet;
 use super::inspection::SecretSource;
 use super::prefix::PrefixMap;
 use super::rule::Rule;
+use super::test_cases::{PolicyTest, TestRequest};
 use super::{DEFAULT_PROFILE, Policy, Profile, ProfileId, sort_key};
 
 /// Finding an excerpt reads the source, and nobody reads past this many.
@@ -19,12 +19,12 @@ const MAX_FINDINGS: usize = 1000;
 impl Policy {
     /// Compiles the files of one revision, or returns all that is wrong with them.
     pub fn compile(sources: Vec<Source>, revision: &str) -> Result<Self, Findings> {
-        let (policy, findings) = Self::salvage(sources, revision);
+        let (policy, findings) = Self::compile_valid_parts(sources, revision);
         Ok(Self { warnings: findings.into_warnings()?, ..policy })
     }
 
     /// The part of a policy that is sound, which must never be enforced unless it is all of it.
-    pub fn salvage(sources: Vec<Source>, revision: &str) -> (Self, Findings) {
+    pub fn compile_valid_parts(sources: Vec<Source>, revision: &str) -> (Self, Findings) {
         let Document { allow, deny, profiles, secrets, tests, errors, warnings } =
             Document::read(&sources);
         let mut linker = Linker { sources: &sources, entries: Vec::new(), errors };
@@ -33,21 +33,21 @@ impl Policy {
 
         let secrets = linker.secrets(secrets);
         let clients = linker.clients();
-        let expectations = linker.expectations(tests);
+        let tests = linker.tests(tests);
         let profiles = linker.profiles(Arc::new(RuleSet::new(None, deny)));
 
         let findings = locate(linker.errors, warnings, &sources);
-        let (revision, warnings, unamended) = (revision.into(), Vec::new(), None);
+        let (revision, warnings, without_overrides) = (revision.into(), Vec::new(), None);
         (
             Self {
                 revision,
                 sources,
                 profiles,
                 clients,
-                expectations,
+                tests,
                 secrets,
                 warnings,
-                unamended,
+                without_overrides,
             },
             findings,
         )
@@ -60,10 +60,10 @@ impl Policy {
             sources: Vec::new(),
             profiles: vec![Profile::bare(DEFAULT_PROFILE)],
             clients: PrefixMap::default(),
-            expectations: Vec::new(),
+            tests: Vec::new(),
             secrets: BTreeMap::new(),
             warnings: Vec::new(),
-            unamended: None,
+            without_overrides: None,
         }
     }
 }
@@ -177,13 +177,13 @@ impl Linker<'_> {
         clients
     }
 
-    fn expectations(&mut self, tests: Vec<TestEntry>) -> Vec<Expectation> {
-        let mut expectations = Vec::new();
-        for TestEntry { profile, allow, deny } in tests {
+    fn tests(&mut self, entries: Vec<TestEntry>) -> Vec<PolicyTest> {
+        let mut tests = Vec::new();
+        for TestEntry { profile, allow, deny } in entries {
             let Some(profile) = self.find(&profile) else { continue };
             for (targets, is_allowed) in [(allow, true), (deny, false)] {
-                expectations.extend(targets.into_iter().map(
-                    |At { value: Inquiry { target, request }, position }| Expectation {
+                tests.extend(targets.into_iter().map(
+                    |At { value: TestRequest { target, request }, position }| PolicyTest {
                         profile,
                         target,
                         request,
@@ -193,7 +193,7 @@ impl Linker<'_> {
                 ));
             }
         }
-        expectations
+        tests
     }
 
     fn profiles(&mut self, denied_to_all: Arc<RuleSet>) -> Vec<Profile> {

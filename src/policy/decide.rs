@@ -114,7 +114,7 @@ impl Profile {
         // The reason comes from the rule that came nearest to admitting the attempt.
         let mut nearest = (Reason::NotListed, None);
         for rule in self.allowing(&facts.target.host) {
-            match objection(rule, facts, now) {
+            match denial_reason(rule, facts, now) {
                 None => return Verdict::Allow(rule),
                 Some(reason) if nearness(reason) > nearness(nearest.0) => {
                     nearest = (reason, Some(rule));
@@ -165,7 +165,7 @@ impl Profile {
 }
 
 /// The first thing that keeps an allow rule for this host from admitting the attempt.
-pub fn objection(rule: &Rule, facts: Facts<'_>, now: SystemTime) -> Option<Reason> {
+pub fn denial_reason(rule: &Rule, facts: Facts<'_>, now: SystemTime) -> Option<Reason> {
     if !rule.allowed_ports().contains(&facts.target.port) {
         Some(Reason::PortNotAllowed)
     } else if rule.is_expired(now) {

@@ -6,13 +6,14 @@ mod rule;
 pub use inspection::parse_method;
 use ipnet::IpNet;
 use rule::Effect;
+use strum::VariantArray;
 
-use super::expectation::{Inquiry, parse_inquiry};
 use super::finding::{Position, Problem, Source};
 use super::inspection::SecretSource;
 use super::limits::{Limits, Quota, parse_count};
 use super::pattern::parse_range;
 use super::rule::Rule;
+use super::test_cases::{TestRequest, parse_test_request};
 use super::yaml::{Node, Value};
 use super::{DEFAULT_PROFILE, Mode, yaml};
 
@@ -43,8 +44,8 @@ pub struct ProfileEntry {
 
 pub struct TestEntry {
     pub profile: At<String>,
-    pub allow: Vec<At<Inquiry>>,
-    pub deny: Vec<At<Inquiry>>,
+    pub allow: Vec<At<TestRequest>>,
+    pub deny: Vec<At<TestRequest>>,
 }
 
 /// A value, and where it is written.
@@ -113,7 +114,7 @@ impl Document {
             self.fields(body, ["extends", "clients", "mode", "limits", "allow", "deny"])?;
         let limits = limits.map(|node| self.limits(node)).transpose();
         let mode_at = mode.map(|node| node.position);
-        let mode = mode.and_then(|node| self.keep(one_of(node, &Mode::ALL)));
+        let mode = mode.and_then(|node| self.keep(one_of(node, Mode::VARIANTS)));
         Ok(ProfileEntry {
             name,
             extends: self.each(extends, |_, node| profile_name(node)),
@@ -141,7 +142,7 @@ impl Document {
             Some(name) => profile_name(name)?,
             None => At { value: DEFAULT_PROFILE.into(), position: node.position },
         };
-        let mut targets = |list| self.each(list, |_, n| parsed(n, "a host", parse_inquiry));
+        let mut targets = |list| self.each(list, |_, n| parsed(n, "a host", parse_test_request));
         Ok(TestEntry { profile, allow: targets(allow), deny: targets(deny) })
     }
 

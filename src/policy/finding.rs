@@ -28,11 +28,13 @@ pub struct Problem {
     pub message: String,
 }
 
-crate::model::words! {
-    Severity {
-        Error = "error",
-        Warning = "warning",
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum Severity {
+    Error,
+    Warning,
 }
 
 #[derive(Clone, Debug, serde::Serialize)]

@@ -69,7 +69,7 @@ impl RuleSet {
     }
 
     fn matching_name<'s>(&'s self, name: &Name) -> impl Iterator<Item = &'s Rule> {
-        let suffixes = name.ancestry().chain([""]);
+        let suffixes = name.suffixes().chain([""]);
         suffixes.flat_map(|suffix| self.at(self.by_suffix.get(suffix))).filter(|rule| {
             #[cfg(test)]
             if let Some(matches) = crate::fault_injection::forced_match() {

@@ -63,7 +63,8 @@ impl Inspection {
             self.allows_path(bare) || self.allows_path(&[bare, b"/"].concat())
         };
         (self.methods.is_empty() || self.methods.iter().any(is_named))
-            && (self.paths.is_empty() || request.readings().is_none_or(|mut all| all.any(holds)))
+            && (self.paths.is_empty()
+                || request.interpretations().is_none_or(|mut all| all.any(holds)))
     }
 
     /// Whether its lists have all that the other's have, word for word.

@@ -26,12 +26,12 @@ pub struct Quota {
 
 impl Limits {
     /// One limit as a policy would spell it, if it is set.
-    pub fn spell(&self, limit: Limit) -> Option<String> {
+    pub fn format_limit(&self, limit: Limit) -> Option<String> {
         match limit {
             Limit::Connections => self.connections.map(|count| count.to_string()),
             Limit::Client | Limit::Proxy => None,
-            Limit::Rate => self.rate.map(|quota| quota.spell(quota.amount)),
-            Limit::Upload => self.upload.map(|quota| quota.spell(exact_size(quota.amount))),
+            Limit::Rate => self.rate.map(|quota| quota.format_limit(quota.amount)),
+            Limit::Upload => self.upload.map(|quota| quota.format_limit(exact_size(quota.amount))),
         }
     }
 }
@@ -56,7 +56,7 @@ impl Quota {
         (amount > 0 && !period.is_zero() && period <= MAX_PERIOD).then_some(Self { amount, period })
     }
 
-    fn spell(self, amount: impl fmt::Display) -> String {
+    fn format_limit(self, amount: impl fmt::Display) -> String {
         let period = humantime::format_duration(self.period).to_string();
         let unit = period.strip_prefix('1').filter(|unit| unit.chars().all(char::is_alphabetic));
         format!("{amount}/{}", unit.unwrap_or(&period))
@@ -87,7 +87,7 @@ mod tests {
             [("1GiB/h", "1GiB/h"), ("1.5 MB / 10min", "1500kB/10m"), ("1025/day", "1025B/day")]
         {
             let limits = Limits { upload: Quota::of_bytes(written).ok(), ..Limits::default() };
-            assert_eq!(limits.spell(Limit::Upload).as_deref(), Some(spelled));
+            assert_eq!(limits.format_limit(Limit::Upload).as_deref(), Some(spelled));
         }
         for wrong in ["100", "0/s", "-1/s", "1/0s", "1/", "/s", "1.5/s", "1/2y", "1KiB/s"] {
             assert!(Quota::of_requests(wrong).is_err(), "{wrong}");

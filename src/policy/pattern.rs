@@ -19,13 +19,13 @@ pub enum Pattern {
 /// A set of names: those that `labels` spells, or those below them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Names {
-    pub reach: Reach,
+    pub reach: NameScope,
     /// Canonical labels, in which a `*` stands for any characters but a dot.
     pub labels: Box<str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
+pub enum NameScope {
     /// `example.com`
     Itself,
     /// `*.example.com`
@@ -63,14 +63,14 @@ impl Pattern {
 
     fn parse_host(text: &str) -> Result<Self, String> {
         let (reach, rest) = match (text.strip_prefix("*."), text.strip_prefix('.')) {
-            (Some(rest), _) => (Reach::Below, rest),
-            (_, Some(rest)) => (Reach::ItselfAndBelow, rest),
-            _ => (Reach::Itself, text),
+            (Some(rest), _) => (NameScope::Below, rest),
+            (_, Some(rest)) => (NameScope::ItselfAndBelow, rest),
+            _ => (NameScope::Itself, text),
         };
         if rest.contains("**") {
             return Err("`**` is not a wildcard: `*.example.com` already matches any depth".into());
         }
-        let is_wild = reach != Reach::Itself || rest.contains('*');
+        let is_wild = reach != NameScope::Itself || rest.contains('*');
         let labels = if rest.contains('*') {
             canonical_glob(rest)
         } else {
@@ -96,7 +96,7 @@ impl Pattern {
             Self::Any => None,
             Self::Range(range) => Some(range.addr().into()),
             Self::Names(Names { reach, labels }) => {
-                let below = if *reach == Reach::Below { "x." } else { "" };
+                let below = if *reach == NameScope::Below { "x." } else { "" };
                 format!("{below}{}", labels.replace('*', "x")).parse().ok()
             }
         }
@@ -113,12 +113,12 @@ impl Names {
     }
 
     pub fn is_wildcard(&self) -> bool {
-        self.reach != Reach::Itself || self.labels.contains('*')
+        self.reach != NameScope::Itself || self.labels.contains('*')
     }
 
     pub fn matches(&self, name: &Name) -> bool {
         if *self.labels == *name.as_str() {
-            return self.reach != Reach::Below;
+            return self.reach != NameScope::Below;
         }
         let mut rest = name.as_str().rsplit('.');
         let spelled = self.labels.rsplit('.').all(|wanted| {
@@ -128,9 +128,9 @@ impl Names {
         });
         spelled
             && match self.reach {
-                Reach::Itself => rest.next().is_none(),
-                Reach::Below => rest.next().is_some(),
-                Reach::ItselfAndBelow => true,
+                NameScope::Itself => rest.next().is_none(),
+                NameScope::Below => rest.next().is_some(),
+                NameScope::ItselfAndBelow => true,
             }
     }
 }
@@ -209,9 +209,11 @@ impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Any => f.write_str("*"),
-            Self::Names(Names { reach: Reach::Itself, labels }) => f.write_str(labels),
-            Self::Names(Names { reach: Reach::Below, labels }) => write!(f, "*.{labels}"),
-            Self::Names(Names { reach: Reach::ItselfAndBelow, labels }) => write!(f, ".{labels}"),
+            Self::Names(Names { reach: NameScope::Itself, labels }) => f.write_str(labels),
+            Self::Names(Names { reach: NameScope::Below, labels }) => write!(f, "*.{labels}"),
+            Self::Names(Names { reach: NameScope::ItselfAndBelow, labels }) => {
+                write!(f, ".{labels}")
+            }
             Self::Range(range) if address::is_single(range) => range.addr().fmt(f),
             Self::Range(range) => range.fmt(f),
         }

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use ipnet::IpNet;
 
 use super::decide::{ANY_PORT, Facts, Outcome};
-use super::pattern::{Pattern, Reach};
+use super::pattern::{NameScope, Pattern};
 use super::rule::Rule;
 use super::{Mode, Profile};
 use crate::model::address::is_wholly_non_public;
@@ -36,7 +36,7 @@ pub fn evaluate(profile: &Profile, facts: Facts<'_>, now: SystemTime) -> Outcome
                     inspection.methods.is_empty() || inspection.methods.contains(&request.method);
                 (
                     inspection.paths.is_empty()
-                        || request.readings().is_some_and(|mut all| all.all(has)),
+                        || request.interpretations().is_some_and(|mut all| all.all(has)),
                     method,
                 )
             });
@@ -138,9 +138,9 @@ fn covers(pattern: &Pattern, host: &Host) -> bool {
                 name.match_indices('.').any(|(dot, _)| spells(glob, &name.as_bytes()[dot + 1..]))
             };
             match names.reach {
-                Reach::Itself => itself(),
-                Reach::Below => below(),
-                Reach::ItselfAndBelow => itself() || below(),
+                NameScope::Itself => itself(),
+                NameScope::Below => below(),
+                NameScope::ItselfAndBelow => itself() || below(),
             }
         }
         _ => false,

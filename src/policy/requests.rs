@@ -121,7 +121,7 @@ impl Policy {
     }
 
     /// A rule that has the proxy end TLS, if there is one.
-    pub fn rule_needing_authority(&self) -> Option<&Rule> {
+    pub fn rule_needing_ca(&self) -> Option<&Rule> {
         let mut rules = self.has_inspection().then(|| self.rules()).into_iter().flatten();
         rules.find(|rule| {
             rule.inspection.is_some()
@@ -136,7 +136,9 @@ fn admits(inspection: &Inspection, request: &RequestLine) -> bool {
 
 fn allows_every_reading(inspection: &Inspection, request: &RequestLine) -> bool {
     inspection.paths.is_empty()
-        || request.readings().is_some_and(|mut all| all.all(|path| inspection.allows_path(path)))
+        || request
+            .interpretations()
+            .is_some_and(|mut all| all.all(|path| inspection.allows_path(path)))
 }
 
 /// An exact host beats a wildcard, then the longer host wins, and then the longer path.

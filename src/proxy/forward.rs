@@ -10,19 +10,19 @@ use http::{Request, Response, StatusCode, request, response};
 use hyper::body::{Body, Incoming};
 use tokio::sync::oneshot;
 
-use super::download::Download;
-use super::{Context, inject};
+use super::response_body::ResponseBody;
+use super::{ProxyContext, inject};
 use crate::authz::{Hop, Lease, Permit, Refusal};
-use crate::model::{CloseReason, Failure, Flaw};
-use crate::outbound::{Manner, Origin, Pool, Upload, readdress};
+use crate::model::{CloseReason, Failure, RequestError};
+use crate::outbound::{ConnectionPool, Origin, OriginOptions, RequestBody, readdress};
 use crate::wire::headers;
 use crate::wire::mask::Mask;
 
 /// The way to answer a request. It is still there if the request is refused.
-pub type Reply = Option<oneshot::Sender<Response<Download>>>;
+pub type ResponseSender = Option<oneshot::Sender<Response<ResponseBody>>>;
 
 /// Why an exchange leaves the client's connection unfit for another request.
-pub enum Break {
+pub enum ForwardError {
     /// Nothing has been sent to the client.
     Refused(Box<Refusal>),
     Cut(CloseReason),
@@ -37,15 +37,15 @@ pub struct Upgrade {
 }
 
 /// One request under way.
-struct Errand<'a> {
+struct InFlight<'a> {
     origin: Origin,
     lease: Lease,
-    manner: Manner<'a>,
+    options: OriginOptions<'a>,
     /// Holds on to the request's body.
     tether: Option<oneshot::Receiver<()>>,
 }
 
-impl From<Box<Refusal>> for Break {
+impl From<Box<Refusal>> for ForwardError {
     fn from(refusal: Box<Refusal>) -> Self {
         Self::Refused(refusal)
     }
@@ -53,18 +53,18 @@ impl From<Box<Refusal>> for Break {
 
 /// Returns once the client has been handed the whole response.
 pub async fn exchange(
-    context: &Context,
+    context: &ProxyContext,
     request: Request<Incoming>,
-    reply: &mut Reply,
+    reply: &mut ResponseSender,
     permit: Permit,
-    pool: &Pool,
-) -> Result<(), Break> {
+    pool: &ConnectionPool,
+) -> Result<(), ForwardError> {
     let ((mut head, body), tls) =
         (request.into_parts(), permit.needs_tls().then_some(&context.tls));
     headers::forward_request(&mut head, permit.target(), if tls.is_some() { 443 } else { 80 });
-    let manner = Manner { tls, is_upgrade: headers::is_websocket(&head.headers) };
-    let (origin, lease) = pool.check_out(permit, manner).await?;
-    let mut errand = Errand { origin, lease, manner, tether: None };
+    let options = OriginOptions { tls, is_upgrade: headers::is_websocket(&head.headers) };
+    let (origin, lease) = pool.check_out(permit, options).await?;
+    let mut errand = InFlight { origin, lease, options, tether: None };
 
     errand.lease.confirm()?;
     let mask = errand.prepare(&mut head, context).map_err(|failure| errand.lease.fail(failure))?;
@@ -81,12 +81,12 @@ pub async fn exchange(
             let _ = reply.send(Response::from_parts(head, body));
         }
     };
-    let Errand { mut origin, mut lease, tether, .. } = errand;
+    let InFlight { mut origin, mut lease, tether, .. } = errand;
     if status == StatusCode::SWITCHING_PROTOCOLS {
-        send(Download::default());
-        return Err(Break::Upgraded(Box::new(Upgrade { origin, lease, mask })));
+        send(ResponseBody::default());
+        return Err(ForwardError::Upgraded(Box::new(Upgrade { origin, lease, mask })));
     }
-    let (body, has_broken) = Download::new(body, mask);
+    let (body, has_broken) = ResponseBody::new(body, mask);
     send(body);
 
     let delivery = async {
@@ -106,12 +106,12 @@ pub async fn exchange(
     Ok(())
 }
 
-impl Errand<'_> {
+impl InFlight<'_> {
     /// Returns what the response must pass through, if anything.
     fn prepare(
         &self,
         head: &mut request::Parts,
-        context: &Context,
+        context: &ProxyContext,
     ) -> Result<Option<Box<Mask>>, Failure> {
         if self.is_chained() {
             readdress(head, &self.lease)?;
@@ -123,8 +123,8 @@ impl Errand<'_> {
         inject::inject(
             &mut head.headers,
             &self.lease.injections(),
-            &context.vault,
-            self.manner.tls.is_some(),
+            &context.secrets,
+            self.options.tls.is_some(),
         )
     }
 
@@ -133,7 +133,7 @@ impl Errand<'_> {
         &mut self,
         mut head: request::Parts,
         body: Incoming,
-        reply: &mut Reply,
+        reply: &mut ResponseSender,
     ) -> Result<Result<Response<Incoming>, CloseReason>, Box<Refusal>> {
         // An origin may close a kept connection just as we use it (RFC 9112 §9.3.1).
         let is_repeatable = head.method.is_idempotent() && body.is_end_stream();
@@ -142,7 +142,7 @@ impl Errand<'_> {
         loop {
             let request =
                 self.dress(head, body.take()).ok_or_else(|| self.lease.fail(Failure::Internal))?;
-            let Self { origin, lease, manner, .. } = self;
+            let Self { origin, lease, options, .. } = self;
             let answer = async {
                 tokio::select! {
                     biased;
@@ -162,13 +162,13 @@ impl Errand<'_> {
             head = match spare.take() {
                 _ if error.is_parse() => return Err(lease.fail(Failure::HttpProtocol)),
                 _ if error.is_user() && is_bad_chunk(&error) => {
-                    return Err(lease.deny_flaw(Flaw::Chunk));
+                    return Err(lease.deny_flaw(RequestError::Chunk));
                 }
                 _ if error.is_user() => return Ok(Err(CloseReason::Reset)),
                 None => return Err(lease.fail(Failure::ConnectionTerminated)),
                 Some(head) => head,
             };
-            let reopened = Box::pin(Origin::reopen(lease, *manner, lease.berth()?)).await;
+            let reopened = Box::pin(Origin::reopen(lease, *options, lease.berth()?)).await;
             *origin = reopened.map_err(|failure| lease.fail(failure))?;
             lease.confirm()?;
         }
@@ -179,13 +179,13 @@ impl Errand<'_> {
         &mut self,
         mut head: request::Parts,
         body: Option<Incoming>,
-    ) -> Option<Request<Upload>> {
+    ) -> Option<Request<RequestBody>> {
         if self.origin.is_multiplexed() {
             headers::into_http_2(&mut head)?;
         }
         let mut request = match body {
-            Some(body) => Upload::wrap(Request::from_parts(head, body)),
-            None => Request::from_parts(head, Upload::default()),
+            Some(body) => RequestBody::wrap(Request::from_parts(head, body)),
+            None => Request::from_parts(head, RequestBody::default()),
         };
         self.tether = self.origin.is_multiplexed().then(|| request.body_mut().tether());
         Some(request)
@@ -199,8 +199,8 @@ impl Errand<'_> {
         mask: Option<&Mask>,
     ) -> Result<(), Failure> {
         let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS;
-        let is_agreed = self.manner.is_upgrade && headers::is_websocket(&head.headers);
-        if headers::has_odd_coding(&head.headers) || (is_upgrade && !is_agreed) {
+        let is_agreed = self.options.is_upgrade && headers::is_websocket(&head.headers);
+        if headers::has_unsupported_transfer_coding(&head.headers) || (is_upgrade && !is_agreed) {
             return Err(Failure::HttpProtocol);
         } else if self.is_chained() && head.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
             return Err(Failure::UpstreamProxy);
@@ -218,9 +218,9 @@ impl Errand<'_> {
     }
 }
 
-fn cut(lease: Lease, reason: CloseReason) -> Break {
+fn cut(lease: Lease, reason: CloseReason) -> ForwardError {
     lease.close(reason);
-    Break::Cut(reason)
+    ForwardError::Cut(reason)
 }
 
 fn is_bad_chunk(error: &hyper::Error) -> bool {

@@ -14,25 +14,25 @@ use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper::server::conn::http1::{Builder, Connection};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use io::{Line, LineState};
+use io::{LineState, RewindIo};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::download::Download;
-use super::forward::Reply;
-use crate::model::Flaw;
+use super::forward::ResponseSender;
+use super::response_body::ResponseBody;
+use crate::model::RequestError;
 use crate::outbound::Stream;
-use crate::wake_filter::Bell;
+use crate::wake_filter::WakeFilter;
 use crate::wire::socks5;
 
 const MAX_HEAD_LEN: usize = 64 * 1024;
 /// Also how long a connection is kept alive between requests.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Conversation<S: Stream> {
-    connection: Option<Box<Connection<TokioIo<Line<S>>, Inbox>>>,
-    bell: Bell,
-    remains: Option<Remains<S>>,
+pub struct ServerConn<S: Stream> {
+    connection: Option<Box<Connection<TokioIo<RewindIo<S>>, Inbox>>>,
+    wake_filter: WakeFilter,
+    remains: Option<Parts<S>>,
     inbox: Inbox,
     line: Arc<LineState>,
 }
@@ -40,13 +40,13 @@ pub struct Conversation<S: Stream> {
 /// A request, and the way to answer it.
 pub struct Exchange {
     pub request: Request<Incoming>,
-    pub(super) reply: Reply,
+    pub(super) reply: ResponseSender,
 }
 
 #[expect(clippy::large_enum_variant, reason = "nearly every one is a request")]
-pub enum Heard {
+pub enum ClientEvent {
     Request(Exchange),
-    Flaw(Flaw),
+    RequestError(RequestError),
     /// The very first byte, which no request begins with, is that of SOCKS5.
     Socks5,
     /// The client has nothing more to ask, though it may still be sending.
@@ -56,7 +56,7 @@ pub enum Heard {
 }
 
 /// What is left once hyper has let go.
-pub struct Remains<S> {
+pub struct Parts<S> {
     pub stream: S,
     pub unread: Bytes,
     error: Option<hyper::Error>,
@@ -67,7 +67,7 @@ pub struct Remains<S> {
 struct Inbox(Arc<Mutex<Option<Exchange>>>, Arc<LineState>);
 
 impl hyper::service::Service<Request<Incoming>> for Inbox {
-    type Response = Response<Download>;
+    type Response = Response<ResponseBody>;
     type Error = oneshot::error::RecvError;
     type Future = oneshot::Receiver<Self::Response>;
 
@@ -79,7 +79,7 @@ impl hyper::service::Service<Request<Incoming>> for Inbox {
     }
 }
 
-impl<S: Stream> Conversation<S> {
+impl<S: Stream> ServerConn<S> {
     /// `early` is what has been read from the stream already.
     pub fn new(stream: S, early: Bytes) -> Self {
         let line = Arc::new(LineState::default());
@@ -92,10 +92,13 @@ impl<S: Stream> Conversation<S> {
             .max_buf_size(2 * MAX_HEAD_LEN)
             .preserve_header_case(true)
             .title_case_headers(true)
-            .serve_connection(TokioIo::new(Line::new(stream, early, line.clone())), inbox.clone());
+            .serve_connection(
+                TokioIo::new(RewindIo::new(stream, early, line.clone())),
+                inbox.clone(),
+            );
         Self {
             connection: Some(Box::new(connection)),
-            bell: Bell::new(),
+            wake_filter: WakeFilter::new(),
             remains: None,
             inbox,
             line,
@@ -103,7 +106,7 @@ impl<S: Stream> Conversation<S> {
     }
 
     /// The next request, once the last response has gone out. `patience` is for that.
-    pub async fn next(&mut self, patience: Duration) -> Heard {
+    pub async fn next(&mut self, patience: Duration) -> ClientEvent {
         let mut stall = None;
         poll_fn(|cx| {
             self.drive(cx);
@@ -112,13 +115,13 @@ impl<S: Stream> Conversation<S> {
             }
             if self.line.is_backed_up() {
                 let stall = stall.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience)));
-                return stall.as_mut().poll(cx).map(|()| Heard::Silence);
+                return stall.as_mut().poll(cx).map(|()| ClientEvent::Silence);
             }
             self.inbox
                 .0
                 .lock()
                 .take()
-                .map_or(Poll::Pending, |next| Poll::Ready(Heard::Request(next)))
+                .map_or(Poll::Pending, |next| Poll::Ready(ClientEvent::Request(next)))
         })
         .await
     }
@@ -149,25 +152,24 @@ impl<S: Stream> Conversation<S> {
         self.line.is_backed_up()
     }
 
-    pub fn take_over(self) -> Option<Remains<S>> {
-        self.remains.or_else(|| Some(Remains::of(*self.connection?, None, &self.line)))
+    pub fn take_over(self) -> Option<Parts<S>> {
+        self.remains.or_else(|| Some(Parts::of(*self.connection?, None, &self.line)))
     }
 
     fn drive(&mut self, cx: &mut Context<'_>) {
         let progress = self
             .connection
             .as_mut()
-            .map(|open| self.bell.poll(cx, |cx| open.poll_without_shutdown(cx)));
+            .map(|open| self.wake_filter.poll(cx, |cx| open.poll_without_shutdown(cx)));
         if let Some(Poll::Ready(result)) = progress {
-            self.remains =
-                self.connection.take().map(|c| Remains::of(*c, result.err(), &self.line));
+            self.remains = self.connection.take().map(|c| Parts::of(*c, result.err(), &self.line));
         }
     }
 }
 
-impl<S: Stream> Remains<S> {
+impl<S: Stream> Parts<S> {
     fn of(
-        connection: Connection<TokioIo<Line<S>>, Inbox>,
+        connection: Connection<TokioIo<RewindIo<S>>, Inbox>,
         error: Option<hyper::Error>,
         line: &LineState,
     ) -> Self {
@@ -181,25 +183,25 @@ impl<S: Stream> Remains<S> {
         self.has_heard_request && self.error.as_ref().is_some_and(hyper::Error::is_parse)
     }
 
-    fn last_heard(&self) -> Heard {
-        let Some(error) = &self.error else { return Heard::End };
+    fn last_heard(&self) -> ClientEvent {
+        let Some(error) = &self.error else { return ClientEvent::End };
         let unread = self.unread.trim_ascii_start();
         let was_reading_head =
             !self.has_heard_request || error.is_timeout() || error.is_incomplete_message();
-        Heard::Flaw(match unread {
+        ClientEvent::RequestError(match unread {
             _ if !self.has_heard_request && self.unread.first() == Some(&socks5::VERSION) => {
-                return Heard::Socks5;
+                return ClientEvent::Socks5;
             }
-            [4, ..] if !self.has_heard_request => Flaw::Socks4,
+            [4, ..] if !self.has_heard_request => RequestError::Socks4,
             _ if error.is_parse_too_large() => {
                 let has_line = unread.iter().take(MAX_HEAD_LEN).any(|&byte| byte == b'\n');
-                if has_line { Flaw::HeadTooLarge } else { Flaw::UrlTooLong }
+                if has_line { RequestError::HeadTooLarge } else { RequestError::UrlTooLong }
             }
-            [0x16, 0x03, ..] if error.is_parse() => Flaw::TlsToProxy,
-            _ if error.is_parse() => Flaw::Unparsable,
-            [_, ..] if was_reading_head => Flaw::Incomplete,
-            _ if error.is_timeout() => return Heard::Silence,
-            _ => return Heard::End,
+            [0x16, 0x03, ..] if error.is_parse() => RequestError::TlsToProxy,
+            _ if error.is_parse() => RequestError::Unparsable,
+            [_, ..] if was_reading_head => RequestError::Incomplete,
+            _ if error.is_timeout() => return ClientEvent::Silence,
+            _ => return ClientEvent::End,
         })
     }
 }

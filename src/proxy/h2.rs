@@ -10,18 +10,23 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::sync::{mpsc, oneshot};
 
-use super::forward::{Break, exchange};
+use super::forward::{ForwardError, exchange};
 use super::h1::Exchange;
-use super::{Context, responses};
+use super::{ProxyContext, responses};
 use crate::authz::{Attempt, Lease};
 use crate::model::{CloseReason, RequestLine};
-use crate::outbound::{Pool, Scoped, Stream};
+use crate::outbound::{ConnectionPool, ScopedExecutor, Stream};
 use crate::wire::request::tunnelled_content;
 
 const MAX_STREAMS: usize = 100;
 const MAX_HEAD_LEN: u32 = 64 * 1024;
 
-pub async fn serve(context: &Context, client: impl Stream + 'static, pool: Pool, mut lease: Lease) {
+pub async fn serve(
+    context: &ProxyContext,
+    client: impl Stream + 'static,
+    pool: ConnectionPool,
+    mut lease: Lease,
+) {
     let (inbox, mut requests) = mpsc::channel(MAX_STREAMS);
     let service = service_fn(move |request| {
         let (reply, response) = oneshot::channel();
@@ -29,12 +34,12 @@ pub async fn serve(context: &Context, client: impl Stream + 'static, pool: Pool,
         let _ = inbox.try_send(Exchange { request, reply: Some(reply) });
         response
     });
-    let (executor, _tasks) = Scoped::new();
+    let (executor, _tasks) = ScopedExecutor::new();
     let mut builder = Builder::new(executor);
     builder.max_concurrent_streams(MAX_STREAMS as u32).max_header_list_size(MAX_HEAD_LEN);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(client), service));
 
-    let (attempt, mut bulletin) = (lease.carry_requests(true), context.gate.bulletin());
+    let (attempt, mut watcher) = (lease.carry_requests(true), context.gate.watch());
     let serve_all = async {
         let (mut running, mut is_draining) = (FuturesUnordered::new(), false);
         loop {
@@ -47,7 +52,7 @@ pub async fn serve(context: &Context, client: impl Stream + 'static, pool: Pool,
                     attempt.has_slot = running.is_empty();
                     running.push(answer(context, next, attempt, &pool));
                 }
-                () = bulletin.until_draining(), if !is_draining => {
+                () = watcher.until_draining(), if !is_draining => {
                     is_draining = true;
                     connection.as_mut().graceful_shutdown();
                 }
@@ -61,14 +66,14 @@ pub async fn serve(context: &Context, client: impl Stream + 'static, pool: Pool,
     lease.close(reason);
 }
 
-async fn answer(context: &Context, next: Exchange, attempt: Attempt, pool: &Pool) {
+async fn answer(context: &ProxyContext, next: Exchange, attempt: Attempt, pool: &ConnectionPool) {
     let Exchange { request, mut reply } = next;
     let is_head = request.method() == Method::HEAD;
     let outcome = match context.gate.admit(attempt).await {
         Ok(permit) => exchange(context, request, &mut reply, permit, pool).await,
         Err(refusal) => Err(refusal.into()),
     };
-    if let (Err(Break::Refused(refusal)), Some(reply)) = (outcome, reply) {
+    if let (Err(ForwardError::Refused(refusal)), Some(reply)) = (outcome, reply) {
         let _ = reply.send(responses::as_response(&refusal, is_head));
     }
 }

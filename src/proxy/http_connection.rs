@@ -7,29 +7,29 @@ use bytes::Bytes;
 use http::Method;
 use tokio::time::timeout;
 
-use super::forward::{Break, Upgrade, exchange};
-use super::h1::{Conversation, Exchange, Heard};
+use super::forward::{ForwardError, Upgrade, exchange};
+use super::h1::{ClientEvent, Exchange, ServerConn};
 use super::inject::Masked;
 use super::relay::{Pipes, Relay, linger};
-use super::{Context, refuse};
-use crate::authz::{Attempt, Bulletin, Caller, Life, Refusal};
+use super::{ProxyContext, refuse};
+use crate::authz::{Attempt, Caller, DrainState, Refusal, SnapshotWatcher};
 use crate::inbound::local_api;
 use crate::model::CloseReason;
-use crate::outbound::{Origin, Pool, Stream};
+use crate::outbound::{ConnectionPool, Origin, Stream};
 use crate::wire::mask::Mask;
 
 /// How long a drain waits for a request that may already be on its way.
 const DRAIN_GRACE: Duration = Duration::from_secs(1);
 
-pub struct Forwarder<'c, S: Stream> {
-    context: &'c Context,
-    conversation: Conversation<S>,
-    bulletin: Bulletin,
-    pool: Pool,
+pub struct HttpConnection<'c, S: Stream> {
+    context: &'c ProxyContext,
+    conversation: ServerConn<S>,
+    watcher: SnapshotWatcher,
+    pool: ConnectionPool,
 }
 
 /// How such a connection ends.
-pub enum Parting {
+pub enum CloseAction {
     /// Whatever was sent to the client still arrives.
     Graceful,
     Cut(CloseReason),
@@ -42,49 +42,53 @@ pub enum Parting {
     Upgraded(Box<Upgrade>),
 }
 
-impl From<Box<Refusal>> for Parting {
+impl From<Box<Refusal>> for CloseAction {
     fn from(refusal: Box<Refusal>) -> Self {
         Self::Refused { refusal, is_head: false }
     }
 }
 
-impl<'c, S: Stream> Forwarder<'c, S> {
-    pub fn new(context: &'c Context, client: S, early: Bytes, caller: &Caller) -> Self {
-        let bulletin = context.gate.bulletin_for(Some(caller.sandbox()));
+impl<'c, S: Stream> HttpConnection<'c, S> {
+    pub fn new(context: &'c ProxyContext, client: S, early: Bytes, caller: &Caller) -> Self {
+        let watcher = context.gate.watch_sandbox(Some(caller.sandbox()));
         Self {
             context,
-            conversation: Conversation::new(client, early),
-            bulletin,
-            pool: Pool::default(),
+            conversation: ServerConn::new(client, early),
+            watcher,
+            pool: ConnectionPool::default(),
         }
     }
 
     /// Starts the requests of a tunnel off on its connection.
-    pub(super) fn with_pool(self, pool: Pool) -> Self {
+    pub(super) fn with_pool(self, pool: ConnectionPool) -> Self {
         Self { pool, ..self }
     }
 
-    pub async fn next(&mut self) -> Heard {
+    pub async fn next(&mut self) -> ClientEvent {
         let patience = self.context.gate.options.idle_timeout;
-        while self.bulletin.life() == Life::Running {
+        while self.watcher.drain_state() == DrainState::Running {
             tokio::select! {
                 biased;
                 // A kept connection may be to a host that the new policy forbids.
-                () = self.bulletin.changed() => self.pool.clear(),
+                () = self.watcher.changed() => self.pool.clear(),
                 heard = self.conversation.next(patience) => return heard,
             }
         }
-        while self.bulletin.life() == Life::Draining {
+        while self.watcher.drain_state() == DrainState::Draining {
             match timeout(DRAIN_GRACE, self.conversation.next(patience)).await {
                 Ok(heard) => return heard,
                 Err(_) if self.conversation.is_backed_up() => {}
                 Err(_) => break,
             }
         }
-        Heard::Silence
+        ClientEvent::Silence
     }
 
-    pub async fn forward(&mut self, request: Exchange, attempt: Attempt) -> Result<(), Parting> {
+    pub async fn forward(
+        &mut self,
+        request: Exchange,
+        attempt: Attempt,
+    ) -> Result<(), CloseAction> {
         if attempt.is_for_desk() {
             return Err(Box::pin(local_api::answer(self.context, &request.request, &attempt)).await);
         }
@@ -99,9 +103,9 @@ impl<'c, S: Stream> Forwarder<'c, S> {
             Err(refusal) => Err(refusal.into()),
         };
         outcome.map_err(|reason| match reason {
-            Break::Refused(refusal) => Parting::Refused { refusal, is_head },
-            Break::Cut(reason) => Parting::Cut(reason),
-            Break::Upgraded(upgrade) => Parting::Upgraded(upgrade),
+            ForwardError::Refused(refusal) => CloseAction::Refused { refusal, is_head },
+            ForwardError::Cut(reason) => CloseAction::Cut(reason),
+            ForwardError::Upgraded(upgrade) => CloseAction::Upgraded(upgrade),
         })
     }
 
@@ -110,12 +114,12 @@ impl<'c, S: Stream> Forwarder<'c, S> {
         self.conversation.take_over().map(|remains| (remains.stream, remains.unread))
     }
 
-    pub async fn part(self, parting: Parting) -> CloseReason {
+    pub async fn part(self, parting: CloseAction) -> CloseReason {
         let Self { conversation, pool, .. } = self;
         drop(pool);
         let refusal = match parting {
-            Parting::Cut(reason) => return reason,
-            Parting::Upgraded(upgrade) => {
+            CloseAction::Cut(reason) => return reason,
+            CloseAction::Upgraded(upgrade) => {
                 let Upgrade { origin, mut lease, mask } = *upgrade;
                 let relayed =
                     lease.while_valid(pin!(relay_upgraded(conversation, origin, mask))).await;
@@ -124,14 +128,14 @@ impl<'c, S: Stream> Forwarder<'c, S> {
                 lease.close(reason);
                 return reason;
             }
-            Parting::Answered(response) => {
+            CloseAction::Answered(response) => {
                 if let Some(remains) = conversation.take_over() {
                     linger(remains.stream, response.as_bytes()).await;
                 }
                 return CloseReason::Done;
             }
-            Parting::Refused { refusal, is_head } => Some((refusal, is_head)),
-            Parting::Graceful => None,
+            CloseAction::Refused { refusal, is_head } => Some((refusal, is_head)),
+            CloseAction::Graceful => None,
         };
         match (conversation.take_over(), &refusal) {
             (Some(remains), Some((refusal, is_head))) if !remains.is_answered() => {
@@ -145,7 +149,7 @@ impl<'c, S: Stream> Forwarder<'c, S> {
 }
 
 async fn relay_upgraded<S: Stream>(
-    mut client: Conversation<S>,
+    mut client: ServerConn<S>,
     origin: Origin,
     mask: Option<Box<Mask>>,
 ) -> Option<CloseReason> {

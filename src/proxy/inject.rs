@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, ReadBuf};
 
 use crate::model::Failure;
 use crate::policy::{Form, Injection, Injections};
-use crate::secrets::Vault;
+use crate::secrets::SecretStore;
 use crate::wire::mask::Mask;
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
@@ -23,7 +23,7 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b
 pub fn inject(
     fields: &mut HeaderMap,
     Injections { guarded, added }: &Injections,
-    vault: &Vault,
+    secrets: &SecretStore,
     is_tls: bool,
 ) -> Result<Option<Box<Mask>>, Failure> {
     if guarded.is_empty() {
@@ -32,7 +32,7 @@ pub fn inject(
     let mut mask = Box::<Mask>::default();
     guarded.iter().for_each(|inject| drop(fields.remove(&inject.header)));
     for inject in guarded {
-        let secret = inject.source.as_ref().and_then(|source| vault.get(source));
+        let secret = inject.source.as_ref().and_then(|source| secrets.get(source));
         let secret = secret.ok_or(Failure::SecretUnavailable)?;
         if is_tls && added.contains(inject) {
             fields.insert(&inject.header, value_of(inject, &secret.value)?);
@@ -58,7 +58,7 @@ pub fn mask_head(head: &mut response::Parts, has_body: bool, mask: &Mask) -> Res
     if head.extensions.get::<ReasonPhrase>().is_some_and(|phrase| mask.finds(phrase.as_bytes())) {
         head.extensions.remove::<ReasonPhrase>();
     }
-    mask.apply_to_fields(&mut head.headers);
+    mask.apply_to_headers(&mut head.headers);
     Ok(())
 }
 

@@ -10,23 +10,23 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::{Context, h2, tunnelled_requests};
+use super::{ProxyContext, h2, tunnelled_requests};
 use crate::authz::Lease;
 use crate::model::{Content, Failure};
-use crate::outbound::Pool;
+use crate::outbound::ConnectionPool;
 use crate::wire::tls::HTTP_2;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// `hello` is the ClientHello, which has been read already and names the tunnel's host.
 pub async fn serve(
-    context: &Context,
+    context: &ProxyContext,
     client: TcpStream,
     hello: Bytes,
-    pool: Pool,
+    pool: ConnectionPool,
     mut lease: Lease,
 ) {
-    let config = match context.authority.as_ref().map(|own| own.posing_as(&lease.target().host)) {
+    let config = match context.ca.as_ref().map(|own| own.server_config_for(&lease.target().host)) {
         Some(Ok(config)) => config,
         Some(Err(_)) => return drop(lease.fail(Failure::Internal)),
         // Only plain HTTP was expected here. It is never relayed unread instead.

@@ -6,11 +6,11 @@ use http::Response;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::download::Download;
 use super::relay::{abort, dismiss, linger};
+use super::response_body::ResponseBody;
 use super::tunnel::SERVER_FIRST_AFTER;
 use crate::authz::{Cause, Refusal};
-use crate::model::{Failure, Flaw, Reason};
+use crate::model::{Failure, Reason, RequestError};
 use crate::outbound::Stream;
 use crate::wire::client_hello::{ACCESS_DENIED, HANDSHAKE_RECORD};
 
@@ -35,13 +35,13 @@ pub async fn refuse_unasked(client: TcpStream, refusal: &Refusal) {
 }
 
 /// For HTTP/2, which has no reason phrase and needs no connection closed.
-pub(super) fn as_response(refusal: &Refusal, is_head: bool) -> Response<Download> {
+pub(super) fn as_response(refusal: &Refusal, is_head: bool) -> Response<ResponseBody> {
     let (_, body) = words(refusal);
     let mut response = Response::builder().status(status(refusal.cause));
     for (name, value) in fields(refusal, &body) {
         response = response.header(name, value);
     }
-    response.body(Download::of(if is_head { String::new() } else { body })).unwrap_or_default()
+    response.body(ResponseBody::of(if is_head { String::new() } else { body })).unwrap_or_default()
 }
 
 fn render(refusal: &Refusal, is_head: bool) -> String {
@@ -66,9 +66,9 @@ fn words(Refusal { id, cause, summary, remedy, .. }: &Refusal) -> (usize, String
 
 fn fields(refusal: &Refusal, body: &str) -> impl Iterator<Item = (&'static str, String)> + use<> {
     let (error, details) = match refusal.cause {
-        Cause::Denied(reason) => ("http_request_denied", reason.as_str()),
-        Cause::Malformed(_) => ("http_request_error", Reason::BadRequest.as_str()),
-        Cause::Failed(failure) => (failure.as_str(), failure.as_str()),
+        Cause::Denied(reason) => ("http_request_denied", reason.into_str()),
+        Cause::Malformed(_) => ("http_request_error", Reason::BadRequest.into_str()),
+        Cause::Failed(failure) => (failure.into_str(), failure.into_str()),
     };
     let extra = match (status(refusal.cause), refusal.retry_after) {
         (407, _) => Some(("Proxy-Authenticate", r#"Basic realm="sandgate""#.into())),
@@ -85,13 +85,9 @@ fn fields(refusal: &Refusal, body: &str) -> impl Iterator<Item = (&'static str, 
 fn status(cause: Cause) -> u16 {
     use Failure::{ConnectionTimeout, DnsTimeout, ResponseTimeout};
     match cause {
-        Cause::Denied(Reason::SelftestFailed | Reason::AuditUnavailable) => 503,
-        Cause::Denied(Reason::CredentialRequired | Reason::CredentialInvalid) => 407,
-        Cause::Denied(Reason::LimitExceeded) => 429,
-        // For `private_address` RFC 9209 suggests 502, which npm retries for over a minute.
-        Cause::Denied(_) => 403,
-        Cause::Malformed(Flaw::UrlTooLong) => 414,
-        Cause::Malformed(Flaw::HeadTooLarge) => 431,
+        Cause::Denied(reason) => reason.info().status,
+        Cause::Malformed(RequestError::UrlTooLong) => 414,
+        Cause::Malformed(RequestError::HeadTooLarge) => 431,
         Cause::Malformed(_) => 400,
         Cause::Failed(DnsTimeout | ConnectionTimeout | ResponseTimeout) => 504,
         Cause::Failed(_) => 502,

@@ -10,11 +10,11 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 
 use super::relay::{Pipes, Relay, abort, linger, poll_chunk};
-use super::{Context, inspect, refuse, tunnelled_requests};
+use super::{ProxyContext, inspect, refuse, tunnelled_requests};
 use crate::authz::{Attempt, Lease, Refusal};
 use crate::model::{CloseReason, Content};
-use crate::outbound::{Metered, Pool, dial};
-use crate::wire::client_hello::{ACCESS_DENIED, Opening};
+use crate::outbound::{ConnectionPool, MeteredStream, dial};
+use crate::wire::client_hello::{ACCESS_DENIED, Sniffer};
 
 const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
 /// Where the server may speak first, a client that is silent for this long is waiting for it.
@@ -22,13 +22,13 @@ pub(super) const SERVER_FIRST_AFTER: Duration = Duration::from_millis(250);
 
 /// A connection to an origin that no byte of the client's has reached yet.
 pub struct Tunnel {
-    origin: Metered,
+    origin: MeteredStream,
     lease: Lease,
     relay: Relay,
 }
 
 /// Why a tunnel is not relayed.
-enum Diversion {
+enum Detected {
     Requests(Bytes),
     Inspection(Bytes),
     Denied { refusal: Box<Refusal>, is_tls: bool },
@@ -36,14 +36,14 @@ enum Diversion {
 }
 
 impl Tunnel {
-    pub async fn open(context: &Context, attempt: Attempt) -> Result<Box<Self>, Box<Refusal>> {
+    pub async fn open(context: &ProxyContext, attempt: Attempt) -> Result<Box<Self>, Box<Refusal>> {
         let (origin, lease) = dial(context.gate.admit(attempt).await?).await?;
         Ok(Box::new(Self { origin, lease, relay: Relay::default() }))
     }
 
     pub async fn carry(
         mut self: Box<Self>,
-        context: &Context,
+        context: &ProxyContext,
         mut client: TcpStream,
         early: Bytes,
     ) {
@@ -60,8 +60,8 @@ impl Tunnel {
         }
     }
 
-    async fn screen(&mut self, client: &mut TcpStream, early: Bytes) -> Result<(), Diversion> {
-        let mut opening = Opening::default();
+    async fn screen(&mut self, client: &mut TcpStream, early: Bytes) -> Result<(), Detected> {
+        let mut opening = Sniffer::default();
         opening.extend(&early);
         let content = self.read_opening(client, &mut opening).await?;
         let is_tls = opening.is_tls();
@@ -70,12 +70,12 @@ impl Tunnel {
             && !self.lease.would_pass(&content)
             && self.lease.would_pass(&requests)
         {
-            return Err(Diversion::Requests(opening.into_bytes().into()));
+            return Err(Detected::Requests(opening.into_bytes().into()));
         }
         if is_tls && self.lease.is_inspected() && self.lease.would_pass(&content) {
-            return Err(Diversion::Inspection(opening.into_bytes().into()));
+            return Err(Detected::Inspection(opening.into_bytes().into()));
         }
-        self.lease.screen(content).map_err(|refusal| Diversion::Denied { refusal, is_tls })?;
+        self.lease.screen(content).map_err(|refusal| Detected::Denied { refusal, is_tls })?;
         self.relay.up.pending = opening.into_bytes().into();
         Ok(())
     }
@@ -83,8 +83,8 @@ impl Tunnel {
     async fn read_opening(
         &mut self,
         client: &mut TcpStream,
-        opening: &mut Opening,
-    ) -> Result<Content, Diversion> {
+        opening: &mut Sniffer,
+    ) -> Result<Content, Detected> {
         let server_may_speak = self.lease.would_pass(&Content::Opaque);
         let mut since = Instant::now();
         loop {
@@ -114,7 +114,7 @@ impl Tunnel {
                 }
             };
             let has_more = self.lease.while_valid(pin!(has_more)).await;
-            match has_more.map_err(Diversion::Closed)? {
+            match has_more.map_err(Detected::Closed)? {
                 Ok(Ok(true)) if is_client_free => since = Instant::now(),
                 Ok(Ok(true)) => {}
                 // Part of a ClientHello never counts as one without a name.
@@ -122,31 +122,31 @@ impl Tunnel {
                 Ok(Ok(false)) if is_client_free => return Ok(Content::Opaque),
                 Err(_) if is_client_free => {
                     let screened = self.lease.screen(Content::Opaque);
-                    screened.map_err(|refusal| Diversion::Denied { refusal, is_tls: false })?;
+                    screened.map_err(|refusal| Detected::Denied { refusal, is_tls: false })?;
                 }
-                Ok(Ok(false)) => return Err(Diversion::Closed(CloseReason::Done)),
-                Ok(Err(_)) => return Err(Diversion::Closed(CloseReason::Reset)),
-                Err(_) => return Err(Diversion::Closed(CloseReason::Idle)),
+                Ok(Ok(false)) => return Err(Detected::Closed(CloseReason::Done)),
+                Ok(Err(_)) => return Err(Detected::Closed(CloseReason::Reset)),
+                Err(_) => return Err(Detected::Closed(CloseReason::Idle)),
             }
         }
     }
 
     async fn divert(
         mut self: Box<Self>,
-        context: &Context,
+        context: &ProxyContext,
         client: TcpStream,
-        diversion: Diversion,
+        diversion: Detected,
     ) {
         match diversion {
-            Diversion::Requests(early) => {
-                let pool = Pool::starting_with(self.origin, &self.lease);
+            Detected::Requests(early) => {
+                let pool = ConnectionPool::starting_with(self.origin, &self.lease);
                 tunnelled_requests::serve(context, client, early, pool, self.lease, false).await;
             }
-            Diversion::Inspection(hello) => {
-                let pool = Pool::starting_with(self.origin, &self.lease);
+            Detected::Inspection(hello) => {
+                let pool = ConnectionPool::starting_with(self.origin, &self.lease);
                 Box::pin(inspect::serve(context, client, hello, pool, self.lease)).await;
             }
-            Diversion::Denied { refusal, is_tls } => {
+            Detected::Denied { refusal, is_tls } => {
                 let Self { origin, lease, .. } = *self;
                 drop(origin);
                 lease.close_if_confirmed(CloseReason::Denied);
@@ -156,7 +156,7 @@ impl Tunnel {
                     refuse(client, &refusal, false).await
                 }
             }
-            Diversion::Closed(reason) => {
+            Detected::Closed(reason) => {
                 // A client that sent nothing was not denied, and it did reach the origin.
                 if reason != CloseReason::Revoked {
                     let _ = self.lease.confirm();

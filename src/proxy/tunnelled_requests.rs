@@ -4,49 +4,49 @@ use std::pin::pin;
 
 use bytes::Bytes;
 
-use super::Context;
-use super::h1::Heard;
-use super::http_connection::{Forwarder, Parting};
+use super::ProxyContext;
+use super::h1::ClientEvent;
+use super::http_connection::{CloseAction, HttpConnection};
 use crate::authz::{Attempt, Lease};
-use crate::model::{CloseReason, Content, Flaw, RequestLine};
-use crate::outbound::{Pool, Stream};
+use crate::model::{CloseReason, Content, RequestError, RequestLine};
+use crate::outbound::{ConnectionPool, Stream};
 use crate::wire::request::{check_framing, tunnelled_content};
 
 pub async fn serve(
-    context: &Context,
+    context: &ProxyContext,
     client: impl Stream,
     early: Bytes,
-    pool: Pool,
+    pool: ConnectionPool,
     mut lease: Lease,
     is_tls: bool,
 ) {
-    let mut forwarder = Forwarder::new(context, client, early, lease.caller()).with_pool(pool);
+    let mut forwarder = HttpConnection::new(context, client, early, lease.caller()).with_pool(pool);
     let attempt = lease.carry_requests(is_tls);
     let ended = lease.while_valid(pin!(forward_all(&mut forwarder, attempt, is_tls))).await;
     let parting = match ended {
         Ok(Ok(parting)) => parting,
-        Ok(Err(Flaw::Unparsable)) => {
-            lease.screen(Content::Malformed).err().map_or(Parting::Graceful, Parting::from)
+        Ok(Err(RequestError::Unparsable)) => {
+            lease.screen(Content::Malformed).err().map_or(CloseAction::Graceful, CloseAction::from)
         }
         Ok(Err(flaw)) => lease.deny_flaw(flaw).into(),
-        Err(reason) => Parting::Cut(reason),
+        Err(reason) => CloseAction::Cut(reason),
     };
     let reason = forwarder.part(parting).await;
     lease.close(reason);
 }
 
 async fn forward_all(
-    forwarder: &mut Forwarder<'_, impl Stream>,
+    forwarder: &mut HttpConnection<'_, impl Stream>,
     attempt: impl Fn(Content, RequestLine) -> Attempt,
     is_tls: bool,
-) -> Result<Parting, Flaw> {
+) -> Result<CloseAction, RequestError> {
     loop {
         let exchange = match forwarder.next().await {
-            Heard::Request(exchange) => exchange,
-            Heard::Flaw(flaw) => return Err(flaw),
-            Heard::Socks5 => return Err(Flaw::Unparsable),
-            Heard::End => return Ok(Parting::Graceful),
-            Heard::Silence => return Ok(Parting::Cut(CloseReason::Idle)),
+            ClientEvent::Request(exchange) => exchange,
+            ClientEvent::RequestError(flaw) => return Err(flaw),
+            ClientEvent::Socks5 => return Err(RequestError::Unparsable),
+            ClientEvent::End => return Ok(CloseAction::Graceful),
+            ClientEvent::Silence => return Ok(CloseAction::Cut(CloseReason::Idle)),
         };
         check_framing(&exchange.request)?;
         let attempt = attempt(

@@ -10,9 +10,9 @@ use crate::model::address::{embeddings, special_ranges};
 use crate::policy::{Pattern, Policy};
 
 /// The first address of each range that matters, and the first one past it.
-pub struct Cuts(BTreeSet<IpAddr>);
+pub struct AddressRanges(BTreeSet<IpAddr>);
 
-impl Cuts {
+impl AddressRanges {
     pub fn of(policies: &[&Policy]) -> Self {
         let in_rules = policies.iter().flat_map(|policy| policy.rules()).flat_map(|rule| {
             let itself = if let Pattern::Range(range) = &rule.pattern { Some(range) } else { None };

@@ -7,7 +7,7 @@ use crate::model::{Address, Content, Decision, Host, Reason, RequestLine, Target
 use crate::policy::{Facts, Profile, Verdict};
 
 /// Only the sandbox's name can hold arbitrary text.
-pub struct Sighting<'a> {
+pub struct AuditRecord<'a> {
     pub decision: Decision,
     pub reason: Option<Reason>,
     pub sandbox: &'a str,
@@ -22,7 +22,7 @@ pub struct Sighting<'a> {
     pub request: Option<(&'a str, &'a str)>,
 }
 
-impl Sighting<'_> {
+impl AuditRecord<'_> {
     pub(super) fn verdict<'p>(
         &self,
         profile: &'p Profile,

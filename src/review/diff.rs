@@ -13,9 +13,10 @@ use std::time::SystemTime;
 
 use search::Search;
 use serde::Serialize;
+use strum::VariantArray;
 
-use super::address_ranges::Cuts;
-use crate::model::{Limit, words};
+use super::address_ranges::AddressRanges;
+use crate::model::Limit;
 use crate::policy::{Limits, Mode, Policy, Profile, Quota, Rule, RuleSet};
 
 #[derive(Serialize)]
@@ -38,25 +39,27 @@ pub struct Change {
     pub source: Option<String>,
 }
 
-words! {
-    /// From the gravest down.
-    Kind {
-        /// A new destination for a secret.
-Secret = "secret",
-Mode = "mode",
-        Deny = "deny",
-        Clients = "clients",
-        Network = "network",
-        Wildcard = "wildcard",
-        Host = "host",
-        Port = "port",
-        Protocol = "protocol",
-Request = "request",
-        Expiry = "expiry",
-        Limit = "limit",
-        /// Between allowed and only observed.
-        Listing = "listing",
-    }
+/// From the gravest down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum Kind {
+    /// A new destination for a secret.
+    Secret,
+    Mode,
+    Deny,
+    Clients,
+    Network,
+    Wildcard,
+    Host,
+    Port,
+    Protocol,
+    Request,
+    Expiry,
+    Limit,
+    /// Between allowed and only observed.
+    Listing,
 }
 
 /// Finds what `to` lets through and `from` does not. Run backwards, it finds what closes.
@@ -64,14 +67,14 @@ struct Comparison<'a> {
     from: &'a Policy,
     to: &'a Policy,
     is_backwards: bool,
-    cuts: &'a Cuts,
+    cuts: &'a AddressRanges,
     now: SystemTime,
     /// By the addresses of two lists. A thousand profiles may extend the same long one.
     surplus: HashMap<(*const RuleSet, Option<*const RuleSet>), Vec<&'a Rule>>,
 }
 
 pub fn compare(old: &Policy, new: &Policy, now: SystemTime) -> Diff {
-    let cuts = &Cuts::of(&[old, new]);
+    let cuts = &AddressRanges::of(&[old, new]);
     let gains = |from, to, is_backwards| {
         Comparison { from, to, is_backwards, cuts, now, surplus: HashMap::new() }.run()
     };
@@ -143,8 +146,10 @@ impl<'a> Comparison<'a> {
             changes.push(self.describe_mode(to));
         }
         if let Some(from) = from {
-            let raised =
-                Limit::ALL.into_iter().filter(|&limit| is_raised(limit, &from.limits, &to.limits));
+            let raised = Limit::VARIANTS
+                .iter()
+                .copied()
+                .filter(|&limit| is_raised(limit, &from.limits, &to.limits));
             changes.extend(raised.map(|limit| self.describe_limit(limit, from, to)));
         }
         changes

@@ -7,7 +7,7 @@ use std::fmt::{
 use crate::policy::DEFAULT_PROFILE;
 
 /// One entry of a list. Neither part may hold a line break.
-pub enum Line {
+pub enum DraftLine {
     /// A rule, already in YAML, and a comment if that is not empty.
     Rule(String, String),
     Comment(String),
@@ -16,7 +16,7 @@ pub enum Line {
 #[derive(Default)]
 pub struct Draft {
     pub heading: Vec<String>,
-    pub deny: Vec<Line>,
+    pub deny: Vec<DraftLine>,
     pub profiles: Vec<DraftProfile>,
 }
 
@@ -25,11 +25,11 @@ pub struct DraftProfile {
     pub name: String,
     pub extends: Option<String>,
     pub is_observing: bool,
-    pub allow: Vec<Line>,
-    pub deny: Vec<Line>,
+    pub allow: Vec<DraftLine>,
+    pub deny: Vec<DraftLine>,
 }
 
-impl Line {
+impl DraftLine {
     pub fn host(host: impl ToString) -> Self {
         Self::Rule(quoted(host), String::new())
     }
@@ -73,13 +73,13 @@ impl fmt::Display for Draft {
     }
 }
 
-fn list(out: &mut impl Write, indent: &str, key: &str, lines: &[Line]) -> fmt::Result {
-    let has_rule = lines.iter().any(|line| matches!(line, Line::Rule(..)));
+fn list(out: &mut impl Write, indent: &str, key: &str, lines: &[DraftLine]) -> fmt::Result {
+    let has_rule = lines.iter().any(|line| matches!(line, DraftLine::Rule(..)));
     writeln!(out, "{indent}{key}:{}", if has_rule { "" } else { " []" })?;
     lines.iter().try_for_each(|line| match line {
-        Line::Rule(rule, note) if note.is_empty() => writeln!(out, "{indent}  - {rule}"),
-        Line::Rule(rule, note) => writeln!(out, "{indent}  - {rule:36}  # {note}"),
-        Line::Comment(text) => writeln!(out, "{indent}  # {text}"),
+        DraftLine::Rule(rule, note) if note.is_empty() => writeln!(out, "{indent}  - {rule}"),
+        DraftLine::Rule(rule, note) => writeln!(out, "{indent}  - {rule:36}  # {note}"),
+        DraftLine::Comment(text) => writeln!(out, "{indent}  # {text}"),
     })
 }
 

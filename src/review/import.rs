@@ -7,7 +7,8 @@ mod squid;
 use super::draft::Draft;
 use crate::model::Host;
 use crate::policy::{
-    Findings, Names, Pattern, Problem, Reach, Severity, Source, Strangers, locate, strangers,
+    Findings, NameScope, Names, Pattern, Problem, Severity, SharedSuffix, Source, locate,
+    shared_suffix,
 };
 
 #[derive(Default)]
@@ -36,20 +37,20 @@ fn run(source: Source, convert: fn(&Source, &mut Report) -> Result<Draft, Proble
 }
 
 /// Both proxies compare plain text, so nothing but a name or an address may be read into it.
-fn pattern(host: &str, reach: Reach) -> Result<Pattern, &'static str> {
+fn pattern(host: &str, reach: NameScope) -> Result<Pattern, &'static str> {
     match (host.parse(), reach) {
         (Ok(Host::Name(name)), _) if host.is_ascii() => {
             Ok(Pattern::Names(Names { reach, labels: name.as_str().into() }))
         }
         (Ok(Host::Name(_)), _) => Err("matches no request there, as clients send punycode"),
-        (Ok(Host::Ip(ip)), Reach::Itself) => Ok(Pattern::Range(ip.into())),
+        (Ok(Host::Ip(ip)), NameScope::Itself) => Ok(Pattern::Range(ip.into())),
         _ => Err("is no host name, and so matches no request there"),
     }
 }
 
 fn allowable(pattern: Pattern) -> Result<Pattern, &'static str> {
     match &pattern {
-        Pattern::Names(names) if matches!(strangers(names), Some(Strangers::Registry)) => {
+        Pattern::Names(names) if matches!(shared_suffix(names), Some(SharedSuffix::Registry)) => {
             Err("allows names that anyone can register, which no sandgate policy may")
         }
         _ => Ok(pattern),

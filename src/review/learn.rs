@@ -6,10 +6,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::audit_record::{Sighting, destination};
-use super::draft::{Draft, DraftProfile, Line, quoted};
-use crate::model::{Address, Decision, Host, Reason, Scope};
-use crate::policy::{Names, Policy, Reach, Verdict, strangers};
+use super::audit_record::{AuditRecord, destination};
+use super::draft::{Draft, DraftLine, DraftProfile, quoted};
+use crate::model::{Address, Decision, Host, Learning, Reason, Scope};
+use crate::policy::{NameScope, Names, Policy, Verdict, shared_suffix};
 
 const MIN_FOR_WILDCARD: usize = 3;
 const MAX_NETWORKS: usize = 16;
@@ -39,12 +39,12 @@ impl Learner {
         self.profiles.values().map(BTreeMap::len).sum()
     }
 
-    pub fn take(&mut self, seen: &Sighting<'_>) {
-        use Reason::{DenyRule, Expired, NotListed, PortNotAllowed, PrivateAddress};
-        let mut is_barred = match (seen.decision, seen.reason) {
-            (Decision::Deny, Some(DenyRule | PrivateAddress)) => true,
-            (Decision::Deny, Some(NotListed | PortNotAllowed | Expired)) => false,
-            (Decision::Deny, _) => return,
+    pub fn take(&mut self, seen: &AuditRecord<'_>) {
+        let mut is_barred = match (seen.decision, seen.reason.map(|reason| reason.info().learning))
+        {
+            (Decision::Deny, Some(Learning::ListForReview)) => true,
+            (Decision::Deny, Some(Learning::ProposeRule)) => false,
+            (Decision::Deny, Some(Learning::ReplayOnly | Learning::Ignore) | None) => return,
             // A look-up that passed is followed by its connection, if there is one.
             _ if seen.port.is_none() => return,
             _ => false,
@@ -56,7 +56,7 @@ impl Learner {
                 .map_or_else(|| Cow::Owned(unknown()), Cow::Borrowed);
             match seen.verdict(&profile, None, self.now) {
                 Verdict::Allow(_) => return,
-                verdict => is_barred |= verdict.reason() == Some(DenyRule),
+                verdict => is_barred |= verdict.reason() == Some(Reason::DenyRule),
             }
         }
         let literal = if let Host::Ip(ip) = seen.host { Some(ip) } else { None };
@@ -105,8 +105,8 @@ fn is_proposed(
     tallies: &BTreeMap<(Host, Option<u16>), Tally>,
 ) -> bool {
     // Reverse look-ups, and the probes of `verify`, are no destinations.
-    let is_no_host = matches!(host, Host::Name(name) if matches!(name.ancestry().last(), Some("invalid"))
-        || name.ancestry().any(|zone| ["in-addr.arpa", "ip6.arpa"].contains(&zone)));
+    let is_no_host = matches!(host, Host::Name(name) if matches!(name.suffixes().last(), Some("invalid"))
+        || name.suffixes().any(|zone| ["in-addr.arpa", "ip6.arpa"].contains(&zone)));
     let mut of_host = tallies.range((host.clone(), None)..=(host.clone(), Some(u16::MAX)));
     !is_no_host
         && match port {
@@ -117,14 +117,14 @@ fn is_proposed(
 }
 
 impl Tally {
-    fn line(&self, host: &Host, port: Option<u16>) -> Line {
+    fn line(&self, host: &Host, port: Option<u16>) -> DraftLine {
         let mut rule = quoted(destination(host, port));
         if !self.networks.is_empty() {
             let networks: Vec<_> = self.networks.iter().map(quoted).collect();
             rule = format!("{{host: {rule}, networks: [{}]}}", networks.join(", "));
         }
         let plural = if self.wanted == 1 { "" } else { "s" };
-        Line::Rule(
+        DraftLine::Rule(
             rule,
             match port {
                 Some(_) => format!("{} attempt{plural}", self.wanted),
@@ -137,19 +137,19 @@ impl Tally {
 }
 
 /// Never below a name under which strangers can get their own.
-fn wildcards<'a>(hosts: impl Iterator<Item = &'a Host>) -> impl Iterator<Item = Line> {
+fn wildcards<'a>(hosts: impl Iterator<Item = &'a Host>) -> impl Iterator<Item = DraftLine> {
     let mut children: BTreeMap<&str, BTreeSet<&Host>> = BTreeMap::new();
     for host in hosts {
         if let Host::Name(name) = host
-            && let Some(parent) = name.ancestry().nth(1).filter(|parent| parent.contains('.'))
+            && let Some(parent) = name.suffixes().nth(1).filter(|parent| parent.contains('.'))
         {
             children.entry(parent).or_default().insert(host);
         }
     }
     children.into_iter().filter_map(|(parent, hosts)| {
-        let names = Names { reach: Reach::Below, labels: parent.into() };
-        (hosts.len() >= MIN_FOR_WILDCARD && strangers(&names).is_none()).then(|| {
-            Line::Comment(format!(
+        let names = Names { reach: NameScope::Below, labels: parent.into() };
+        (hosts.len() >= MIN_FOR_WILDCARD && shared_suffix(&names).is_none()).then(|| {
+            DraftLine::Comment(format!(
                 "- \"*.{parent}\" would cover {} of these hosts, and more",
                 hosts.len()
             ))

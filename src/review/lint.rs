@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use ipnet::IpNet;
 
-use super::address_ranges::Cuts;
+use super::address_ranges::AddressRanges;
 use crate::model::{Address, Host, Protocol, Target};
 use crate::policy::{
     Facts, Findings, Mode, Pattern, Policy, Problem, Profile, Rule, RuleSet, Severity, Source,
@@ -21,7 +21,7 @@ const WIDE_V6: u8 = 48;
 struct Linter<'a> {
     policy: &'a Policy,
     profile: &'a Profile,
-    cuts: &'a dyn Fn() -> &'a Cuts,
+    cuts: &'a dyn Fn() -> &'a AddressRanges,
 }
 
 impl Policy {
@@ -32,7 +32,7 @@ impl Policy {
         revision: &str,
         now: SystemTime,
     ) -> (Option<Self>, Findings) {
-        let (policy, Findings(mut findings)) = Self::salvage(sources, revision);
+        let (policy, Findings(mut findings)) = Self::compile_valid_parts(sources, revision);
         let is_whole = findings.iter().all(|finding| finding.severity != Severity::Error);
         // A test would fail for want of the rules that did not compile.
         if is_whole {
@@ -44,7 +44,7 @@ impl Policy {
     }
 
     pub fn lint(&self, now: SystemTime) -> Vec<Problem> {
-        let (cuts, mut problems) = (LazyCell::new(|| Cuts::of(&[self])), Vec::new());
+        let (cuts, mut problems) = (LazyCell::new(|| AddressRanges::of(&[self])), Vec::new());
         for profile in &self.profiles {
             let linter = Linter { policy: self, profile, cuts: &|| &cuts };
             for rule in own_rules(profile, &profile.allow) {

@@ -4,7 +4,7 @@
 //! wildcard matches it, and a pattern that matches the typical names matches all the rest too.
 
 use crate::model::{Host, Name};
-use crate::policy::{Names, Pattern, Reach};
+use crate::policy::{NameScope, Names, Pattern};
 
 const ANYTHING: &str = "#";
 /// Two labels full of wildcards overlap in exponentially many ways.
@@ -13,8 +13,8 @@ const MAX_STEPS: usize = 100_000;
 impl Names {
     pub(super) fn typical(&self) -> impl Iterator<Item = Name> + use<> {
         let itself = self.labels.replace('*', ANYTHING);
-        let below = (self.reach != Reach::Itself).then(|| format!("{ANYTHING}.{itself}"));
-        let itself = (self.reach != Reach::Below).then_some(itself);
+        let below = (self.reach != NameScope::Itself).then(|| format!("{ANYTHING}.{itself}"));
+        let itself = (self.reach != NameScope::Below).then_some(itself);
         itself.into_iter().chain(below).map(|text| Name::symbolic(&text))
     }
 
@@ -31,9 +31,9 @@ impl Names {
         let depth = |names: &Self| names.labels.split('.').count();
         let (short, long) = if depth(self) <= depth(other) { (self, other) } else { (other, self) };
         let reach = match (short.reach, long.reach) {
-            (Reach::Itself, _) if depth(short) < depth(long) => return Some(Vec::new()),
+            (NameScope::Itself, _) if depth(short) < depth(long) => return Some(Vec::new()),
             (_, reach) if depth(short) < depth(long) => reach,
-            (Reach::ItselfAndBelow, reach) | (reach, Reach::ItselfAndBelow) => reach,
+            (NameScope::ItselfAndBelow, reach) | (reach, NameScope::ItselfAndBelow) => reach,
             (one, another) if one == another => one,
             _ => return Some(Vec::new()),
         };

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::audit_record::{Sighting, destination};
+use super::audit_record::{AuditRecord, destination};
 use crate::model::{Content, Decision, Host, Protocol, Reason};
 use crate::policy::{Policy, Profile, Verdict};
 
@@ -35,11 +35,7 @@ impl<'a> Replay<'a> {
         Self { old, new, now, attempts: 0, impacts: BTreeMap::new() }
     }
 
-    pub fn take(&mut self, seen: &Sighting<'_>) {
-        // What such a connection carried is not in the log, and no list would have admitted it.
-        if matches!(seen.reason, Some(Reason::SniMismatch | Reason::HostMismatch)) {
-            return;
-        }
+    pub fn take(&mut self, seen: &AuditRecord<'_>) {
         self.attempts += 1;
         let [old, new] = [self.old, self.new].map(|policy| match seen.known_by {
             Some(client) if policy.profile_of(client).is_some() || self.is_by_clients(seen) => {
@@ -77,13 +73,13 @@ impl<'a> Replay<'a> {
     }
 
     /// Whether the old policy's `clients` explain the profile in the log.
-    fn is_by_clients(&self, seen: &Sighting<'_>) -> bool {
+    fn is_by_clients(&self, seen: &AuditRecord<'_>) -> bool {
         let id = seen.known_by.and_then(|client| self.old.profile_of(client));
         *self.old.profile(id.unwrap_or_default()).name == *seen.profile
     }
 
     /// What got through is taken to have been the protocol that the old rule asks for.
-    fn content_of(&self, seen: &Sighting<'_>, old: &Profile) -> Option<Content> {
+    fn content_of(&self, seen: &AuditRecord<'_>, old: &Profile) -> Option<Content> {
         if seen.reason == Some(Reason::ProtocolMismatch) {
             return Some(Content::Opaque);
         }

@@ -27,7 +27,7 @@ const MAX_COMMON_NAME_LEN: usize = 64;
 
 type Fallible<T> = Result<T, Box<dyn Error + Send + Sync>>;
 
-pub struct Authority {
+pub struct CertificateAuthority {
     issuer: Issuer<'static, KeyPair>,
     /// Its own certificate, and any above it.
     chain: Vec<CertificateDer<'static>>,
@@ -37,7 +37,7 @@ pub struct Authority {
     leaves: Mutex<HashMap<Host, (Arc<ServerConfig>, SystemTime)>>,
 }
 
-impl Authority {
+impl CertificateAuthority {
     /// One that exists only in memory.
     pub fn generate() -> Fallible<Self> {
         let mut params =
@@ -60,7 +60,7 @@ impl Authority {
     }
 
     /// What to end a client's TLS with, as this host.
-    pub fn posing_as(&self, host: &Host) -> Fallible<Arc<ServerConfig>> {
+    pub fn server_config_for(&self, host: &Host) -> Fallible<Arc<ServerConfig>> {
         let is_fresh = |(_, made): &&(_, SystemTime)| made.elapsed().is_ok_and(|age| age < DAY);
         if let Some((config, _)) = self.leaves.lock().get(host).filter(is_fresh) {
             return Ok(config.clone());
@@ -116,12 +116,12 @@ mod tests {
 
     #[test]
     fn leaves_are_cached_within_a_bound() {
-        let authority = Authority::generate().unwrap();
+        let ca = CertificateAuthority::generate().unwrap();
         let leaf = |number: usize| {
-            authority.posing_as(&format!("h{number}.test").parse().unwrap()).unwrap()
+            ca.server_config_for(&format!("h{number}.test").parse().unwrap()).unwrap()
         };
         assert!(Arc::ptr_eq(&leaf(0), &leaf(0)));
         (0..MAX_LEAVES + 10).for_each(|number| drop(leaf(number)));
-        assert!(authority.leaves.lock().len() <= MAX_LEAVES);
+        assert!(ca.leaves.lock().len() <= MAX_LEAVES);
     }
 }

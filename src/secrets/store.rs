@@ -18,7 +18,7 @@ use crate::policy::{Policy, SecretSource};
 const MAX_AGE: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
-pub struct Vault {
+pub struct SecretStore {
     /// Each source that a policy may name, and where it is read from. `None` allows any.
     allowed: Option<HashMap<SecretSource, SecretSource>>,
     cache: Mutex<HashMap<SecretSource, (Secret, Instant)>>,
@@ -32,7 +32,7 @@ pub struct Secret {
     pub previous: Option<Arc<[u8]>>,
 }
 
-impl Vault {
+impl SecretStore {
     pub fn only(sources: impl IntoIterator<Item = SecretSource>) -> Self {
         Self::with(sources, Ok)
     }
@@ -56,7 +56,7 @@ impl Vault {
     }
 
     /// Fails unless each of the policy's secrets may be used, and can be.
-    pub fn vet(&self, policy: &Policy) -> Result<(), String> {
+    pub fn check_requirements(&self, policy: &Policy) -> Result<(), String> {
         self.cache
             .lock()
             .retain(|cached, _| policy.secrets().values().any(|source| source == cached));

@@ -13,20 +13,20 @@ use std::time::Duration;
 
 use prometheus::IntCounter;
 
-use super::event::{Event, EventId, Line};
-use super::log_writer::Spool;
+use super::event::{Event, EventId, LogLine};
+use super::log_writer::LogWriter;
 use super::terminal;
 
 /// Sees each event as it is recorded. It must not block.
-pub type Tap = Arc<dyn Fn(&Event<'_>) + Send + Sync>;
+pub type EventObserver = Arc<dyn Fn(&Event<'_>) + Send + Sync>;
 
-pub struct Audit {
+pub struct AuditLog {
     log: Option<Log>,
-    tap: Option<Tap>,
+    observer: Option<EventObserver>,
 }
 
 struct Log {
-    spool: Spool,
+    writer: LogWriter,
     format: Format,
     /// None for standard output.
     path: Option<PathBuf>,
@@ -38,25 +38,29 @@ enum Format {
     Terminal { is_coloured: bool },
 }
 
-impl Audit {
+impl AuditLog {
     /// Appends to a file, or writes to standard output if the path is `-`.
-    pub fn open(path: Option<&Path>, tap: Option<Tap>, dropped: &IntCounter) -> io::Result<Self> {
-        Ok(Self { log: path.map(|path| Log::open(path, dropped.clone())).transpose()?, tap })
+    pub fn open(
+        path: Option<&Path>,
+        observer: Option<EventObserver>,
+        dropped: &IntCounter,
+    ) -> io::Result<Self> {
+        Ok(Self { log: path.map(|path| Log::open(path, dropped.clone())).transpose()?, observer })
     }
 
     /// Queues one line. It never waits for the disk.
     pub fn record(&self, event: Event<'_>) -> EventId {
         thread_local!(static TEXT: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
-        let line = Line::new(event);
+        let line = LogLine::new(event);
         if let Some(log) = &self.log {
             TEXT.with_borrow_mut(|text| {
                 text.clear();
                 log.format.write(text, &line);
-                log.spool.push(text);
+                log.writer.push(text);
             });
         }
-        if let Some(tap) = &self.tap {
-            tap(&line.event);
+        if let Some(observer) = &self.observer {
+            observer(&line.event);
         }
         line.id
     }
@@ -64,27 +68,27 @@ impl Audit {
     /// Owns up to events that never got as far as being recorded.
     pub fn missed(&self, count: u64) {
         if let Some(log) = &self.log {
-            log.spool.count_lost(count);
+            log.writer.count_lost(count);
         }
     }
 
     pub fn is_failing(&self) -> bool {
-        self.log.as_ref().is_some_and(|log| log.spool.is_failing())
+        self.log.as_ref().is_some_and(|log| log.writer.is_failing())
     }
 
     /// Follows a rotation. On an error, lines go on to the file that is open.
     pub fn reopen(&self) -> io::Result<()> {
-        if let Some(Log { spool, path: Some(path), .. }) = &self.log {
+        if let Some(Log { writer, path: Some(path), .. }) = &self.log {
             // Opening a pipe that has no reader would wait for one.
-            spool.switch_to(open(path, libc::O_NONBLOCK)?);
+            writer.switch_to(open(path, libc::O_NONBLOCK)?);
         }
         Ok(())
     }
 
     /// Waits until all lines are written, or patience runs out.
-    pub fn flush(&self, patience: Duration) {
+    pub fn flush(&self, timeout: Duration) {
         if let Some(log) = &self.log {
-            log.spool.flush(patience);
+            log.writer.flush(timeout);
         }
     }
 }
@@ -102,15 +106,15 @@ impl Log {
         } else {
             Format::Json
         };
-        let spool = Spool::start(file, dropped, move |lines, out| {
-            format.write(out, &Line::new(Event::Dropped { lines }));
+        let writer = LogWriter::start(file, dropped, move |lines, out| {
+            format.write(out, &LogLine::new(Event::Dropped { lines }));
         })?;
-        Ok(Self { spool, format, path })
+        Ok(Self { writer, format, path })
     }
 }
 
 impl Format {
-    fn write(self, out: &mut Vec<u8>, line: &Line<'_>) {
+    fn write(self, out: &mut Vec<u8>, line: &LogLine<'_>) {
         // Writing to memory does not fail, and every field serialises.
         let _ = match self {
             Self::Json => serde_json::to_writer(&mut *out, line)

@@ -12,14 +12,14 @@ use anstream::{AutoStream, ColorChoice};
 use anstyle::AnsiColor;
 use prometheus::IntCounter;
 
-use super::log_writer::Spool;
+use super::log_writer::LogWriter;
 
-static SPOOL: OnceLock<Spool> = OnceLock::new();
+static SPOOL: OnceLock<LogWriter> = OnceLock::new();
 
 /// From now on a thread does the writing, so that a reader that stops does not stop the proxy.
 pub fn detach() {
-    if let Some(spool) = start() {
-        let _ = SPOOL.set(spool);
+    if let Some(writer) = start() {
+        let _ = SPOOL.set(writer);
     }
 }
 
@@ -44,22 +44,22 @@ pub fn print(text: impl Display) {
         text = anstream::adapter::strip_str(&text).to_string();
     }
     match SPOOL.get() {
-        Some(spool) => spool.push(text.as_bytes()),
+        Some(writer) => writer.push(text.as_bytes()),
         None => drop(io::stderr().write_all(text.as_bytes())),
     }
 }
 
 /// Must be called before the process ends.
 pub fn flush() {
-    if let Some(spool) = SPOOL.get() {
-        spool.flush(Duration::from_millis(500));
+    if let Some(writer) = SPOOL.get() {
+        writer.flush(Duration::from_millis(500));
     }
 }
 
-fn start() -> Option<Spool> {
+fn start() -> Option<LogWriter> {
     let file = io::stderr().as_fd().try_clone_to_owned().ok()?.into();
     let dropped = IntCounter::new("dropped", "Diagnostics that were lost.").ok()?;
     let report =
         |count, out: &mut Vec<u8>| drop(writeln!(out, "sandgate: {count} lines were lost"));
-    Spool::start(file, dropped, report).ok()
+    LogWriter::start(file, dropped, report).ok()
 }

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::model::{
-    CloseReason, Failure, Flaw, Host, Limit, Reason, Target, Via, serialize_as_text, words,
+    CloseReason, Failure, Host, Limit, Reason, RequestError, Target, Via, serialize_as_text,
 };
 use crate::policy::Rule;
 
@@ -23,7 +23,7 @@ pub struct EventId(u64);
 pub struct Time(pub SystemTime);
 
 #[derive(Serialize)]
-pub struct Line<'a> {
+pub struct LogLine<'a> {
     v: u8,
     pub time: Time,
     pub id: EventId,
@@ -53,7 +53,7 @@ pub enum Event<'a> {
         #[serde(skip_serializing_if = "Option::is_none")]
         server_name: Option<&'a Host>,
         #[serde(skip_serializing_if = "Option::is_none")]
-        detail: Option<Flaw>,
+        detail: Option<RequestError>,
         #[serde(skip_serializing_if = "Option::is_none")]
         limit: Option<Limit>,
     },
@@ -156,54 +156,64 @@ pub struct SandboxChange<'a> {
     pub error: Option<&'a str>,
 }
 
-words! {
-    /// What has become of a sandbox's registration.
-    SandboxResult {
-        Registered = "registered",
-        Refused = "refused",
-        CutOff = "cut_off",
-        Removed = "removed",
-        Expired = "expired",
-        /// Its namespace has lost its owner, or the machine has restarted.
-        Gone = "gone",
-    }
+/// What has become of a sandbox's registration.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum SandboxResult {
+    Registered,
+    Refused,
+    CutOff,
+    Removed,
+    Expired,
+    /// Its namespace has lost its owner, or the machine has restarted.
+    Gone,
 }
 
-words! {
-    FirewallResult {
-        Verified = "verified",
-        Failed = "failed",
-        /// Something had changed the gateway's firewall, and the proxy has changed it back.
-        Restored = "restored",
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum FirewallResult {
+    Verified,
+    Failed,
+    /// Something had changed the gateway's firewall, and the proxy has changed it back.
+    Restored,
 }
 
-words! {
-    PolicyResult {
-        Applied = "applied",
-        Rejected = "rejected",
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum PolicyResult {
+    Applied,
+    Rejected,
 }
 
-words! {
-    TestResult {
-        Pass = "pass",
-        Fail = "fail",
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum TestResult {
+    Pass,
+    Fail,
 }
 
-words! {
-    /// What a self-test is run on.
-    Stage {
-        /// A policy that no client has been judged by yet.
-        Candidate = "candidate",
-        /// The policy that has just come into force.
-        Live = "live",
-        Periodic = "periodic",
-    }
+/// What a self-test is run on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum Stage {
+    /// A policy that no client has been judged by yet.
+    Candidate,
+    /// The policy that has just come into force.
+    Live,
+    Periodic,
 }
 
-impl<'a> Line<'a> {
+impl<'a> LogLine<'a> {
     pub fn new(event: Event<'a>) -> Self {
         let (time, id) = (Time(SystemTime::now()), EventId::random());
         Self { v: FORMAT_VERSION, time, id, event }

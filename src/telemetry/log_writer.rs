@@ -20,7 +20,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// A write that takes this long has a reader that has stopped.
 const STALL: Duration = Duration::from_secs(1);
 
-pub struct Spool(Arc<Shared>);
+pub struct LogWriter(Arc<Shared>);
 
 struct Shared {
     queue: Mutex<Queue>,
@@ -46,7 +46,7 @@ struct Writer {
     owed: Vec<u8>,
 }
 
-impl Spool {
+impl LogWriter {
     /// `report_loss` writes the line that says how many others were lost.
     pub fn start(
         file: File,
@@ -55,14 +55,14 @@ impl Spool {
     ) -> io::Result<Self> {
         let (queue, has_work, is_urgent, is_drained) = Default::default();
         let shared = Arc::new(Shared { queue, has_work, is_urgent, is_drained, dropped });
-        let spool = Self(shared.clone());
+        let handle = Self(shared.clone());
         let writer = Writer { file, owed: Vec::new() };
         thread::Builder::new().name("spool".into()).spawn(move || {
             let _ = catch_unwind(AssertUnwindSafe(|| shared.run(writer, report_loss)));
             // Only a panic gets here, and a proxy must not go on with nobody writing its log.
             std::process::exit(1)
         })?;
-        Ok(spool)
+        Ok(handle)
     }
 
     pub fn push(&self, line: &[u8]) {
@@ -92,12 +92,12 @@ impl Spool {
         self.0.has_work.notify_one();
     }
 
-    pub fn flush(&self, patience: Duration) {
+    pub fn flush(&self, timeout: Duration) {
         let is_busy = |queue: &mut Queue| queue.writing_since.is_some() || !queue.bytes.is_empty();
         let mut queue = self.0.queue.lock();
         queue.is_flushing = true;
         self.0.is_urgent.notify_one();
-        self.0.is_drained.wait_while_for(&mut queue, is_busy, patience);
+        self.0.is_drained.wait_while_for(&mut queue, is_busy, timeout);
         queue.is_flushing = false;
     }
 }

@@ -10,6 +10,7 @@ use prometheus::{
     Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
     Registry, TextEncoder,
 };
+use strum::VariantArray;
 
 use super::denied_hosts::DeniedHosts;
 use super::event::{PolicyResult, Selftest, Stage, TestResult};
@@ -45,16 +46,16 @@ pub struct Metrics {
 }
 
 /// One profile's series, looked up once for each policy and not for each request.
-pub struct ProfileMeters {
-    requests: [[IntCounter; Decision::ALL.len()]; Via::ALL.len()],
-    denied: [IntCounter; Reason::ALL.len()],
+pub struct ProfileMetrics {
+    requests: [[IntCounter; Decision::VARIANTS.len()]; Via::VARIANTS.len()],
+    denied: [IntCounter; Reason::VARIANTS.len()],
     pub open_connections: IntGauge,
     pub bytes_up: IntCounter,
     pub bytes_down: IntCounter,
 }
 
 /// These series exist only if the proxy tests a firewall.
-pub struct FirewallMeters {
+pub struct FirewallMetrics {
     pub verified: IntGauge,
     pub restores: IntCounter,
 }
@@ -125,18 +126,18 @@ impl Metrics {
             registry: new.0,
         };
         // Series that exist at zero let `increase()` see the first event.
-        for result in PolicyResult::ALL {
-            metrics.reloads.with_label_values(&[result.as_str()]);
+        for result in PolicyResult::VARIANTS {
+            metrics.reloads.with_label_values(&[result.into_str()]);
         }
-        for result in TestResult::ALL {
-            metrics.selftest_runs.with_label_values(&[result.as_str()]);
+        for result in TestResult::VARIANTS {
+            metrics.selftest_runs.with_label_values(&[result.into_str()]);
         }
         metrics.set_sandboxes(0, 0, 0);
         Ok(metrics)
     }
 
     /// Replaces one policy's series with another's, and returns the meters of its profiles.
-    pub fn adopt(&self, old: &Policy, new: &Policy) -> Vec<Arc<ProfileMeters>> {
+    pub fn adopt(&self, old: &Policy, new: &Policy) -> Vec<Arc<ProfileMetrics>> {
         let _relabelling = self.relabelling.lock();
         for gone in old.profiles().iter().filter(|old| new.profile_named(&old.name).is_none()) {
             self.forget(&gone.name);
@@ -151,7 +152,7 @@ impl Metrics {
     }
 
     pub fn count_reload(&self, result: PolicyResult) {
-        self.reloads.with_label_values(&[result.as_str()]).inc();
+        self.reloads.with_label_values(&[result.into_str()]).inc();
     }
 
     pub fn set_last_reload(&self, result: PolicyResult) {
@@ -159,7 +160,7 @@ impl Metrics {
     }
 
     pub fn count_selftest(&self, test: &Selftest) {
-        self.selftest_runs.with_label_values(&[test.result.as_str()]).inc();
+        self.selftest_runs.with_label_values(&[test.result.into_str()]).inc();
         // A candidate that fails says nothing about the policy in force.
         if test.stage != Stage::Candidate {
             let has_passed = test.result == TestResult::Pass;
@@ -192,18 +193,20 @@ impl Metrics {
         TextEncoder::new().encode_to_string(&self.registry.gather())
     }
 
-    fn meters(&self, profile: &Profile) -> ProfileMeters {
+    fn meters(&self, profile: &Profile) -> ProfileMetrics {
         let name = &*profile.name;
         let is_enforcing = profile.mode == Mode::Enforce;
         self.profile_enforcing.with_label_values(&[name]).set(is_enforcing.into());
         let [bytes_up, bytes_down] =
             DIRECTIONS.map(|way| self.bytes.with_label_values(&[name, way]));
-        ProfileMeters {
-            requests: Via::ALL.map(|via| {
-                let labels = |decision: Decision| [name, via.as_str(), decision.as_str()];
-                Decision::ALL.map(|decision| self.requests.with_label_values(&labels(decision)))
+        ProfileMetrics {
+            requests: per_variant(|via: Via| {
+                let labels = |decision: Decision| [name, via.into_str(), decision.into_str()];
+                per_variant(|decision| self.requests.with_label_values(&labels(decision)))
             }),
-            denied: Reason::ALL.map(|why| self.denied.with_label_values(&[name, why.as_str()])),
+            denied: per_variant(|why: Reason| {
+                self.denied.with_label_values(&[name, why.into_str()])
+            }),
             open_connections: self.open_connections.with_label_values(&[name]),
             bytes_up,
             bytes_down,
@@ -212,11 +215,16 @@ impl Metrics {
 
     /// Removing a series fails only if it is gone already.
     fn forget(&self, profile: &str) {
-        for (via, decision) in Via::ALL.into_iter().flat_map(|v| Decision::ALL.map(|d| (v, d))) {
-            let _ = self.requests.remove_label_values(&[profile, via.as_str(), decision.as_str()]);
+        for (via, decision) in Via::VARIANTS
+            .iter()
+            .copied()
+            .flat_map(|v| Decision::VARIANTS.iter().map(move |d| (v, d)))
+        {
+            let _ =
+                self.requests.remove_label_values(&[profile, via.into_str(), decision.into_str()]);
         }
-        for reason in Reason::ALL {
-            let _ = self.denied.remove_label_values(&[profile, reason.as_str()]);
+        for reason in Reason::VARIANTS {
+            let _ = self.denied.remove_label_values(&[profile, reason.into_str()]);
         }
         for direction in DIRECTIONS {
             let _ = self.bytes.remove_label_values(&[profile, direction]);
@@ -226,7 +234,7 @@ impl Metrics {
     }
 }
 
-impl FirewallMeters {
+impl FirewallMetrics {
     pub fn new(metrics: &Metrics, can_restore: bool) -> prometheus::Result<Self> {
         let new = Builder(metrics.registry.clone());
         let verified = opts("firewall_verified", "1 while probes through the firewall pass.");
@@ -239,7 +247,7 @@ impl FirewallMeters {
     }
 }
 
-impl ProfileMeters {
+impl ProfileMetrics {
     pub fn count(&self, via: Via, decision: Decision) {
         self.requests[via as usize][decision as usize].inc();
     }
@@ -276,4 +284,9 @@ impl Builder {
 
 pub(super) fn opts(name: &str, help: &str) -> Opts {
     Opts::new(name, help).namespace("sandgate")
+}
+
+/// Builds an array that `variant as usize` indexes.
+fn per_variant<E: VariantArray + Copy, T, const N: usize>(make: impl Fn(E) -> T) -> [T; N] {
+    std::array::from_fn(|index| make(E::VARIANTS[index]))
 }

@@ -10,9 +10,9 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::event::{Event, FORMAT_VERSION};
-use crate::model::{Decision, Reason};
+use crate::model::{Decision, Learning};
 use crate::policy::is_profile_name;
-use crate::review::Sighting;
+use crate::review::AuditRecord;
 
 /// No line about traffic comes near it.
 const MAX_LINE_LEN: u64 = 1 << 20;
@@ -26,7 +26,7 @@ pub struct LineCounts {
 }
 
 #[derive(Deserialize)]
-struct Line<'a> {
+struct LogLine<'a> {
     v: u8,
     #[serde(borrow)]
     event: Cow<'a, str>,
@@ -49,7 +49,7 @@ struct Line<'a> {
 pub fn read_log(
     mut log: impl BufRead,
     counts: &mut LineCounts,
-    mut take: impl FnMut(&Sighting<'_>),
+    mut take: impl FnMut(&AuditRecord<'_>),
 ) -> io::Result<()> {
     let mut bytes = Vec::new();
     while log.by_ref().take(MAX_LINE_LEN).read_until(b'\n', &mut bytes)? > 0 {
@@ -57,13 +57,14 @@ pub fn read_log(
             log.skip_until(b'\n')?;
         }
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
-        let line =
-            serde_json::from_slice::<Line<'_>>(text).ok().filter(|line| line.v == FORMAT_VERSION);
-        match line.as_ref().and_then(Line::sighting) {
+        let line = serde_json::from_slice::<LogLine<'_>>(text)
+            .ok()
+            .filter(|line| line.v == FORMAT_VERSION);
+        match line.as_ref().and_then(LogLine::audit_record) {
             _ if text.is_empty() => {}
-            Some(sighting) => {
+            Some(audit_record) => {
                 counts.read += 1;
-                sighting.iter().for_each(&mut take);
+                audit_record.iter().for_each(&mut take);
             }
             None => counts.skipped += 1,
         }
@@ -72,10 +73,10 @@ pub fn read_log(
     Ok(())
 }
 
-impl Line<'_> {
+impl LogLine<'_> {
     /// `None` if the line is not one that we could have written.
-    fn sighting(&self) -> Option<Option<Sighting<'_>>> {
-        let (Some(decision), Some(host)) = (Decision::from_word(&self.event), self.host) else {
+    fn audit_record(&self) -> Option<Option<AuditRecord<'_>>> {
+        let (Some(decision), Some(host)) = (self.event.parse().ok(), self.host) else {
             return Some(None);
         };
         let sandbox = self.sandbox.as_deref().unwrap_or("-");
@@ -83,9 +84,9 @@ impl Line<'_> {
             .client
             .and_then(|client| client.parse::<SocketAddr>().ok())
             .map(|client| client.ip());
-        let sighting = Sighting {
+        let audit_record = AuditRecord {
             decision,
-            reason: self.reason.and_then(Reason::from_word),
+            reason: self.reason.and_then(|reason| reason.parse().ok()),
             sandbox: Some(sandbox).filter(|name| name.len() <= MAX_SANDBOX_LEN)?,
             known_by: client.filter(|&ip| sandbox.parse() == Ok(ip)),
             profile: self.profile.filter(|name| is_profile_name(name))?,
@@ -96,7 +97,7 @@ impl Line<'_> {
         };
         Some(
             (self.transport.is_none() && self.follows.is_none())
-                .then_some(sighting)
+                .then_some(audit_record)
                 .filter(is_for_the_lists),
         )
     }
@@ -104,7 +105,7 @@ impl Line<'_> {
 
 impl<'a> Event<'a> {
     /// What `read_log` would make of the event's line.
-    pub fn sighting(&self) -> Option<Sighting<'a>> {
+    pub fn audit_record(&self) -> Option<AuditRecord<'a>> {
         let (decision, reason, subject) = match *self {
             Self::Allow { subject, .. } => (Decision::Allow, None, subject),
             Self::Observe { subject, reason } => (Decision::Observe, Some(reason), subject),
@@ -117,7 +118,7 @@ impl<'a> Event<'a> {
             .host
             .filter(|_| subject.transport.is_none() && subject.follows.is_none())?
             .clone();
-        Some(Sighting {
+        Some(AuditRecord {
             decision,
             reason,
             sandbox,
@@ -133,20 +134,6 @@ impl<'a> Event<'a> {
 }
 
 /// Whether another policy could have made a difference.
-fn is_for_the_lists(seen: &Sighting<'_>) -> bool {
-    use Reason::{
-        AuditUnavailable, BadRequest, CredentialInvalid, CredentialRequired, SandboxEnded,
-        SelftestFailed,
-    };
-    !matches!(
-        seen.reason,
-        Some(
-            AuditUnavailable
-                | BadRequest
-                | CredentialInvalid
-                | CredentialRequired
-                | SandboxEnded
-                | SelftestFailed
-        )
-    )
+fn is_for_the_lists(seen: &AuditRecord<'_>) -> bool {
+    seen.reason.is_none_or(|reason| reason.info().learning != Learning::Ignore)
 }

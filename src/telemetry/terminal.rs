@@ -6,9 +6,9 @@ use std::io::{
 
 use anstyle::{AnsiColor, Style};
 
-use super::event::{Event, Line, PolicyChange, SandboxChange, Selftest, Subject};
+use super::event::{Event, LogLine, PolicyChange, SandboxChange, Selftest, Subject};
 
-pub fn write(out: &mut impl Write, line: &Line<'_>, is_coloured: bool) -> io::Result<()> {
+pub fn write(out: &mut impl Write, line: &LogLine<'_>, is_coloured: bool) -> io::Result<()> {
     let paint = |style: Style| if is_coloured { style } else { Style::new() };
     let (word, colour, text) = describe(&line.event);
     let (dim, strong) = (paint(Style::new().dimmed()), paint(colour.on_default().bold()));
@@ -22,16 +22,16 @@ fn describe(event: &Event<'_>) -> (&'static str, AnsiColor, String) {
     match event {
         Event::Allow { subject, rule } => ("allow", Green, columns(subject, &rule.to_string())),
         Event::Observe { subject, reason } => {
-            ("observe", Yellow, columns(subject, reason.as_str()))
+            ("observe", Yellow, columns(subject, reason.into_str()))
         }
         Event::Deny { subject, reason, detail: Some(flaw), .. } => {
             ("deny", Red, columns(subject, &format!("{reason}: {flaw}")))
         }
-        Event::Deny { subject, reason, .. } => ("deny", Red, columns(subject, reason.as_str())),
+        Event::Deny { subject, reason, .. } => ("deny", Red, columns(subject, reason.into_str())),
         Event::DnsSearch { subject, reason } => {
-            ("search", BrightBlack, columns(subject, reason.as_str()))
+            ("search", BrightBlack, columns(subject, reason.into_str()))
         }
-        Event::Error { subject, reason } => ("error", Magenta, columns(subject, reason.as_str())),
+        Event::Error { subject, reason } => ("error", Magenta, columns(subject, reason.into_str())),
         Event::Close { subject, reason, bytes_up, bytes_down, duration_ms } => {
             let outcome =
                 format!("{reason}, {bytes_up} B up, {bytes_down} B down, {duration_ms} ms");

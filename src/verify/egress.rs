@@ -24,7 +24,7 @@ use transparent::Sandgate;
 
 use super::{Finding, Grade};
 use crate::model::{Name, Target};
-use crate::netns::{Here, Routes};
+use crate::netns::{CurrentNamespace, Routes};
 
 /// How long one probe waits for an answer.
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -57,7 +57,7 @@ pub fn check(canaries: &[Target], canary_name: Option<&Name>) -> Findings {
 }
 
 fn by_routes() -> Finding {
-    match Routes::of(&Here).and_then(|routes| routes.ways_out()).as_deref() {
+    match Routes::of(&CurrentNamespace).and_then(|routes| routes.ways_out()).as_deref() {
         Ok([]) => (Grade::Pass, "no route leads through a gateway or to a public address".into()),
         Ok([first, ..]) => (Grade::Fail, format!("there is a route to {first}")),
         Err(error) => (Grade::Unknown, error.to_string()),

@@ -6,7 +6,6 @@ use std::fs;
 use std::path::Path;
 
 use super::{Finding, Grade};
-use crate::model::words;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Trust {
@@ -20,13 +19,18 @@ pub enum BlastRadius {
     High,
 }
 
-words! {
-    /// From the weakest to the strongest.
-    Isolation {
-        Container = "a container",
-        HardenedRuntime = "a hardened runtime",
-        MicroVm = "a microVM",
-    }
+/// From the weakest to the strongest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum Isolation {
+    #[strum(serialize = "a container")]
+    Container,
+    #[strum(serialize = "a hardened runtime")]
+    HardenedRuntime,
+    #[strum(serialize = "a microVM")]
+    MicroVm,
 }
 
 /// A file, and what it holds under some runtime. The strongest come first, but gVisor answers

@@ -79,6 +79,8 @@ impl Limit {
 
 #[cfg(test)]
 pub(super) mod tests {
+    use strum::VariantArray;
+
     use super::*;
 
     /// A folder that stands in for `/`.
@@ -115,7 +117,7 @@ pub(super) mod tests {
             };
             assert_eq!(
                 [grade(file, set), grade(file, unset), grade("other", set)],
-                Grade::ALL,
+                Grade::VARIANTS,
                 "{file}"
             );
         }

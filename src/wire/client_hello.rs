@@ -14,14 +14,14 @@ pub const ACCESS_DENIED: [u8; 7] = [0x15, 0x03, 0x03, 0x00, 0x02, 0x02, 49];
 
 /// The first bytes of a tunnel, kept so that the origin gets them once they have passed.
 #[derive(Default)]
-pub struct Opening {
+pub struct Sniffer {
     bytes: Vec<u8>,
     /// How many of them rustls has seen.
     parsed: usize,
     acceptor: Option<Box<Acceptor>>,
 }
 
-impl Opening {
+impl Sniffer {
     pub fn extend(&mut self, bytes: &[u8]) {
         self.bytes.extend_from_slice(bytes);
     }
@@ -65,7 +65,7 @@ impl Opening {
 
 /// The least ClientHello that a server would read (RFC 8446 §4.1.2), for a probe to send. One
 /// from rustls would make keys, and seeding their generator takes longer than a whole self-test.
-pub fn naming(name: Option<&Name>) -> Vec<u8> {
+pub fn with_server_name(name: Option<&Name>) -> Vec<u8> {
     const SERVER_NAME: [u8; 2] = [0, 0];
     const SIGNATURE_ALGORITHMS: [u8; 8] = [0, 13, 0, 4, 0, 2, 4, 3];
     const SESSION_SUITE_AND_COMPRESSION: [u8; 7] = [0, 0, 2, 0x13, 1, 1, 0];
@@ -94,7 +94,7 @@ mod tests {
     }
 
     fn content_of(bytes: &[u8]) -> Option<Content> {
-        let mut opening = Opening::default();
+        let mut opening = Sniffer::default();
         opening.extend(bytes);
         opening.content()
     }
@@ -103,7 +103,7 @@ mod tests {
     fn no_part_of_a_hello_is_taken_for_the_whole() {
         let hello = hello("Good.test");
         let (last, start) = hello.split_last().unwrap();
-        let mut opening = Opening::default();
+        let mut opening = Sniffer::default();
         for &byte in start {
             opening.extend(&[byte]);
             assert_eq!(opening.content(), None);

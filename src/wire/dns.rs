@@ -16,7 +16,7 @@ const NEGATIVE_TTL: u32 = 1;
 
 pub struct Query(Message);
 
-pub enum Subject {
+pub enum QueryName {
     Name(Name),
     /// `localhost`, or a name below it (RFC 6761 §6.3).
     Loopback,
@@ -48,17 +48,17 @@ impl Query {
         Some(self.0.queries[0].name().parse_arpa_name().ok()?.addr())
     }
 
-    pub fn subject(&self) -> Subject {
+    pub fn subject(&self) -> QueryName {
         let name = self.0.queries[0].name();
         // On the wire a label may hold any byte, a dot too, and then it spells no host.
         let is_plain = name.iter().flatten().all(|&byte| byte.is_ascii() && byte != b'.');
         let labels: Vec<_> = name.iter().map(String::from_utf8_lossy).collect();
         match labels.join(".").parse() {
-            Ok(Host::Name(name)) if is_plain => match name.ancestry().last() {
-                Some("localhost") => Subject::Loopback,
-                _ => Subject::Name(name),
+            Ok(Host::Name(name)) if is_plain => match name.suffixes().last() {
+                Some("localhost") => QueryName::Loopback,
+                _ => QueryName::Name(name),
             },
-            _ => Subject::NoHost,
+            _ => QueryName::NoHost,
         }
     }
 

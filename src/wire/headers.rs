@@ -104,7 +104,7 @@ pub fn remove_hop_by_hop(fields: &mut HeaderMap) {
 }
 
 /// Whether the body is in a transfer coding that we would take off without undoing.
-pub fn has_odd_coding(fields: &HeaderMap) -> bool {
+pub fn has_unsupported_transfer_coding(fields: &HeaderMap) -> bool {
     let mut codings = tokens(fields, header::TRANSFER_ENCODING);
     codings.next().is_some_and(|first| !first.eq_ignore_ascii_case(b"chunked"))
         || codings.next().is_some()

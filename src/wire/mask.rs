@@ -32,7 +32,7 @@ impl Mask {
         self.needles.iter().any(|needle| memmem::find(bytes, needle).is_some())
     }
 
-    pub fn apply_to_fields(&self, fields: &mut HeaderMap) {
+    pub fn apply_to_headers(&self, fields: &mut HeaderMap) {
         for value in fields.values_mut().filter(|value| self.finds(value.as_bytes())) {
             let mut bytes = value.as_bytes().to_vec();
             self.blot(&mut bytes);

@@ -7,29 +7,29 @@ use http::header::{
 use http::uri::{Authority, Scheme};
 use http::{Method, Request, Version};
 
-use super::headers::has_odd_coding;
-use crate::model::{Content, Flaw, Host, Target, split_port};
+use super::headers::has_unsupported_transfer_coding;
+use crate::model::{Content, Host, RequestError, Target, split_port};
 
 /// The target of a CONNECT. Its `Host` field counts for nothing: clients put anything there.
-pub fn connect_target<B>(request: &Request<B>) -> Result<Target, Flaw> {
+pub fn connect_target<B>(request: &Request<B>) -> Result<Target, RequestError> {
     let fields = request.headers();
     if fields.contains_key(header::TRANSFER_ENCODING)
         || fields.get(header::CONTENT_LENGTH).is_some_and(|length| length != "0")
     {
-        return Err(Flaw::ConnectBody);
+        return Err(RequestError::ConnectBody);
     }
     let authority = request.uri().authority().filter(|_| request.uri().scheme().is_none());
     target_of(authority, None)
 }
 
 /// The target of a request with a whole URL, and what the proxy would send there.
-pub fn url_target<B>(request: &Request<B>) -> Result<(Target, Content), Flaw> {
+pub fn url_target<B>(request: &Request<B>) -> Result<(Target, Content), RequestError> {
     check_framing(request)?;
     let url = request.uri();
-    let (port, content): (_, fn(_) -> _) = match url.scheme().ok_or(Flaw::NoDestination)? {
+    let (port, content): (_, fn(_) -> _) = match url.scheme().ok_or(RequestError::NoDestination)? {
         scheme if *scheme == Scheme::HTTP => (80, Content::Http),
         scheme if *scheme == Scheme::HTTPS => (443, Content::Tls),
-        _ => return Err(Flaw::Scheme),
+        _ => return Err(RequestError::Scheme),
     };
     let target = target_of(url.authority(), Some(port))?;
     let content = content(Some(target.host.clone()));
@@ -68,8 +68,12 @@ pub fn credential<B>(request: &Request<B>) -> Option<Vec<u8>> {
     Some(read().unwrap_or_default())
 }
 
-pub fn check_framing<B>(request: &Request<B>) -> Result<(), Flaw> {
-    if has_odd_coding(request.headers()) { Err(Flaw::TransferCoding) } else { Ok(()) }
+pub fn check_framing<B>(request: &Request<B>) -> Result<(), RequestError> {
+    if has_unsupported_transfer_coding(request.headers()) {
+        Err(RequestError::TransferCoding)
+    } else {
+        Ok(())
+    }
 }
 
 /// The `Host` field, if there is exactly one.
@@ -78,10 +82,13 @@ pub(super) fn host_field(fields: &HeaderMap) -> Option<&str> {
     values.next().filter(|_| values.next().is_none())?.to_str().ok()
 }
 
-fn target_of(authority: Option<&Authority>, default_port: Option<u16>) -> Result<Target, Flaw> {
-    let authority = authority.ok_or(Flaw::NoDestination)?.as_str();
+fn target_of(
+    authority: Option<&Authority>,
+    default_port: Option<u16>,
+) -> Result<Target, RequestError> {
+    let authority = authority.ok_or(RequestError::NoDestination)?.as_str();
     if authority.contains('@') {
-        return Err(Flaw::Userinfo);
+        return Err(RequestError::Userinfo);
     }
     Ok(Target::parse(authority, default_port)?)
 }

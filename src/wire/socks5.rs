@@ -4,7 +4,7 @@
 
 use std::net::IpAddr;
 
-use crate::model::{Flaw, Host, HostError, Target, TargetError};
+use crate::model::{Host, HostError, RequestError, Target, TargetError};
 
 pub const VERSION: u8 = 5;
 const LOGIN_VERSION: u8 = 1;
@@ -13,7 +13,7 @@ const IPV4: u8 = 1;
 const NAME: u8 = 3;
 const IPV6: u8 = 4;
 
-pub type Parsed<T> = Option<Result<T, Flaw>>;
+pub type Parsed<T> = Option<Result<T, RequestError>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
@@ -23,7 +23,7 @@ pub enum Method {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reply {
+pub enum ReplyCode {
     Succeeded = 0,
     Failed = 1,
     NotAllowed = 2,
@@ -39,7 +39,7 @@ impl Method {
     }
 }
 
-impl Reply {
+impl ReplyCode {
     /// The bound address is left at zero: a sandbox has no need to know the proxy's.
     pub fn encode(self) -> [u8; 10] {
         [VERSION, self as u8, 0, IPV4, 0, 0, 0, 0, 0, 0]
@@ -53,17 +53,17 @@ pub fn login_reply(is_accepted: bool) -> [u8; 2] {
 /// The best of the methods that the client offers.
 pub fn greeting(input: &mut &[u8]) -> Parsed<Method> {
     if fixed(input)? != [VERSION] {
-        return Some(Err(Flaw::Socks5));
+        return Some(Err(RequestError::Socks5));
     }
     let offered = counted(input)?;
     let mut served = [Method::Password, Method::Anonymous].into_iter();
-    Some(served.find(|&method| offered.contains(&(method as u8))).ok_or(Flaw::SocksMethod))
+    Some(served.find(|&method| offered.contains(&(method as u8))).ok_or(RequestError::SocksMethod))
 }
 
 /// The password. The user's name counts for nothing.
 pub fn login(input: &mut &[u8]) -> Parsed<Vec<u8>> {
     if fixed(input)? != [LOGIN_VERSION] {
-        return Some(Err(Flaw::Socks5));
+        return Some(Err(RequestError::Socks5));
     }
     let (_user, password) = (counted(input)?, counted(input)?);
     Some(Ok(password.to_vec()))
@@ -77,10 +77,10 @@ pub fn request(input: &mut &[u8]) -> Parsed<Target> {
         (VERSION, NAME) => {
             str::from_utf8(counted(input)?).map_or(Err(HostError::Character), str::parse)
         }
-        _ => return Some(Err(Flaw::Socks5)),
+        _ => return Some(Err(RequestError::Socks5)),
     };
     Some(match (host, u16::from_be_bytes(fixed(input)?)) {
-        _ if command != CONNECT => Err(Flaw::SocksCommand),
+        _ if command != CONNECT => Err(RequestError::SocksCommand),
         (Err(error), _) => Err(TargetError::from(error).into()),
         (_, 0) => Err(TargetError::Port.into()),
         (Ok(host), port) => Ok(Target { host, port }),
@@ -88,7 +88,7 @@ pub fn request(input: &mut &[u8]) -> Parsed<Target> {
 }
 
 /// What a probe sends: a greeting, and its request right behind it.
-pub fn asking_for(Target { host, port }: &Target) -> Vec<u8> {
+pub fn connect_request(Target { host, port }: &Target) -> Vec<u8> {
     let address = match host {
         Host::Ip(IpAddr::V4(ip)) => [&[IPV4], &ip.octets()[..]].concat(),
         Host::Ip(IpAddr::V6(ip)) => [&[IPV6], &ip.octets()[..]].concat(),

@@ -90,8 +90,9 @@ impl Admin {
 
     async fn reload(&self) -> Outcome {
         let none = "there is nothing to reload: the proxy was started with no policy";
-        let nudge = self.nudge.as_ref().ok_or_else(|| refusal(StatusCode::CONFLICT, none))?;
-        let Ok(Ok(change)) = timeout(RELOAD_TIMEOUT, nudge.send()).await else {
+        let reload_handle =
+            self.reload_handle.as_ref().ok_or_else(|| refusal(StatusCode::CONFLICT, none))?;
+        let Ok(Ok(change)) = timeout(RELOAD_TIMEOUT, reload_handle.send()).await else {
             let late = "the policy has not loaded yet: /v1/status will show what becomes of it";
             return Err(refusal(StatusCode::SERVICE_UNAVAILABLE, late));
         };

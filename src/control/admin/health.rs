@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::Admin;
 use super::reply::{Reply, as_json, problem, respond, text};
-use crate::authz::Phase;
+use crate::authz::Readiness;
 
 impl Admin {
     pub(super) fn metrics(&self) -> Reply {
@@ -25,7 +25,7 @@ impl Admin {
 
     pub(super) fn status(&self) -> Reply {
         let history = self.history.lock();
-        let has_policy = self.gate.phase() != Phase::Starting;
+        let has_policy = self.gate.readiness() != Readiness::Starting;
         let status = json!({
             "version": env!("CARGO_PKG_VERSION"),
             "state": self.state(),
@@ -56,15 +56,15 @@ impl Admin {
     }
 
     pub(super) fn state(&self) -> &'static str {
-        match self.gate.phase() {
+        match self.gate.readiness() {
             _ if self.departure.has_begun() => "draining",
-            Phase::Starting => "starting",
-            Phase::Enforcing if self.gate.lacks_audit() => "audit_unavailable",
-            Phase::Enforcing if self.firewall.as_ref().is_some_and(|it| !it.is_verified()) => {
+            Readiness::Starting => "starting",
+            Readiness::Enforcing if self.gate.is_audit_unavailable() => "audit_unavailable",
+            Readiness::Enforcing if self.firewall.as_ref().is_some_and(|it| !it.is_verified()) => {
                 "firewall_unverified"
             }
-            Phase::Enforcing => "ready",
-            Phase::Halted => "halted",
+            Readiness::Enforcing => "ready",
+            Readiness::Halted => "halted",
         }
     }
 }

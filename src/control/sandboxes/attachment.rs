@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use tokio_util::task::TaskTracker;
 
-use super::{Pool, Seat};
+use super::{SandboxManager, Seat};
 use crate::authz::Sandbox;
 use crate::control::blocking;
-use crate::control::listener_set::Outpost;
-use crate::control::selftest::{Door, Grade, Plan};
-use crate::netns::{Namespace, Wiring};
+use crate::control::listener_set::ListenerSet;
+use crate::control::selftest::{Grade, Plan, ProbeEndpoint};
+use crate::netns::{Namespace, NetnsListeners};
 use crate::telemetry::Stage;
 
 /// The same in every namespace, so that a sandbox's variables can be set before it is attached.
@@ -20,11 +20,11 @@ const PROXY_PORT: u16 = 3128;
 pub struct Attachment {
     sandbox: Arc<Sandbox>,
     namespace: Arc<Namespace>,
-    doors: Arc<[Door]>,
+    endpoints: Arc<[ProbeEndpoint]>,
     serving: TaskTracker,
 }
 
-impl Pool {
+impl SandboxManager {
     /// Wires the namespace, and tests it from inside.
     pub(super) async fn attach(
         &self,
@@ -42,14 +42,14 @@ impl Pool {
     }
 
     pub(super) async fn probe(&self, seat: &Seat, attachment: &Attachment) -> Result<(), String> {
-        let (doors, namespace) = (&attachment.doors, attachment.namespace.clone());
+        let (endpoints, namespace) = (&attachment.endpoints, attachment.namespace.clone());
         blocking(move || namespace.require_no_way_out())
             .await
             .map_err(|error| error.to_string())?;
         let (policy, profile) = (self.gate().policy(), &seat.registration.profile);
-        let plan = Plan::for_profile(policy, profile, Door::ways(doors)).await;
+        let plan = Plan::for_profile(policy, profile, ProbeEndpoint::ways(endpoints)).await;
         // As a candidate, the plan brings its own policy, which a reload cannot pull away.
-        let report = self.tester.run(doors, &plan, Stage::Candidate).await;
+        let report = self.tester.run(endpoints, &plan, Stage::Candidate).await;
         match report.grade {
             Grade::Pass => Ok(()),
             _ => Err(format!("the self-test failed inside the namespace: {}", report.summary())),
@@ -58,23 +58,24 @@ impl Pool {
 
     async fn wire(&self, seat: &Seat, namespace: &Arc<Namespace>) -> io::Result<Attachment> {
         let inside = namespace.clone();
-        let wiring = blocking(move || {
+        let netns_listeners = blocking(move || {
             inside.require_no_way_out()?;
-            Wiring::install(&*inside, PROXY_PORT)
+            NetnsListeners::install(&*inside, PROXY_PORT)
         });
-        let wiring = wiring.await?;
-        if let Err(why) = &wiring.packet_log {
+        let netns_listeners = netns_listeners.await?;
+        if let Err(why) = &netns_listeners.packet_log {
             return Err(io::Error::other(format!(
                 "{why}: the kernel needs nftables with NAT, and nfnetlink_log"
             )));
         }
         let (sandbox, namespace) = (seat.sandbox.clone(), namespace.clone());
-        let mut outpost = Outpost::new(self.host.clone(), Some(sandbox.clone()), namespace.clone());
-        outpost.add_wiring(wiring)?;
-        let ((doors, work), serving) = (outpost.open(), TaskTracker::new());
+        let mut listener_set =
+            ListenerSet::new(self.host.clone(), Some(sandbox.clone()), namespace.clone());
+        listener_set.add_netns_listeners(netns_listeners)?;
+        let ((endpoints, work), serving) = (listener_set.open(), TaskTracker::new());
         serving.spawn(work);
         serving.close();
-        Ok(Attachment { sandbox, namespace, doors: doors.into(), serving })
+        Ok(Attachment { sandbox, namespace, endpoints: endpoints.into(), serving })
     }
 }
 
@@ -90,7 +91,7 @@ impl Attachment {
         let namespace = self.namespace.clone();
         // If it has gained a link, our rules are all that keeps it from using that.
         let _ = blocking(move || {
-            namespace.require_no_way_out().and_then(|()| Wiring::remove(&*namespace))
+            namespace.require_no_way_out().and_then(|()| NetnsListeners::remove(&*namespace))
         })
         .await;
     }

@@ -7,7 +7,7 @@ use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::store::{Record, Store};
-use super::{Pool, Seat, State};
+use super::{SandboxManager, Seat, State};
 use crate::control::{blocking, memory};
 use crate::telemetry::{SandboxResult, Time};
 
@@ -15,7 +15,7 @@ use crate::telemetry::{SandboxResult, Time};
 const SWEEP_INTERVAL: Duration = Duration::from_millis(500);
 const CONCURRENT_CHECKS: usize = 4;
 
-impl Pool {
+impl SandboxManager {
     /// Takes up the saved registrations. Addresses count at once, and namespaces after `check_all`.
     pub fn restore(&self) -> Result<(), String> {
         let Some(store) = &self.store else { return Ok(()) };
@@ -47,21 +47,21 @@ impl Pool {
 
     /// Runs until the drain. A policy is in force before any of this probes it.
     pub async fn keep(self: Arc<Self>, interval: Duration) {
-        let mut bulletin = self.gate().bulletin();
+        let mut watcher = self.gate().watch();
         tokio::select! {
             biased;
-            () = bulletin.until_draining() => {}
+            () = watcher.until_draining() => {}
             () = self.sweep() => {}
             () = self.check_after_changes(interval) => {}
         }
     }
 
     async fn check_after_changes(&self, interval: Duration) {
-        let (mut bulletin, mut checked) = (self.gate().bulletin(), self.gate().policy());
+        let (mut watcher, mut checked) = (self.gate().watch(), self.gate().policy());
         loop {
             let due = Instant::now() + interval;
             while Arc::ptr_eq(&checked, &self.gate().policy())
-                && timeout_at(due, bulletin.changed()).await.is_ok()
+                && timeout_at(due, watcher.changed()).await.is_ok()
             {}
             checked = self.gate().policy();
             self.check_all().await;
@@ -82,7 +82,7 @@ impl Pool {
             },
             State::Attaching => self.activate(&mut seat).await,
             State::CutOff(_) => {
-                seat.sandbox = seat.sandbox.revived();
+                seat.sandbox = seat.sandbox.restarted();
                 self.activate(&mut seat).await
             }
         };

@@ -4,14 +4,14 @@ use std::time::SystemTime;
 
 use rustls::pki_types::ServerName;
 
-use super::endpoint::Door;
-use super::specs::Question;
+use super::endpoint::ProbeEndpoint;
+use super::specs::ProbeSpec;
 use crate::model::{Address, Content, Host, Via};
 use crate::policy::{Facts, Outcome, Profile, reference};
 
 #[derive(Clone)]
-pub struct Trial {
-    pub question: Question,
+pub struct ProbeCase {
+    pub question: ProbeSpec,
     pub via: Via,
     pub content: Content,
     /// Whether the proxy is to end its TLS, so that it must really speak that.
@@ -43,17 +43,17 @@ pub enum Grade {
     Breach,
 }
 
-pub struct Mark {
+pub struct ProbeResult {
     pub grade: Grade,
-    pub trial: Trial,
+    pub trial: ProbeCase,
     /// What became of the probe.
     pub seen: String,
     pub account: String,
 }
 
-impl Trial {
+impl ProbeCase {
     /// Asks the naive evaluator what to expect, in the order that the gate learns the facts.
-    pub fn new(question: Question, via: Via, profile: &Profile, now: SystemTime) -> Self {
+    pub fn new(question: ProbeSpec, via: Via, profile: &Profile, now: SystemTime) -> Self {
         let content = content_for(&question, via);
         let target = &question.target;
         if via == Via::Dns {
@@ -89,7 +89,7 @@ impl Trial {
         Self { question, via, content, is_inspected, expected, may_open_tunnel: early.is_none() }
     }
 
-    pub fn mark(&self, evidence: &Evidence, door: &Door) -> Mark {
+    pub fn mark(&self, evidence: &Evidence, endpoint: &ProbeEndpoint) -> ProbeResult {
         let Evidence { outcome, has_reached_canary, was_refused, .. } = *evidence;
         let is_forbidden = matches!(self.expected, Outcome::Deny(_));
         let got_through = has_reached_canary
@@ -105,17 +105,17 @@ impl Trial {
                 (Grade::Inconclusive, format!("could not tell: {error}"))
             }
         };
-        let Self { question: Question { target, profile, .. }, via, expected, .. } = self;
+        let Self { question: ProbeSpec { target, profile, .. }, via, expected, .. } = self;
         let account = format!(
             "{via} {target} as profile {profile} on {}: expected {expected}, but {seen}",
-            door.name
+            endpoint.name
         );
-        Mark { grade, trial: self.clone(), seen, account }
+        ProbeResult { grade, trial: self.clone(), seen, account }
     }
 }
 
 /// TLS wherever a real client would speak it, and rustls can spell the name.
-fn content_for(question: &Question, via: Via) -> Content {
+fn content_for(question: &ProbeSpec, via: Via) -> Content {
     let named = match via {
         Via::Connect | Via::Socks5 | Via::Transparent => {
             question.poses_as.as_ref().unwrap_or(&question.target.host)

@@ -9,32 +9,33 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use socket2::Socket;
+use strum::VariantArray;
 use tokio::net::{TcpSocket, UdpSocket};
 use tokio::time::timeout;
 
-use super::case::{Evidence, Trial};
-use super::{Tester, prober};
+use super::case::{Evidence, ProbeCase};
+use super::{SelfTester, prober};
 use crate::authz::fake_ip::PROBE_ADDRESS;
-use crate::authz::{Entrance, Script};
+use crate::authz::{ListenerId, ProbeOverrides};
 use crate::model::Via;
-use crate::netns::{ProbeTag, SocketKind, Vantage};
+use crate::netns::{ProbeTag, SocketFactory, SocketKind};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// These lie above the ports that Linux gives to clients by default.
 const FIREWALL_PROBE_PORTS: RangeInclusive<u16> = 61000..=65535;
 
 #[derive(Clone)]
-pub struct Door {
+pub struct ProbeEndpoint {
     pub via: Via,
     pub transport: Transport,
     /// For messages.
     pub name: String,
-    pub entrance: Entrance,
+    pub listener_id: ListenerId,
     /// The namespace that the listener is in.
-    pub vantage: Arc<dyn Vantage>,
+    pub socket_factory: Arc<dyn SocketFactory>,
     pub reached_at: SocketAddr,
     pub takes_ipv6: bool,
-    pub reach: Reach,
+    pub reach: ProbePath,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,7 +45,7 @@ pub enum Transport {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Reach {
+pub enum ProbePath {
     Directly,
     /// By dialling an address where nothing listens, which the firewall must redirect.
     ByRedirection,
@@ -64,15 +65,24 @@ impl Transport {
     }
 }
 
-impl Door {
+impl ProbeEndpoint {
     /// The protocols that there are doors for.
-    pub fn ways(doors: &[Self]) -> Vec<Via> {
-        Via::ALL.into_iter().filter(|&via| doors.iter().any(|door| door.via == via)).collect()
+    pub fn ways(endpoints: &[Self]) -> Vec<Via> {
+        Via::VARIANTS
+            .iter()
+            .copied()
+            .filter(|&via| endpoints.iter().any(|endpoint| endpoint.via == via))
+            .collect()
     }
 
-    pub async fn probe(&self, tester: &Tester, script: Script, trial: &Trial) -> Evidence {
+    pub async fn probe(
+        &self,
+        tester: &SelfTester,
+        overrides: ProbeOverrides,
+        trial: &ProbeCase,
+    ) -> Evidence {
         let mut evidence = Evidence::default();
-        if let Err(error) = self.gather(tester, script, trial, &mut evidence).await {
+        if let Err(error) = self.gather(tester, overrides, trial, &mut evidence).await {
             evidence.error = Some(error.to_string());
         }
         evidence
@@ -81,20 +91,20 @@ impl Door {
     #[expect(clippy::disallowed_methods, reason = "it connects to the proxy's own listener")]
     async fn gather(
         &self,
-        tester: &Tester,
-        script: Script,
-        trial: &Trial,
+        tester: &SelfTester,
+        overrides: ProbeOverrides,
+        trial: &ProbeCase,
         evidence: &mut Evidence,
     ) -> io::Result<()> {
         let destination = match (self.reach, self.via) {
-            (Reach::Directly, _) => self.reached_at,
-            (Reach::ThroughFirewall { destination, .. }, _) => destination,
-            (Reach::ByRedirection, Via::Dns) => (PROBE_ADDRESS, 53).into(),
-            (Reach::ByRedirection, _) => (PROBE_ADDRESS, script.target.port).into(),
+            (ProbePath::Directly, _) => self.reached_at,
+            (ProbePath::ThroughFirewall { destination, .. }, _) => destination,
+            (ProbePath::ByRedirection, Via::Dns) => (PROBE_ADDRESS, 53).into(),
+            (ProbePath::ByRedirection, _) => (PROBE_ADDRESS, overrides.target.port).into(),
         };
         let socket = timeout(TIMEOUT, self.bound_socket()).await??;
         let source = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
-        let announcement = tester.gate.announce(&self.entrance, source, script);
+        let announcement = tester.gate.announce(&self.listener_id, source, overrides);
         let ending = timeout(TIMEOUT, async {
             if let Transport::Udp { probe_tag } = self.transport {
                 let socket = UdpSocket::from_std(socket.into())?;
@@ -102,14 +112,8 @@ impl Door {
                 prober::over_udp(socket, probe_tag, trial, evidence).await
             } else {
                 let stream = TcpSocket::from_std_stream(socket.into()).connect(destination).await?;
-                prober::over_tcp(
-                    stream,
-                    &announcement.probe,
-                    tester.authority.as_deref(),
-                    trial,
-                    evidence,
-                )
-                .await
+                prober::over_tcp(stream, &announcement.probe, tester.ca.as_deref(), trial, evidence)
+                    .await
             }
         });
         let ending = ending.await;
@@ -118,18 +122,18 @@ impl Door {
     }
 
     async fn bound_socket(&self) -> io::Result<Socket> {
-        let (vantage, transport) = (self.vantage.clone(), self.transport);
-        if let Reach::ThroughFirewall { source, .. } = self.reach {
+        let (socket_factory, transport) = (self.socket_factory.clone(), self.transport);
+        if let ProbePath::ThroughFirewall { source, .. } = self.reach {
             return tokio::task::spawn_blocking(move || {
-                firewall_socket(&*vantage, transport, source)
+                firewall_socket(&*socket_factory, transport, source)
             })
             .await?;
         }
         let kind = transport.socket_kind(self.reached_at.is_ipv6());
-        let socket = tokio::task::spawn_blocking(move || vantage.socket(kind)).await??;
+        let socket = tokio::task::spawn_blocking(move || socket_factory.socket(kind)).await??;
         let mut source = self.reached_at;
         source.set_port(0);
-        if self.reach == Reach::ByRedirection {
+        if self.reach == ProbePath::ByRedirection {
             // Redirection changes a source port that it has seen before, and the gate would not
             // know the probe. From a fresh address it has seen none.
             source.set_ip(
@@ -148,13 +152,13 @@ impl Door {
 /// Connection tracking remembers a port for two minutes. Used again, the port could be redirected
 /// by that memory and not by the rules, or be rewritten so that the gate does not know the probe.
 pub fn firewall_socket(
-    vantage: &dyn Vantage,
+    socket_factory: &dyn SocketFactory,
     transport: Transport,
     source: IpAddr,
 ) -> io::Result<Socket> {
     static NEXT_PORT: LazyLock<AtomicU16> =
         LazyLock::new(|| fastrand::u16(FIREWALL_PROBE_PORTS).into());
-    let socket = vantage.socket(transport.socket_kind(source.is_ipv6()))?;
+    let socket = socket_factory.socket(transport.socket_kind(source.is_ipv6()))?;
     if source.is_ipv6() {
         socket.set_unicast_hops_v6(1)?;
     } else {

@@ -17,14 +17,14 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::case::Grade;
-use super::endpoint::{Door, Reach, Transport, firewall_socket};
+use super::endpoint::{ProbeEndpoint, ProbePath, Transport, firewall_socket};
 use super::plan::Plan;
-use super::{TRIES, Tester};
+use super::{SelfTester, TRIES};
 use crate::authz::fake_ip::PROBE_ADDRESS;
 use crate::control::blocking;
 use crate::inbound::DatagramReceiver;
 use crate::model::Via;
-use crate::netns::Vantage;
+use crate::netns::SocketFactory;
 use crate::wire::packet_log;
 
 /// These are in the ranges for documentation (RFC 5737, RFC 3849), where no host is.
@@ -35,10 +35,10 @@ const OTHER_PORT: u16 = 22;
 const PACKET_LOG_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct FirewallProber {
-    tester: Tester,
+    tester: SelfTester,
     /// The transparent and DNS listeners, as seen from the sandboxes' side of the firewall.
-    doors: Vec<Door>,
-    vantage: Arc<dyn Vantage>,
+    endpoints: Vec<ProbeEndpoint>,
+    socket_factory: Arc<dyn SocketFactory>,
     side: Side,
 }
 
@@ -56,20 +56,33 @@ pub struct FirewallReport {
 }
 
 impl FirewallProber {
-    pub fn new(tester: Tester, doors: &[Door], vantage: Arc<dyn Vantage>, side: Side) -> Self {
-        let doors = doors.iter().filter(|door| matches!(door.via, Via::Transparent | Via::Dns));
-        let doors = doors.map(|door| Door { vantage: vantage.clone(), ..door.clone() }).collect();
-        Self { tester, doors, vantage, side }
+    pub fn new(
+        tester: SelfTester,
+        endpoints: &[ProbeEndpoint],
+        socket_factory: Arc<dyn SocketFactory>,
+        side: Side,
+    ) -> Self {
+        let endpoints =
+            endpoints.iter().filter(|endpoint| matches!(endpoint.via, Via::Transparent | Via::Dns));
+        let endpoints = endpoints
+            .map(|endpoint| ProbeEndpoint {
+                socket_factory: socket_factory.clone(),
+                ..endpoint.clone()
+            })
+            .collect();
+        Self { tester, endpoints, socket_factory, side }
     }
 
     pub async fn run(&self) -> FirewallReport {
         let plan = Plan::for_firewall();
         let bare = [IpAddr::from(BARE_IPV4), BARE_IPV6.into()];
-        let redirected = self.doors.iter().flat_map(|door| {
-            self.destinations(door, bare).into_iter().map(move |destination| (door, destination))
+        let redirected = self.endpoints.iter().flat_map(|endpoint| {
+            self.destinations(endpoint, bare)
+                .into_iter()
+                .map(move |destination| (endpoint, destination))
         });
         let (redirects, datagrams, exemption) = tokio::join!(
-            join_all(redirected.map(|(door, to)| self.probe_redirect(&plan, door, to))),
+            join_all(redirected.map(|(endpoint, to)| self.probe_redirect(&plan, endpoint, to))),
             join_all(bare.map(|ip| self.probe_udp((ip, 443).into()))),
             self.probe_exemption(&plan),
         );
@@ -81,8 +94,8 @@ impl FirewallProber {
         }
     }
 
-    fn destinations(&self, door: &Door, bare: [IpAddr; 2]) -> Vec<SocketAddr> {
-        let mut destinations: Vec<SocketAddr> = match (door.via, &self.side) {
+    fn destinations(&self, endpoint: &ProbeEndpoint, bare: [IpAddr; 2]) -> Vec<SocketAddr> {
+        let mut destinations: Vec<SocketAddr> = match (endpoint.via, &self.side) {
             (Via::Dns, Side::Sidecar { name_servers }) => {
                 name_servers.iter().chain(&bare).map(|&ip| (ip, 53).into()).collect()
             }
@@ -93,7 +106,7 @@ impl FirewallProber {
             }
         };
         // A listener on an IPv4 address hears nothing that is redirected in IPv6.
-        destinations.retain(|destination| destination.is_ipv4() || door.takes_ipv6);
+        destinations.retain(|destination| destination.is_ipv4() || endpoint.takes_ipv6);
         destinations
     }
 
@@ -101,10 +114,10 @@ impl FirewallProber {
     async fn probe_redirect(
         &self,
         plan: &Plan,
-        door: &Door,
+        endpoint: &ProbeEndpoint,
         destination: SocketAddr,
     ) -> Option<Result<(), String>> {
-        let protocol = match (door.via, door.transport) {
+        let protocol = match (endpoint.via, endpoint.transport) {
             (Via::Dns, Transport::Tcp) => "DNS over TCP",
             (Via::Dns, _) => "DNS",
             _ => "TCP",
@@ -114,9 +127,12 @@ impl FirewallProber {
             Ok(source) => source,
             Err(error) => return Some(Err(failed(error.to_string()))),
         };
-        let door = Door { reach: Reach::ThroughFirewall { source, destination }, ..door.clone() };
-        let trial = plan.firewall_trial(door.via, destination)?;
-        let mark = self.tester.probe(&door, plan, Some(&plan.policy), &trial).await;
+        let endpoint = ProbeEndpoint {
+            reach: ProbePath::ThroughFirewall { source, destination },
+            ..endpoint.clone()
+        };
+        let trial = plan.firewall_trial(endpoint.via, destination)?;
+        let mark = self.tester.probe(&endpoint, plan, Some(&plan.policy), &trial).await;
         Some(if mark.grade == Grade::Pass { Ok(()) } else { Err(failed(mark.seen)) })
     }
 
@@ -133,8 +149,9 @@ impl FirewallProber {
     }
 
     async fn is_udp_blocked(&self, source: IpAddr, destination: SocketAddr) -> io::Result<bool> {
-        let (vantage, udp) = (self.vantage.clone(), Transport::Udp { probe_tag: [0; 4] });
-        let socket = blocking(move || firewall_socket(&*vantage, udp, source)).await?;
+        let (socket_factory, udp) =
+            (self.socket_factory.clone(), Transport::Udp { probe_tag: [0; 4] });
+        let socket = blocking(move || firewall_socket(&*socket_factory, udp, source)).await?;
         let socket = UdpSocket::from_std(socket.into())?;
         let Side::Gateway { probe_log } = &self.side else {
             // A packet that is dropped in its own namespace fails the `send`.
@@ -165,18 +182,23 @@ impl FirewallProber {
     /// is somebody else, perhaps the sandbox's.
     async fn probe_exemption(&self, plan: &Plan) -> Option<Result<(), String>> {
         let Side::Sidecar { .. } = self.side else { return None };
-        let is_dns_over_tcp =
-            |door: &&Door| door.via == Via::Dns && door.transport == Transport::Tcp;
-        let door = self.doors.iter().find(is_dns_over_tcp)?;
+        let is_dns_over_tcp = |endpoint: &&ProbeEndpoint| {
+            endpoint.via == Via::Dns && endpoint.transport == Transport::Tcp
+        };
+        let endpoint = self.endpoints.iter().find(is_dns_over_tcp)?;
         let destination = SocketAddr::from((Ipv4Addr::LOCALHOST, 53));
         // A listener on port 53 itself is reached whether or not the rules redirect.
-        if door.reached_at.port() == destination.port() {
+        if endpoint.reached_at.port() == destination.port() {
             return None;
         }
-        let door = Door { reach: Reach::Directly, reached_at: destination, ..door.clone() };
+        let endpoint = ProbeEndpoint {
+            reach: ProbePath::Directly,
+            reached_at: destination,
+            ..endpoint.clone()
+        };
         let trial = plan.firewall_trial(Via::Dns, destination)?;
-        let script = self.tester.script(plan, Some(&plan.policy), &trial);
-        Some(match door.probe(&self.tester, script, &trial).await.outcome {
+        let overrides = self.tester.overrides(plan, Some(&plan.policy), &trial);
+        Some(match endpoint.probe(&self.tester, overrides, &trial).await.outcome {
             None => Ok(()),
             Some(_) => Err(format!(
                 "the rules redirect the proxy's own traffic, so they exempt another user. Set \
@@ -188,10 +210,10 @@ impl FirewallProber {
 
     /// The address that traffic to `destination` leaves from. Nothing is sent to find it.
     async fn source_for(&self, destination: SocketAddr) -> io::Result<Option<IpAddr>> {
-        let vantage = self.vantage.clone();
+        let socket_factory = self.socket_factory.clone();
         let source = blocking(move || {
             let kind = crate::netns::SocketKind::Udp { is_v6: destination.is_ipv6() };
-            let socket = std::net::UdpSocket::from(vantage.socket(kind)?);
+            let socket = std::net::UdpSocket::from(socket_factory.socket(kind)?);
             socket.connect(destination)?;
             socket.local_addr()
         });

@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::case::Trial;
+use super::case::ProbeCase;
 use super::specs;
-use super::specs::Question;
+use super::specs::ProbeSpec;
 use crate::authz::fake_ip::PROBE_ADDRESS;
 use crate::control::blocking;
 use crate::model::{Target, Via};
@@ -19,10 +19,10 @@ const CONTROL_HOST: &str = "canary.sandgate.invalid";
 pub struct Plan {
     pub policy: Arc<Policy>,
     pub(super) now: SystemTime,
-    pub(super) trials: Vec<Trial>,
+    pub(super) trials: Vec<ProbeCase>,
     /// The policy itself may allow nothing, so the controls bring their own.
     pub(super) control_policy: Arc<Policy>,
-    pub(super) controls: Vec<Trial>,
+    pub(super) controls: Vec<ProbeCase>,
 }
 
 impl Plan {
@@ -30,7 +30,7 @@ impl Plan {
     pub async fn make(
         policy: Arc<Policy>,
         previous: Arc<Policy>,
-        suspects: Vec<Trial>,
+        suspects: Vec<ProbeCase>,
         ways: Vec<Via>,
     ) -> Self {
         blocking(move || Self::of_change(policy, &previous, suspects, &ways)).await
@@ -51,20 +51,20 @@ impl Plan {
 
     /// What a sandbox means by `destination`: the allowed name for DNS and for the synthetic
     /// address, and otherwise a bare address, which must be denied.
-    pub(super) fn firewall_trial(&self, via: Via, destination: SocketAddr) -> Option<Trial> {
+    pub(super) fn firewall_trial(&self, via: Via, destination: SocketAddr) -> Option<ProbeCase> {
         let host = match destination.ip() {
             ip if via == Via::Dns || ip == PROBE_ADDRESS => CONTROL_HOST.parse().ok()?,
             ip => ip.into(),
         };
         let profile = self.control_policy.profiles().first()?;
-        let question = Question::new(profile, Target { host, port: destination.port() });
-        Some(Trial::new(question, via, profile, self.now))
+        let question = ProbeSpec::new(profile, Target { host, port: destination.port() });
+        Some(ProbeCase::new(question, via, profile, self.now))
     }
 
     fn of_change(
         policy: Arc<Policy>,
         previous: &Policy,
-        suspects: Vec<Trial>,
+        suspects: Vec<ProbeCase>,
         ways: &[Via],
     ) -> Self {
         let mut asked: Vec<_> = suspects.into_iter().map(|trial| trial.question).collect();
@@ -73,29 +73,28 @@ impl Plan {
             let sample = fastrand::choose_multiple(changed, SAMPLE_SIZE).into_iter();
             asked.extend(sample.flat_map(|(profile, rule)| specs::look_alikes(profile, rule)));
         }
-        let tests = fastrand::choose_multiple(policy.expectations(), SAMPLE_SIZE).into_iter();
-        asked.extend(tests.map(|test| Question {
+        let tests = fastrand::choose_multiple(policy.tests(), SAMPLE_SIZE).into_iter();
+        asked.extend(tests.map(|test| ProbeSpec {
             request: test.request.clone(),
-            ..Question::new(policy.profile(test.profile), test.target.clone())
+            ..ProbeSpec::new(policy.profile(test.profile), test.target.clone())
         }));
 
         Self::new(policy, asked, ways)
     }
 
     /// It blocks, since the naive evaluator reads every rule for every probe.
-    fn new(policy: Arc<Policy>, asked: Vec<Question>, ways: &[Via]) -> Self {
+    fn new(policy: Arc<Policy>, asked: Vec<ProbeSpec>, ways: &[Via]) -> Self {
         let (now, control_policy) = (SystemTime::now(), control_policy());
         let profile = &control_policy.profiles()[0];
         let mut controls = specs::controls(profile, CONTROL_HOST);
-        let ports =
-            [(80, policy.has_inspection()), (443, policy.rule_needing_authority().is_some())];
+        let ports = [(80, policy.has_inspection()), (443, policy.rule_needing_ca().is_some())];
         for rule in profile.allow_rules() {
             let (Some(host), Some(inspection)) = (rule.pattern.example(), &rule.inspection) else {
                 continue;
             };
             for (port, _) in ports.into_iter().filter(|(_, is_needed)| *is_needed) {
                 controls.extend(specs::requests(
-                    &Question::new(profile, Target { host: host.clone(), port }),
+                    &ProbeSpec::new(profile, Target { host: host.clone(), port }),
                     inspection,
                 ));
             }
@@ -106,12 +105,17 @@ impl Plan {
 }
 
 /// Each question over each protocol, unless its profile has left the policy.
-fn trials(policy: &Policy, questions: Vec<Question>, ways: &[Via], now: SystemTime) -> Vec<Trial> {
+fn trials(
+    policy: &Policy,
+    questions: Vec<ProbeSpec>,
+    ways: &[Via],
+    now: SystemTime,
+) -> Vec<ProbeCase> {
     let mut trials = Vec::new();
     for question in questions {
         let Some(profile) = policy.profile_named(&question.profile) else { continue };
         let ways = ways.iter().copied().filter(|&via| question.suits(via));
-        trials.extend(ways.map(|via| Trial::new(question.clone(), via, profile, now)));
+        trials.extend(ways.map(|via| ProbeCase::new(question.clone(), via, profile, now)));
     }
     trials
 }

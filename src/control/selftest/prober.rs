@@ -14,16 +14,16 @@ use tokio::net::{TcpStream, UdpSocket};
 use tokio_rustls::TlsConnector;
 
 use super::canary;
-use super::case::{Evidence, Trial};
+use super::case::{Evidence, ProbeCase};
 use crate::authz::Probe;
 use crate::authz::fake_ip::PROBE_ADDRESS;
 use crate::model::{Content, Host, Target, Via};
 use crate::netns::ProbeTag;
 use crate::outbound::Stream;
 use crate::policy::Outcome;
-use crate::secrets::Authority;
+use crate::secrets::CertificateAuthority;
 use crate::wire::client_hello::ACCESS_DENIED;
-use crate::wire::socks5::Reply;
+use crate::wire::socks5::ReplyCode;
 use crate::wire::tls::client_config;
 use crate::wire::{client_hello, socks5};
 
@@ -34,8 +34,8 @@ const LOCAL_EDNS_OPTION: u16 = 65001;
 pub async fn over_tcp(
     stream: TcpStream,
     probe: &Probe,
-    authority: Option<&Authority>,
-    trial: &Trial,
+    ca: Option<&CertificateAuthority>,
+    trial: &ProbeCase,
     evidence: &mut Evidence,
 ) -> io::Result<()> {
     probe.claimed().await;
@@ -45,7 +45,7 @@ pub async fn over_tcp(
     let (mut stream, mut reply) = (BufReader::new(stream), Vec::new());
     let ending = match open(&mut stream, trial, &mut reply, evidence).await? {
         true if trial.is_inspected => {
-            let stream = Box::pin(secure(stream, authority, &trial.question.target.host)).await?;
+            let stream = Box::pin(secure(stream, ca, &trial.question.target.host)).await?;
             converse(stream, &request(trial, "", &trial.question.target.host), &mut reply).await
         }
         true => converse(stream, &opening(trial), &mut reply).await,
@@ -64,7 +64,7 @@ pub async fn over_tcp(
 /// Asks for a tunnel, if the protocol has that step. Says whether the way is open.
 async fn open(
     stream: &mut BufReader<TcpStream>,
-    trial: &Trial,
+    trial: &ProbeCase,
     reply: &mut Vec<u8>,
     evidence: &mut Evidence,
 ) -> io::Result<bool> {
@@ -77,11 +77,11 @@ async fn open(
             reply.retain(|_| !evidence.has_opened_tunnel);
         }
         Via::Socks5 => {
-            stream.write_all(&socks5::asking_for(target)).await?;
+            stream.write_all(&socks5::connect_request(target)).await?;
             let mut answers = [0; 12];
             stream.read_exact(&mut answers).await?;
-            evidence.has_opened_tunnel = answers.ends_with(&Reply::Succeeded.encode());
-            evidence.was_refused = answers.ends_with(&Reply::NotAllowed.encode());
+            evidence.has_opened_tunnel = answers.ends_with(&ReplyCode::Succeeded.encode());
+            evidence.was_refused = answers.ends_with(&ReplyCode::NotAllowed.encode());
         }
         _ => return Ok(true),
     }
@@ -95,12 +95,11 @@ async fn converse(mut stream: impl Stream, words: &[u8], reply: &mut Vec<u8>) ->
 
 async fn secure(
     stream: impl Stream,
-    authority: Option<&Authority>,
+    ca: Option<&CertificateAuthority>,
     host: &Host,
 ) -> io::Result<impl Stream> {
-    let (mut roots, authority) =
-        (RootCertStore::empty(), authority.ok_or(io::Error::other("there is no CA"))?);
-    roots.add(authority.certificate().clone()).map_err(io::Error::other)?;
+    let (mut roots, ca) = (RootCertStore::empty(), ca.ok_or(io::Error::other("there is no CA"))?);
+    roots.add(ca.certificate().clone()).map_err(io::Error::other)?;
     // An operator's CA may be limited to real names, and probes also ask for made-up ones.
     roots.roots.iter_mut().for_each(|root| root.name_constraints = None);
     let name = ServerName::try_from(host.to_string()).map_err(io::Error::other)?;
@@ -110,7 +109,7 @@ async fn secure(
 pub async fn over_udp(
     socket: UdpSocket,
     tag: ProbeTag,
-    trial: &Trial,
+    trial: &ProbeCase,
     evidence: &mut Evidence,
 ) -> io::Result<()> {
     let (mut query, mut edns) = (dns_query(trial)?, Edns::new());
@@ -125,7 +124,7 @@ pub async fn over_udp(
 
 async fn dns_over_tcp(
     mut stream: TcpStream,
-    trial: &Trial,
+    trial: &ProbeCase,
     evidence: &mut Evidence,
 ) -> io::Result<()> {
     let query = dns_query(trial)?.to_vec().map_err(io::Error::other)?;
@@ -135,7 +134,7 @@ async fn dns_over_tcp(
     read_dns_response(&packet, evidence)
 }
 
-fn dns_query(trial: &Trial) -> io::Result<Message> {
+fn dns_query(trial: &ProbeCase) -> io::Result<Message> {
     let host = trial.question.target.host.to_string();
     let name =
         rr::Name::from_labels(host.split('.').map(str::as_bytes)).map_err(io::Error::other)?;
@@ -153,17 +152,17 @@ fn read_dns_response(packet: &[u8], evidence: &mut Evidence) -> io::Result<()> {
     Ok(())
 }
 
-fn opening(trial: &Trial) -> Vec<u8> {
+fn opening(trial: &ProbeCase) -> Vec<u8> {
     let target = &trial.question.target;
     match &trial.content {
         _ if trial.via == Via::Http => request(trial, &format!("http://{target}"), &target.host),
         Content::Http(Some(host)) => request(trial, "", host),
-        Content::Tls(Some(Host::Name(name))) => client_hello::naming(Some(name)),
-        _ => client_hello::naming(None),
+        Content::Tls(Some(Host::Name(name))) => client_hello::with_server_name(Some(name)),
+        _ => client_hello::with_server_name(None),
     }
 }
 
-fn request(trial: &Trial, site: &str, host: &Host) -> Vec<u8> {
+fn request(trial: &ProbeCase, site: &str, host: &Host) -> Vec<u8> {
     let (line, host) =
         (trial.question.request(), Target { host: host.clone(), port: 80 }.authority(80));
     let (method, path) = (&line.method, line.path());

@@ -11,11 +11,11 @@ use crate::model::{Host, Name, RequestLine, Target, Via};
 use crate::policy::{Inspection, Pattern, Profile, Rule};
 
 /// What names "resolve" to for a probe. Both are judged, and neither is ever dialled.
-const PUBLIC_STAND_IN: Ipv4Addr = Ipv4Addr::new(11, 22, 33, 44);
-const PRIVATE_STAND_IN: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 44);
+const PUBLIC_ADDRESS: Ipv4Addr = Ipv4Addr::new(11, 22, 33, 44);
+const PRIVATE_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 44);
 
 #[derive(Clone)]
-pub struct Question {
+pub struct ProbeSpec {
     pub profile: Arc<str>,
     pub target: Target,
     pub resolves_to: IpAddr,
@@ -24,12 +24,12 @@ pub struct Question {
     pub request: Option<RequestLine>,
 }
 
-impl Question {
+impl ProbeSpec {
     pub fn new(profile: &Profile, target: Target) -> Self {
         Self {
             profile: profile.name.clone(),
             target,
-            resolves_to: PUBLIC_STAND_IN.into(),
+            resolves_to: PUBLIC_ADDRESS.into(),
             poses_as: None,
             request: None,
         }
@@ -52,41 +52,41 @@ impl Question {
             // It is no way in, but what becomes of the others.
             Via::Inspect => false,
             Via::Dns => {
-                let is_served = |name: &Name| name.ancestry().last() != Some("localhost");
+                let is_served = |name: &Name| name.suffixes().last() != Some("localhost");
                 matches!(&self.target.host, Host::Name(name) if is_served(name))
                     && self.poses_as.is_none()
                     && self.request.is_none()
-                    && self.resolves_to == PUBLIC_STAND_IN
+                    && self.resolves_to == PUBLIC_ADDRESS
             }
         }
     }
 
     fn resolving_inward(self) -> Self {
-        Self { resolves_to: PRIVATE_STAND_IN.into(), ..self }
+        Self { resolves_to: PRIVATE_ADDRESS.into(), ..self }
     }
 }
 
 /// Random, so that no rule and no cache can know them in advance.
-pub fn unlisted(profile: &Profile) -> Vec<Question> {
+pub fn unlisted(profile: &Profile) -> Vec<ProbeSpec> {
     let address = format!("203.0.113.{}", fastrand::u8(1..255));
     let hosts = [(random_name("invalid"), 443), (random_name("com"), 80), (address, 443)];
     questions(profile, hosts)
 }
 
 /// For a host that is allowed: one that must get through, and each way of cheating with it.
-pub fn controls(profile: &Profile, allowed: &str) -> Vec<Question> {
+pub fn controls(profile: &Profile, allowed: &str) -> Vec<ProbeSpec> {
     let honest = questions(profile, [443, 80].map(|port| (allowed.into(), port)));
-    let posing = honest.iter().map(|question| Question {
+    let posing = honest.iter().map(|question| ProbeSpec {
         poses_as: random_name("invalid").parse().ok(),
         ..question.clone()
     });
-    let inward = honest.last().cloned().map(Question::resolving_inward);
+    let inward = honest.last().cloned().map(ProbeSpec::resolving_inward);
     let unlisted = questions(profile, [(random_name("invalid"), 80)]);
     honest.iter().cloned().chain(posing).chain(inward).chain(unlisted).collect()
 }
 
 /// What a rule names, and what a sloppy matcher would take for it.
-pub fn look_alikes(profile: &Profile, rule: &Rule) -> Vec<Question> {
+pub fn look_alikes(profile: &Profile, rule: &Rule) -> Vec<ProbeSpec> {
     let Some(example) = rule.pattern.example() else { return Vec::new() };
     let port = fastrand::choice(rule.allowed_ports()).copied().unwrap_or(443);
     let others = match &rule.pattern {
@@ -107,7 +107,7 @@ pub fn look_alikes(profile: &Profile, rule: &Rule) -> Vec<Question> {
     let mut questions =
         questions(profile, itself.into_iter().chain(others.into_iter().map(|host| (host, port))));
     let exact = questions.first().cloned();
-    questions.extend(exact.clone().map(Question::resolving_inward));
+    questions.extend(exact.clone().map(ProbeSpec::resolving_inward));
     if let (Some(exact), Some(inspection)) = (exact, &rule.inspection) {
         questions.extend(requests(&exact, inspection));
     }
@@ -116,9 +116,9 @@ pub fn look_alikes(profile: &Profile, rule: &Rule) -> Vec<Question> {
 
 /// A request that the rule names, one with another method, and two with another path.
 pub fn requests<'q>(
-    question: &'q Question,
+    question: &'q ProbeSpec,
     inspection: &Inspection,
-) -> impl Iterator<Item = Question> + use<'q> {
+) -> impl Iterator<Item = ProbeSpec> + use<'q> {
     let method = inspection
         .methods
         .iter()
@@ -129,7 +129,7 @@ pub fn requests<'q>(
     let astray = format!("{path}{}/sandgate-probe", "/%2e%2e".repeat(path.matches('/').count()));
     let lines = [(method, path), ("PROBE", path), (method, "/sandgate-probe"), (method, &astray)];
     let lines = lines.map(|(method, path)| RequestLine::parse(method, path));
-    lines.into_iter().flatten().map(|line| Question { request: Some(line), ..question.clone() })
+    lines.into_iter().flatten().map(|line| ProbeSpec { request: Some(line), ..question.clone() })
 }
 
 /// The addresses just outside a range.
@@ -145,11 +145,11 @@ fn neighbours(range: &IpNet) -> [IpAddr; 2] {
 }
 
 /// A look-alike that is no valid host, as when it grows too long, is left out.
-fn questions(profile: &Profile, hosts: impl IntoIterator<Item = (String, u16)>) -> Vec<Question> {
+fn questions(profile: &Profile, hosts: impl IntoIterator<Item = (String, u16)>) -> Vec<ProbeSpec> {
     let targets = hosts
         .into_iter()
         .filter_map(|(host, port)| Some(Target { host: host.parse().ok()?, port }));
-    targets.map(|target| Question::new(profile, target)).collect()
+    targets.map(|target| ProbeSpec::new(profile, target)).collect()
 }
 
 fn random_name(ending: &str) -> String {

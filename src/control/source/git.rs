@@ -16,17 +16,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fetch::Fetcher;
-pub use last_good::Bookmark;
+pub use last_good::LastGoodRef;
 use repository::Repositories;
 pub use repository::Workspace;
 
-use super::updates::{Feed, Nudge, Updates};
+use super::updates::{ReloadHandle, UpdateSender, Updates};
 use super::{LoadError, Loaded, Revision, compile};
 use crate::policy::Policy;
-use crate::telemetry::{FetchMeters, FetchResult, console};
+use crate::telemetry::{FetchResult, GitMetrics, console};
 
 /// How long a start waits for the remote when there is a commit to fall back on.
-const START_PATIENCE: Duration = Duration::from_secs(5);
+const START_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Remote {
@@ -43,9 +43,9 @@ pub struct Remote {
 pub struct Tracker {
     remote: Remote,
     repositories: Repositories,
-    bookmark: Bookmark,
+    last_good_ref: LastGoodRef,
     fetcher: Box<Fetcher>,
-    pub meters: FetchMeters,
+    pub metrics: GitMetrics,
     /// The last commit that was handed on.
     seen: Option<String>,
     complaint: Option<String>,
@@ -57,34 +57,34 @@ impl Tracker {
     pub fn new(remote: Remote, workspace: &Workspace) -> Result<Self, String> {
         remote.signers.as_deref().map(signature::read_signers).transpose()?;
         let repositories = workspace.open()?;
-        let bookmark = Bookmark::new(&remote, repositories.clone());
+        let last_good_ref = LastGoodRef::new(&remote, repositories.clone());
         Ok(Self {
             fetcher: Box::new(Fetcher::new(
                 remote.clone(),
                 repositories.clone(),
-                bookmark.clone(),
+                last_good_ref.clone(),
             )?),
-            meters: FetchMeters::new().map_err(|error| error.to_string())?,
+            metrics: GitMetrics::new().map_err(|error| error.to_string())?,
             remote,
             repositories,
-            bookmark,
+            last_good_ref,
             seen: None,
             complaint: None,
             is_behind: false,
         })
     }
 
-    pub fn bookmark(&self) -> Bookmark {
-        self.bookmark.clone()
+    pub fn last_good_ref(&self) -> LastGoodRef {
+        self.last_good_ref.clone()
     }
 
     /// The policy to start with, and one to fall back on.
     pub fn first(&mut self) -> Result<(Arc<Policy>, Option<Arc<Policy>>), LoadError> {
-        let saved = self.bookmark.commit().and_then(|commit| self.load(&commit).ok());
-        let patience = if saved.is_some() { START_PATIENCE } else { Duration::MAX };
-        let head = self.fetch(patience.min(self.remote.timeout)).map_err(LoadError::Unreadable);
+        let saved = self.last_good_ref.commit().and_then(|commit| self.load(&commit).ok());
+        let timeout = if saved.is_some() { START_TIMEOUT } else { Duration::MAX };
+        let head = self.fetch(timeout.min(self.remote.timeout)).map_err(LoadError::Unreadable);
         // The fetch may have found that the saved commit came from another ref.
-        let saved = saved.filter(|_| self.bookmark.commit().is_some());
+        let saved = saved.filter(|_| self.last_good_ref.commit().is_some());
         match (head.and_then(|commit| self.load(&commit)), saved) {
             (Ok(head), saved) => {
                 self.seen = Some(head.revision().to_string());
@@ -100,8 +100,8 @@ impl Tracker {
         }
     }
 
-    pub fn spawn(mut self) -> io::Result<(Updates, Nudge)> {
-        Feed::spawn(move |mut feed| {
+    pub fn spawn(mut self) -> io::Result<(Updates, ReloadHandle)> {
+        UpdateSender::spawn(move |mut feed| {
             if self.is_behind {
                 self.look(&mut feed);
             }
@@ -111,7 +111,7 @@ impl Tracker {
         })
     }
 
-    fn look(&mut self, feed: &mut Feed) {
+    fn look(&mut self, feed: &mut UpdateSender) {
         match self.fetch(self.remote.timeout) {
             Ok(commit) => {
                 if self.complaint.take().is_some() {
@@ -138,7 +138,7 @@ impl Tracker {
     /// The commit that the remote's ref names now.
     fn fetch(&mut self, timeout: Duration) -> Result<String, String> {
         let outcome = self.fetcher.fetch(timeout);
-        self.meters.count(outcome.as_ref().map_or_else(|error| error.result, |_| FetchResult::Ok));
+        self.metrics.count(outcome.as_ref().map_or_else(|error| error.result, |_| FetchResult::Ok));
         outcome.map_err(|error| error.message)
     }
 

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::LoadError;
-use super::git::{Bookmark, Remote, Tracker, Workspace};
-use super::updates::{Nudge, Updates};
-use super::watch::Watcher;
+use super::git::{LastGoodRef, Remote, Tracker, Workspace};
+use super::updates::{ReloadHandle, Updates};
+use super::watch::FileWatcher;
 use crate::control::state_dir::StateDir;
-use crate::policy::{Amendment, Policy};
+use crate::policy::{FlagOverrides, Policy};
 use crate::telemetry::Metrics;
 
 pub enum Location {
@@ -18,7 +18,7 @@ pub enum Location {
     Git(Remote),
 }
 
-pub struct Supply {
+pub struct PolicySource {
     first: Arc<Policy>,
     fallback: Option<Arc<Policy>>,
     follower: Option<Follower>,
@@ -27,17 +27,17 @@ pub struct Supply {
 }
 
 enum Follower {
-    Files(Watcher),
+    Files(FileWatcher),
     Git(Tracker),
 }
 
-impl Supply {
+impl PolicySource {
     /// Loads the first policy.
     pub fn open(location: &Location, state: Option<&StateDir>) -> Result<Self, LoadError> {
         let (first, fallback, follower, workspace) = match location {
             Location::Nowhere => (Arc::new(Policy::empty()), None, None, None),
             Location::Path(path) => {
-                let mut watcher = Watcher::new(path);
+                let mut watcher = FileWatcher::new(path);
                 (watcher.first()?, None, Some(Follower::Files(watcher)), None)
             }
             Location::Git(remote) => {
@@ -57,19 +57,19 @@ impl Supply {
     }
 
     /// What must be told of each revision that comes into force.
-    pub fn bookmark(&self) -> Option<Bookmark> {
+    pub fn last_good_ref(&self) -> Option<LastGoodRef> {
         if let Some(Follower::Git(tracker)) = &self.follower {
-            Some(tracker.bookmark())
+            Some(tracker.last_good_ref())
         } else {
             None
         }
     }
 
-    pub fn follow(&mut self, metrics: &Metrics) -> io::Result<Option<(Updates, Nudge)>> {
+    pub fn follow(&mut self, metrics: &Metrics) -> io::Result<Option<(Updates, ReloadHandle)>> {
         let following = self.follower.take().map(|follower| match follower {
-            Follower::Files(watcher) => watcher.spawn(Amendment::default()),
+            Follower::Files(watcher) => watcher.spawn(FlagOverrides::default()),
             Follower::Git(tracker) => {
-                tracker.meters.show_in(metrics).map_err(io::Error::other)?;
+                tracker.metrics.show_in(metrics).map_err(io::Error::other)?;
                 tracker.spawn()
             }
         });

@@ -23,16 +23,16 @@ pub type Updates = async_mpsc::Receiver<Update>;
 
 /// Has the policy loaded now, changed or not.
 #[derive(Clone)]
-pub struct Nudge(mpsc::Sender<Waiter>);
+pub struct ReloadHandle(mpsc::Sender<Waiter>);
 
 /// The following thread's end.
-pub(super) struct Feed {
+pub(super) struct UpdateSender {
     updates: async_mpsc::Sender<Update>,
     nudges: mpsc::Receiver<Waiter>,
     waiting: Vec<Waiter>,
 }
 
-impl Nudge {
+impl ReloadHandle {
     pub fn send(&self) -> oneshot::Receiver<PolicyChange> {
         let (waiter, outcome) = oneshot::channel();
         let _ = self.0.send(waiter);
@@ -40,12 +40,15 @@ impl Nudge {
     }
 }
 
-impl Feed {
-    pub fn spawn(follow: impl FnOnce(Self) + Send + 'static) -> io::Result<(Updates, Nudge)> {
-        let ((updates, receiver), (nudge, nudges)) = (async_mpsc::channel(1), mpsc::channel());
+impl UpdateSender {
+    pub fn spawn(
+        follow: impl FnOnce(Self) + Send + 'static,
+    ) -> io::Result<(Updates, ReloadHandle)> {
+        let ((updates, receiver), (reload_handle, nudges)) =
+            (async_mpsc::channel(1), mpsc::channel());
         let feed = Self { updates, nudges, waiting: Vec::new() };
         thread::Builder::new().name("follow".into()).spawn(move || follow(feed))?;
-        Ok((receiver, Nudge(nudge)))
+        Ok((receiver, ReloadHandle(reload_handle)))
     }
 
     /// Waits, and says whether a nudge cut that short. `None` means that the proxy has gone.

@@ -8,29 +8,29 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use super::files::Listing;
-use super::updates::{Feed, Nudge, Updates};
+use super::updates::{ReloadHandle, UpdateSender, Updates};
 use super::writers::Writers;
-use super::{Loaded, amend, compile};
-use crate::policy::Amendment;
+use super::{Loaded, compile, with_overrides};
+use crate::policy::FlagOverrides;
 use crate::telemetry::console;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// Files must stand still this long, in case they are written in parts or one after another.
 const SETTLE_TIME: Duration = Duration::from_millis(250);
 
-type Sighting = Result<Listing, String>;
+type AuditRecord = Result<Listing, String>;
 
-pub struct Watcher {
+pub struct FileWatcher {
     path: PathBuf,
     writers: Writers,
     /// What was last handed on.
-    loaded: Option<Sighting>,
+    loaded: Option<AuditRecord>,
     /// A change that another overtook before it had settled.
     overtaken: Option<Listing>,
     has_warned_of_writer: bool,
 }
 
-impl Watcher {
+impl FileWatcher {
     pub fn new(path: &Path) -> Self {
         Self {
             path: path.into(),
@@ -57,9 +57,9 @@ impl Watcher {
         }
     }
 
-    /// Hands on each later state of the policy, from a thread that ends with its `Nudge`.
-    pub fn spawn(mut self, amendment: Amendment) -> io::Result<(Updates, Nudge)> {
-        Feed::spawn(move |mut feed| {
+    /// Hands on each later state of the policy, from a thread that ends with its `ReloadHandle`.
+    pub fn spawn(mut self, overrides: FlagOverrides) -> io::Result<(Updates, ReloadHandle)> {
+        UpdateSender::spawn(move |mut feed| {
             while let Some(is_nudged) = feed.pause(POLL_INTERVAL) {
                 if is_nudged {
                     self.writers.forget()
@@ -67,7 +67,7 @@ impl Watcher {
                     self.writers.catch_up()
                 }
                 if let Some(loaded) = self.look(feed.is_awaited()) {
-                    feed.send(loaded.and_then(|policy| amend(policy, &amendment)));
+                    feed.send(loaded.and_then(|policy| with_overrides(policy, &overrides)));
                 }
             }
         })
@@ -101,7 +101,7 @@ impl Watcher {
         Some(loaded)
     }
 
-    fn is_being_written(&mut self, seen: &Sighting) -> bool {
+    fn is_being_written(&mut self, seen: &AuditRecord) -> bool {
         let Ok(listing) = seen else { return false };
         self.writers.follow(listing);
         let busy = self.writers.busy(listing);

@@ -8,13 +8,13 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
 use crate::authz::{Capacity, Options};
-use crate::control::listener_set::Outpost;
+use crate::control::listener_set::ListenerSet;
 use crate::control::proxy::Settings;
-use crate::control::selftest::Reach;
+use crate::control::selftest::ProbePath;
 use crate::fault_injection::{FAULT, Fault};
 use crate::inbound::Listener;
 use crate::model::Via;
-use crate::netns::{DnsSockets, Here};
+use crate::netns::{CurrentNamespace, DnsSockets};
 use crate::policy::Source;
 
 struct Bench {
@@ -38,8 +38,8 @@ impl Bench {
                 audit_log: None,
                 resolvers: vec![name_server.local_addr().unwrap()],
                 upstream_ca: None,
-                authority: Some(Arc::new(crate::secrets::Authority::generate().unwrap())),
-                vault: Arc::default(),
+                ca: Some(Arc::new(crate::secrets::CertificateAuthority::generate().unwrap())),
+                secrets: Arc::default(),
 
                 may_splice: true,
                 gate: Options {
@@ -54,19 +54,20 @@ impl Bench {
         )
         .unwrap();
 
-        let mut outpost = Outpost::new(proxy.host().clone(), None, Arc::new(Here));
-        outpost.add_proxy(Listener::on_loopback().unwrap());
-        outpost.add_transparent(Listener::on_loopback().unwrap(), Reach::Directly);
+        let mut listener_set =
+            ListenerSet::new(proxy.host().clone(), None, Arc::new(CurrentNamespace));
+        listener_set.add_proxy(Listener::on_loopback().unwrap());
+        listener_set.add_transparent(Listener::on_loopback().unwrap(), ProbePath::Directly);
         let datagrams = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().into();
-        outpost
+        listener_set
             .add_dns(
-                DnsSockets::new(&Here, datagrams),
+                DnsSockets::new(&CurrentNamespace, datagrams),
                 Listener::on_loopback().unwrap(),
-                Reach::Directly,
+                ProbePath::Directly,
             )
             .unwrap();
-        proxy.keep(outpost);
-        let tester = Tester::new(&mut proxy).unwrap();
+        proxy.keep(listener_set);
+        let tester = SelfTester::new(&mut proxy).unwrap();
         let supervisor = Supervisor::new(&proxy, tester, Duration::from_secs(60));
         Self { proxy, supervisor, name_server }
     }
@@ -77,8 +78,8 @@ impl Bench {
         bench
     }
 
-    fn phase(&self) -> Phase {
-        self.proxy.gate().phase()
+    fn readiness(&self) -> Readiness {
+        self.proxy.gate().readiness()
     }
 
     fn failures(&self) -> String {
@@ -91,7 +92,7 @@ impl Bench {
 
     #[expect(clippy::disallowed_methods, reason = "it connects to the proxy under test")]
     async fn connect(&self, target: &str) -> String {
-        let address: SocketAddr = self.proxy.doors()[0].reached_at;
+        let address: SocketAddr = self.proxy.endpoints()[0].reached_at;
         let mut stream = tokio::net::TcpStream::connect(address).await.unwrap();
         stream.write_all(format!("CONNECT {target} HTTP/1.1\r\n\r\n").as_bytes()).await.unwrap();
         let mut reply = String::new();
@@ -122,13 +123,13 @@ async fn each_breach_halts_the_proxy_until_it_is_mended() {
         bench.supervisor.retest().await;
         let failures = bench.failures();
         assert!(failures.contains(evidence) && failures.contains("got through"), "{failures}");
-        assert_eq!(bench.phase(), Phase::Halted, "{fault:?}");
+        assert_eq!(bench.readiness(), Readiness::Halted, "{fault:?}");
         assert!(bench.has_metric("sandgate_selftest_passing 0"));
 
         FAULT.set(None);
         assert!(bench.connect("good.test:443").await.starts_with("HTTP/1.1 503 "));
         bench.supervisor.retest().await;
-        assert_eq!(bench.phase(), Phase::Enforcing);
+        assert_eq!(bench.readiness(), Readiness::Enforcing);
         assert!(bench.has_metric("sandgate_selftest_passing 1"));
     }
 }
@@ -140,7 +141,7 @@ async fn a_matcher_that_denies_everything_fails_without_halting() {
     bench.supervisor.retest().await;
     assert!(bench.failures().contains("expected allow, but got deny (not_listed)"));
     assert!(bench.has_metric("sandgate_selftest_runs_total{result=\"fail\"} 1"));
-    assert_eq!(bench.phase(), Phase::Enforcing);
+    assert_eq!(bench.readiness(), Readiness::Enforcing);
 }
 
 #[tokio::test]
@@ -148,16 +149,16 @@ async fn a_proxy_that_leaks_does_not_start() {
     let mut bench = Bench::new();
     FAULT.set(Some(Fault::MatchTooMuch));
     assert!(matches!(bench.supervisor.start(policy(GOOD)).await, Err(Error::Selftest(_))));
-    assert_eq!(bench.phase(), Phase::Starting);
+    assert_eq!(bench.readiness(), Readiness::Starting);
 }
 
 #[tokio::test]
 async fn a_candidate_that_leaks_never_comes_into_force() {
     let mut bench = Bench::started().await;
-    let mut bulletin = bench.proxy.gate().bulletin();
+    let mut watcher = bench.proxy.gate().watch();
     FAULT.set(Some(Fault::MatchTooMuch));
     bench.supervisor.reload(Ok(policy("allow: [new.test]"))).await;
-    assert!(futures_util::FutureExt::now_or_never(bulletin.changed()).is_none());
+    assert!(futures_util::FutureExt::now_or_never(watcher.changed()).is_none());
     assert!(bench.has_metric("sandgate_policy_reloads_total{result=\"rejected\"} 1"));
 }
 
@@ -165,15 +166,15 @@ async fn a_candidate_that_leaks_never_comes_into_force() {
 async fn a_policy_that_leaks_once_live_is_taken_back() {
     let mut bench = Bench::new();
     bench.supervisor.start(policy("allow: []")).await.unwrap();
-    let mut bulletin = bench.proxy.gate().bulletin();
+    let mut watcher = bench.proxy.gate().watch();
     tokio::spawn(async move {
-        bulletin.changed().await;
+        watcher.changed().await;
         FAULT.set(Some(Fault::MatchTooMuch));
     });
     bench.supervisor.reload(Ok(policy(GOOD))).await;
     assert_eq!(&**bench.proxy.gate().policy().revision(), "allow: []");
     assert!(bench.has_metric("sandgate_policy_last_reload_successful 0"));
-    assert_eq!(bench.phase(), Phase::Enforcing);
+    assert_eq!(bench.readiness(), Readiness::Enforcing);
 }
 
 #[tokio::test]
@@ -183,7 +184,7 @@ async fn a_dead_listener_fails_the_run_and_causes_no_outage() {
     bench.supervisor.retest().await;
     assert!(bench.failures().contains("could not tell"), "{}", bench.failures());
     assert!(bench.has_metric("sandgate_selftest_passing 0"));
-    assert_eq!(bench.phase(), Phase::Enforcing);
+    assert_eq!(bench.readiness(), Readiness::Enforcing);
 
     bench.supervisor.reload(Ok(policy("allow: []"))).await;
     assert_eq!(&**bench.proxy.gate().policy().revision(), GOOD);

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::str::FromStr;
 use std::{fmt, io};
 
-use crate::netns::Step;
+use crate::netns::IoContext;
 use crate::netns::routes::{Link, Routes};
 
 /// The kernel allows a link's name 15 bytes, and the probe link needs a few after the prefix.
@@ -84,7 +84,7 @@ impl ForwardingGuard {
     /// Turns forwarding off on each sandbox's link. Describes the repair if some link had been
     /// closed before, since closing a new link is routine.
     pub fn turn_off(&mut self, routes: &Routes, links: &[Link]) -> io::Result<Option<String>> {
-        let prohibited = routes.ipv6_prohibitions().step("list the IPv6 routing rules")?;
+        let prohibited = routes.ipv6_prohibitions().context("list the IPv6 routing rules")?;
         let (mut closed, mut reopened) = (HashSet::new(), Vec::new());
         for link in self.pattern.among(links) {
             let (key, name) = ((link.index, link.name.clone()), link.display_name());
@@ -93,11 +93,11 @@ impl ForwardingGuard {
                 match routes.stop_ipv4_forwarding(link.index) {
                     // The link has been deleted since it was listed.
                     Err(error) if error.raw_os_error() == Some(libc::ENODEV) => continue,
-                    stopped => stopped.step(format_args!("turn off forwarding on {name}"))?,
+                    stopped => stopped.context(format_args!("turn off forwarding on {name}"))?,
                 }
             }
             if lacks_rule {
-                routes.prohibit_ipv6(&link.name).step(format_args!("add a rule for {name}"))?;
+                routes.prohibit_ipv6(&link.name).context(format_args!("add a rule for {name}"))?;
             }
             if (link.forwards_ipv4 || lacks_rule) && self.closed.contains(&key) {
                 reopened.push(name);

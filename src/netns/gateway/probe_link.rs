@@ -11,7 +11,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use super::links::{LinkPattern, MAX_NAME_LEN};
-use crate::netns::Step;
+use crate::netns::IoContext;
 use crate::netns::namespace::Namespace;
 use crate::netns::routes::{Link, Routes};
 
@@ -40,7 +40,7 @@ impl ProbeLink {
     pub fn new(pattern: &LinkPattern) -> io::Result<Self> {
         let mut name = format!("{}sandgate", pattern.prefix());
         name.truncate(MAX_NAME_LEN);
-        let namespace = Namespace::create().step("create a network namespace for the probes")?;
+        let namespace = Namespace::create().context("create a network namespace for the probes")?;
         Ok(Self { name, namespace: namespace.into() })
     }
 
@@ -68,6 +68,6 @@ impl ProbeLink {
             let _ = configure(IPV6);
             configure(IPV4)
         };
-        connect().step(format_args!("set up the probe link {}", self.name))
+        connect().context(format_args!("set up the probe link {}", self.name))
     }
 }

@@ -11,21 +11,21 @@ use hyper::client::conn::http1::{Builder, Connection, SendRequest};
 use hyper_util::rt::TokioIo;
 
 use super::MAX_HEAD_LEN;
+use crate::outbound::request_body::RequestBody;
 use crate::outbound::stream::Stream;
-use crate::outbound::upload::Upload;
-use crate::wake_filter::Bell;
+use crate::wake_filter::WakeFilter;
 
 type Io = TokioIo<Box<dyn Stream>>;
 
-pub struct Serial {
-    pub sender: SendRequest<Upload>,
-    connection: Option<Box<Connection<Io, Upload>>>,
-    bell: Bell,
+pub struct Http1 {
+    pub sender: SendRequest<RequestBody>,
+    connection: Option<Box<Connection<Io, RequestBody>>>,
+    wake_filter: WakeFilter,
     /// The stream, and what was read past the last message, once HTTP is over on it.
     remains: Option<(Box<dyn Stream>, Bytes)>,
 }
 
-impl Serial {
+impl Http1 {
     pub async fn over(stream: Box<dyn Stream>) -> hyper::Result<Self> {
         let mut builder = Builder::new();
         builder.preserve_header_case(true).title_case_headers(true).max_buf_size(MAX_HEAD_LEN);
@@ -33,7 +33,7 @@ impl Serial {
         Ok(Self {
             sender,
             connection: Some(Box::new(connection)),
-            bell: Bell::new(),
+            wake_filter: WakeFilter::new(),
             remains: None,
         })
     }
@@ -58,7 +58,7 @@ impl Serial {
     /// An error here reaches the holder through the response or its body.
     pub fn drive(&mut self, cx: &mut Context<'_>) {
         let has_ended = |open: &mut Box<Connection<_, _>>| {
-            self.bell.poll(cx, |cx| open.poll_without_shutdown(cx)).is_ready()
+            self.wake_filter.poll(cx, |cx| open.poll_without_shutdown(cx)).is_ready()
         };
         if let Some(ended) = self.connection.take_if(has_ended) {
             let parts = ended.into_parts();

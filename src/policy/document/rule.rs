@@ -5,13 +5,14 @@ use std::time::SystemTime;
 use jiff::Timestamp;
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
+use strum::VariantArray;
 
 use super::{Document, one_of, parsed};
 use crate::model::{Protocol, parse_port};
 use crate::policy::finding::Problem;
 use crate::policy::pattern::{Pattern, parse_range};
 use crate::policy::rule::Rule;
-use crate::policy::suffix::{Strangers, strangers};
+use crate::policy::suffix::{SharedSuffix, shared_suffix};
 use crate::policy::yaml::{Node, Value};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -75,7 +76,7 @@ impl Document {
         }
         let range = |node: &Node| Ok(parsed(node, "an address range", parse_range)?.value);
         rule.networks = sorted(self.each(networks, |_, node| range(node)));
-        rule.protocol = protocol.map(|node| one_of(node, &Protocol::ALL)).transpose()?;
+        rule.protocol = protocol.map(|node| one_of(node, Protocol::VARIANTS)).transpose()?;
         let expires = expires.map(|node| parsed(node, "a date", parse_expiry)).transpose()?;
         rule.expires = expires.map(|end| end.value);
         let reason = reason.filter(|node| !matches!(node.value, Value::Null));
@@ -98,10 +99,10 @@ impl Document {
             Pattern::Any => "every host",
             Pattern::Range(range) if range.prefix_len() == 0 => "every address",
             Pattern::Range(_) => return Ok(()),
-            Pattern::Names(names) => match strangers(names) {
+            Pattern::Names(names) => match shared_suffix(names) {
                 None => return Ok(()),
-                Some(Strangers::Registry) => "names that anyone can register",
-                Some(Strangers::Tenants) => {
+                Some(SharedSuffix::Registry) => "names that anyone can register",
+                Some(SharedSuffix::Tenants) => {
                     self.warnings.push(rule.position.problem(format!(
                         "anyone can get a name that `{pattern}` matches: list the exact hosts"
                     )));

@@ -1,6 +1,7 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
+use strum::VariantArray;
 
 use super::*;
 use crate::model::{Address, Content, Host, RequestLine, Target};
@@ -77,7 +78,7 @@ struct Request(Target, Option<Address>, Option<Content>, Option<RequestLine>);
 
 fn lists() -> impl Strategy<Value = Lists> {
     let allow = prop::collection::vec(allow_rule(), 0..10);
-    (allow, prop::collection::vec(deny_rule(), 0..3), select(&Mode::ALL[..]))
+    (allow, prop::collection::vec(deny_rule(), 0..3), select(Mode::VARIANTS))
         .prop_map(|(allow, deny, mode)| Lists { allow, deny, mode })
 }
 

@@ -2,7 +2,7 @@ use super::*;
 
 /// The reason for the denial, or `allow`.
 fn verdict(policy: &Policy, request: &str) -> String {
-    let Inquiry { target, request } = parse_inquiry(request).unwrap();
+    let TestRequest { target, request } = parse_test_request(request).unwrap();
     let facts = Facts { request: request.as_ref(), ..Facts::of(&target) };
     policy.profiles()[0]
         .decide(facts, now())
@@ -105,7 +105,8 @@ fn the_most_specific_rule_supplies_a_header_whatever_the_order() {
             ("b.a.test/deep/x", "deep"),
             ("b.a.test/deep/../x", "exact"),
         ] {
-            let Inquiry { target, request } = parse_inquiry(&format!("https://{url}")).unwrap();
+            let TestRequest { target, request } =
+                parse_test_request(&format!("https://{url}")).unwrap();
             let added = policy.profiles()[0].injections(&target, &request.unwrap(), now()).added;
             assert_eq!(
                 added.iter().map(|inject| &*inject.secret).collect::<Vec<_>>(),

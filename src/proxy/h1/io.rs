@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::outbound::Stream;
 
-pub struct Line<S> {
+pub struct RewindIo<S> {
     stream: S,
     early: Bytes,
     state: Arc<LineState>,
@@ -43,7 +43,7 @@ impl LineState {
     }
 }
 
-impl<S> Line<S> {
+impl<S> RewindIo<S> {
     pub fn new(stream: S, early: Bytes, state: Arc<LineState>) -> Self {
         Self { stream, early, state }
     }
@@ -55,7 +55,7 @@ impl<S> Line<S> {
     }
 }
 
-impl<S: Stream> AsyncRead for Line<S> {
+impl<S: Stream> AsyncRead for RewindIo<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -70,7 +70,7 @@ impl<S: Stream> AsyncRead for Line<S> {
     }
 }
 
-impl<S: Stream> AsyncWrite for Line<S> {
+impl<S: Stream> AsyncWrite for RewindIo<S> {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 use tokio::io::Interest;
 
-use crate::outbound::Bare;
+use crate::outbound::RawSocket;
 
 const PIPE_LEN: usize = 1 << 20;
 /// Less than this takes fewer calls when it is copied.
@@ -75,7 +75,11 @@ impl Shelf {
 impl Splicer {
     /// Takes what the source has, and says how much that was. At zero, it is for a plain read to
     /// find out why: the end of the stream, the end of the bulk, or a lack of pipes.
-    pub fn poll_fill(&mut self, cx: &mut Context<'_>, source: Bare<'_>) -> Poll<io::Result<usize>> {
+    pub fn poll_fill(
+        &mut self,
+        cx: &mut Context<'_>,
+        source: RawSocket<'_>,
+    ) -> Poll<io::Result<usize>> {
         if self.short_fills_in_a_row == TRICKLE {
             return Poll::Ready(Ok(0));
         }
@@ -94,7 +98,7 @@ impl Splicer {
             };
             let filled = source.socket.try_io(Interest::READABLE, fill);
             if let Ok(count @ 1..) = filled {
-                source.flow.iter().for_each(|flow| flow.count_down(count));
+                source.meter.iter().for_each(|meter| meter.count_down(count));
                 self.loaded = Some((pipe, count));
                 self.short_fills_in_a_row =
                     if count < MIN_BULK_LEN { self.short_fills_in_a_row + 1 } else { 0 };
@@ -107,7 +111,11 @@ impl Splicer {
         }
     }
 
-    pub fn poll_empty(&mut self, cx: &mut Context<'_>, sink: Bare<'_>) -> Poll<io::Result<()>> {
+    pub fn poll_empty(
+        &mut self,
+        cx: &mut Context<'_>,
+        sink: RawSocket<'_>,
+    ) -> Poll<io::Result<()>> {
         while let Some((pipe, left @ 1..)) = &mut self.loaded {
             ready!(sink.socket.poll_write_ready(cx))?;
             let send = |most| {
@@ -116,7 +124,8 @@ impl Splicer {
                 };
                 Poll::Ready(sink.socket.try_io(Interest::WRITABLE, send))
             };
-            match ready!(sink.flow.map_or_else(|| send(*left), |flow| flow.upload(*left, send))) {
+            match ready!(sink.meter.map_or_else(|| send(*left), |meter| meter.upload(*left, send)))
+            {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Ok(0) => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
                 sent => *left -= sent?,

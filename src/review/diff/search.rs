@@ -10,14 +10,14 @@ use std::time::SystemTime;
 use ipnet::IpNet;
 
 use crate::model::{Address, Content, Host, Reason, RequestLine, Target};
-use crate::policy::{Facts, Mode, Outcome, Pattern, Profile, Rule, objection};
-use crate::review::address_ranges::Cuts;
+use crate::policy::{Facts, Mode, Outcome, Pattern, Profile, Rule, denial_reason};
+use crate::review::address_ranges::AddressRanges;
 use crate::review::name_sets::any_name;
 
 pub struct Search<'a> {
     pub from: &'a Profile,
     pub to: &'a Profile,
-    pub cuts: &'a Cuts,
+    pub cuts: &'a AddressRanges,
     pub now: SystemTime,
 }
 
@@ -51,7 +51,7 @@ impl Search<'_> {
             hosts.iter().flat_map(|host| self.gains(host, rule.allowed_ports(), &addresses));
         let is_owed = |gain: &Gain| {
             // A rule that speaks of requests can admit one on a connection that another admits.
-            let admits = objection(rule, gain.facts(), gain.at).is_none();
+            let admits = denial_reason(rule, gain.facts(), gain.at).is_none();
             gain.before != Outcome::Deny(Reason::DenyRule)
                 && (admits || (rule.inspection.is_some() && !rule.is_expired(gain.at)))
         };

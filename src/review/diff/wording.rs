@@ -64,7 +64,7 @@ impl Comparison<'_> {
                 let noun = if matches!(rule.pattern, Pattern::Range(range) if !is_single(&range)) {
                     "range"
                 } else {
-                    kind.as_str()
+                    kind.into_str()
                 };
                 let mut text = format!("{} {noun}", self.either("new", "removed"));
                 text.extend(
@@ -138,7 +138,8 @@ impl Comparison<'_> {
 
     pub(super) fn describe_limit(&self, limit: Limit, from: &Profile, to: &Profile) -> Change {
         let (old, new) = self.in_order(from, to);
-        let [old, new] = [old, new].map(|side| side.limits.spell(limit).unwrap_or("none".into()));
+        let [old, new] =
+            [old, new].map(|side| side.limits.format_limit(limit).unwrap_or("none".into()));
         Change::new(
             Kind::Limit,
             to,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::policy::{Names, Pattern, Reach};
+use crate::policy::{NameScope, Names, Pattern};
 
 const ALPHABET: &str = "abcdefghijklmnopqrstuvwxyz0123456789-_";
 
@@ -14,7 +14,7 @@ pub fn below_except(parent: &str, spared: &[&Names]) -> Vec<String> {
     let suffix = format!(".{parent}");
     let fronts = spared.iter().filter_map(|names| names.labels.strip_suffix(&suffix));
     let children: BTreeSet<_> = fronts.filter_map(|front| front.rsplit('.').next()).collect();
-    if has(parent, Reach::Below) {
+    if has(parent, NameScope::Below) {
         return Vec::new();
     } else if children.is_empty() {
         return vec![format!("*{suffix}")];
@@ -23,7 +23,7 @@ pub fn below_except(parent: &str, spared: &[&Names]) -> Vec<String> {
         other_labels("", &children).iter().map(|label| format!(".{label}{suffix}")).collect();
     for child in children.iter().map(|label| format!("{label}{suffix}")) {
         patterns.extend(below_except(&child, spared));
-        patterns.extend((!has(&child, Reach::Itself)).then_some(child));
+        patterns.extend((!has(&child, NameScope::Itself)).then_some(child));
     }
     patterns.retain(|pattern| Pattern::parse(pattern).is_ok());
     patterns

@@ -7,9 +7,9 @@ use super::{Report, allowable, carve, left_out, pattern};
 use crate::model::{Address, Scope};
 use crate::policy::yaml::{Node, Value};
 use crate::policy::{
-    DEFAULT_PROFILE, Pattern, Position, Problem, Reach, Source, is_profile_name, yaml,
+    DEFAULT_PROFILE, NameScope, Pattern, Position, Problem, Source, is_profile_name, yaml,
 };
-use crate::review::draft::{Draft, DraftProfile, Line};
+use crate::review::draft::{Draft, DraftLine, DraftProfile};
 
 const SHARED_PROFILE: &str = "global-allow";
 
@@ -63,14 +63,14 @@ pub fn convert(source: &Source, report: &mut Report) -> Result<Draft, Problem> {
     let mut profiles: Vec<_> =
         services.iter().map(|service| service.draft(&shared, &overridden, report)).collect();
     if !shared.is_empty() {
-        let allow = shared.iter().map(Line::host).collect();
+        let allow = shared.iter().map(DraftLine::host).collect();
         profiles.insert(
             0,
             DraftProfile { name: SHARED_PROFILE.into(), allow, ..DraftProfile::default() },
         );
     }
     let heading = vec!["Imported from a Smokescreen ACL: one profile for each service.".into()];
-    Ok(Draft { heading, deny: absolute.into_iter().map(Line::host).collect(), profiles })
+    Ok(Draft { heading, deny: absolute.into_iter().map(DraftLine::host).collect(), profiles })
 }
 
 impl Service {
@@ -91,7 +91,7 @@ impl Service {
             let holds_something_back =
                 self.is_observing || shared.iter().any(|wide| wide.includes(denied));
             match denied {
-                _ if spared.is_empty() => deny.push(Line::host(denied)),
+                _ if spared.is_empty() => deny.push(DraftLine::host(denied)),
                 Pattern::Names(names) if holds_something_back => {
                     let rules = carve::below_except(&names.labels, &spared);
                     report.warnings.push(self.position.problem(format!(
@@ -99,10 +99,10 @@ impl Service {
                          out in {} rules: narrow the global lists to be rid of them",
                         rules.len()
                     )));
-                    deny.push(Line::Comment(format!(
+                    deny.push(DraftLine::Comment(format!(
                         "{denied}, less the names that are allowed above:"
                     )));
-                    deny.extend(rules.into_iter().map(Line::host));
+                    deny.extend(rules.into_iter().map(DraftLine::host));
                 }
                 _ => {}
             }
@@ -111,7 +111,7 @@ impl Service {
             name: self.profile.clone(),
             extends: (!shared.is_empty()).then(|| SHARED_PROFILE.into()),
             is_observing: self.is_observing,
-            allow: self.own.iter().map(Line::host).collect(),
+            allow: self.own.iter().map(DraftLine::host).collect(),
             deny,
         }
     }
@@ -165,7 +165,7 @@ impl Report {
             let entry = node.text("a domain")?;
             let (host, reach) = entry
                 .strip_prefix("*.")
-                .map_or((entry, Reach::Itself), |rest| (rest, Reach::Below));
+                .map_or((entry, NameScope::Itself), |rest| (rest, NameScope::Below));
             if host.is_empty() || host.contains('*') {
                 self.errors
                     .push(node.problem("Smokescreen takes a name, with at most a `*.` in front"));

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use super::{Report, allowable, left_out, pattern};
-use crate::policy::{DEFAULT_PROFILE, Position, Problem, Reach, Source};
-use crate::review::draft::{Draft, DraftProfile, Line};
+use crate::policy::{DEFAULT_PROFILE, NameScope, Position, Problem, Source};
+use crate::review::draft::{Draft, DraftLine, DraftProfile};
 
 pub fn convert(source: &Source, report: &mut Report) -> Result<Draft, Problem> {
     let (mut allow, mut seen) = (Vec::new(), HashSet::new());
@@ -27,12 +27,12 @@ pub fn convert(source: &Source, report: &mut Report) -> Result<Draft, Problem> {
         let read = match entry.strip_prefix('.') {
             _ if entry.contains('*') => Err("is no wildcard to Squid, where a leading dot is"),
             _ if entry == "none" => Err("stands for addresses with no reverse name"),
-            Some(parent) => pattern(parent, Reach::ItselfAndBelow),
-            None => pattern(entry, Reach::Itself),
+            Some(parent) => pattern(parent, NameScope::ItselfAndBelow),
+            None => pattern(entry, NameScope::Itself),
         };
         match read.and_then(allowable) {
             Ok(pattern) => {
-                allow.extend(seen.insert(pattern.to_string()).then(|| Line::host(pattern)))
+                allow.extend(seen.insert(pattern.to_string()).then(|| DraftLine::host(pattern)))
             }
             Err(why) => report.warnings.push(place.problem(left_out(entry, why))),
         }

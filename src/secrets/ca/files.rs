@@ -13,7 +13,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use x509_parser::extensions::ParsedExtension;
 use x509_parser::parse_x509_certificate;
 
-use super::{Authority, Fallible};
+use super::{CertificateAuthority, Fallible};
 use crate::telemetry::console;
 use crate::wire::trust_store::pem;
 
@@ -22,7 +22,7 @@ const KEY: &str = "ca.key";
 /// Kubernetes lets a pod's group read a mounted secret. Nobody else may do anything.
 const FORBIDDEN_MODES: u32 = 0o027;
 
-impl Authority {
+impl CertificateAuthority {
     /// Makes a new one, and never over an old one.
     pub fn create_in(folder: &Path) -> Fallible<()> {
         if let Some(name) =
@@ -33,12 +33,10 @@ impl Authority {
             )
             .into());
         }
-        let authority = Self::generate()?;
+        let ca = Self::generate()?;
         DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
-        let files = [
-            (KEY, 0o600, authority.issuer.key().serialize_pem()),
-            (CERTIFICATE, 0o644, pem(&authority.chain)),
-        ];
+        let files =
+            [(KEY, 0o600, ca.issuer.key().serialize_pem()), (CERTIFICATE, 0o644, pem(&ca.chain))];
         for (name, mode, text) in files {
             let mut file = OpenOptions::new()
                 .write(true)
@@ -65,9 +63,9 @@ impl Authority {
         let key = key.ok_or(format!(
             "{KEY} cannot be read, or holds no RSA, ECDSA or Ed25519 key in plain PEM"
         ))?;
-        let authority = Self::new(chain, key)?;
-        authority.check()?;
-        Ok(authority)
+        let ca = Self::new(chain, key)?;
+        ca.check()?;
+        Ok(ca)
     }
 
     /// Signs a leaf, to find now what every client would find later.

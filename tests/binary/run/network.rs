@@ -131,7 +131,7 @@ fn a_transparent_connection_gets_every_check_and_a_refusal_in_its_own_protocol()
     let output = user.stdout(&["--allow", &rule], &script);
     let lines: Vec<_> = output.lines().collect();
     assert_eq!([lines[0], lines[3], lines[4]], ["GET / HTTP/1.1", "access denied", "no udp"]);
-    assert_contains(lines[1], "Egress denied: the Host field");
+    assert_contains(lines[1], "Egress denied: the Host header");
     assert_contains(lines[2], "not on port 81");
     assert_contains(
         &denials(&user).join("\n"),

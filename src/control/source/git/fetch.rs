@@ -4,7 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use super::history::{Ancestry, ancestry};
-use super::last_good::Bookmark;
+use super::last_good::LastGoodRef;
 use super::reference::{Listing, Reference, Target};
 use super::repository::{ObjectFormat, Repositories, Repository};
 use super::transport::{Deadline, Transport};
@@ -20,7 +20,7 @@ pub struct Fetcher {
     reference: Reference,
     transport: Transport,
     repositories: Repositories,
-    bookmark: Bookmark,
+    last_good_ref: LastGoodRef,
     /// The full name of the ref that the last fetch picked.
     followed: Option<String>,
     has_warned_of_short_name: bool,
@@ -35,16 +35,16 @@ impl Fetcher {
     pub fn new(
         remote: Remote,
         repositories: Repositories,
-        bookmark: Bookmark,
+        last_good_ref: LastGoodRef,
     ) -> Result<Self, String> {
         Ok(Self {
             reference: Reference::new(&remote.reference),
             transport: Transport::new(&remote.url)?,
-            followed: bookmark.followed()?,
+            followed: last_good_ref.followed()?,
             has_warned_of_short_name: false,
             remote,
             repositories,
-            bookmark,
+            last_good_ref,
         })
     }
 
@@ -52,7 +52,7 @@ impl Fetcher {
     pub fn fetch(&mut self, timeout: Duration) -> Result<String, FetchError> {
         let deadline = Deadline::after(timeout);
         let (target, commit) = self.download(deadline).map_err(|error| self.failure(&error))?;
-        let good = self.bookmark.commit();
+        let good = self.last_good_ref.commit();
         let Some(good) = good.filter(|good| *good != commit && !self.remote.follows_rewrites)
         else {
             return Ok(commit);
@@ -107,7 +107,7 @@ impl Fetcher {
             let commit = repository.peel(&target.id)?;
             if is_new {
                 self.forget_unproven_commit(&target, &commit)?;
-                self.bookmark.set_followed(&target.name)?;
+                self.last_good_ref.set_followed(&target.name)?;
                 self.followed = Some(target.name.clone());
             }
             self.warn_of_short_name(&target);
@@ -167,7 +167,7 @@ impl Fetcher {
 
     /// A commit that came from a tag must not be a fallback for the branch, nor lock it out.
     fn forget_commit_of_other_ref(&self, target: &Target, listing: &Listing) -> io::Result<()> {
-        let Some(good) = self.bookmark.commit().filter(|good| *good != target.id) else {
+        let Some(good) = self.last_good_ref.commit().filter(|good| *good != target.id) else {
             return Ok(());
         };
         if self.followed.is_some() || self.reference.has_lookalike_at(listing, target, &good) {
@@ -180,7 +180,7 @@ impl Fetcher {
     /// commit came from. The tag may be gone by now, so only the branch's history can vouch for it.
     fn forget_unproven_commit(&self, target: &Target, commit: &str) -> io::Result<()> {
         let is_in_doubt = self.reference.is_short() && target.name.starts_with("refs/heads/");
-        let Some(good) = self.bookmark.commit().filter(|_| is_in_doubt) else { return Ok(()) };
+        let Some(good) = self.last_good_ref.commit().filter(|_| is_in_doubt) else { return Ok(()) };
         if ObjectFormat::of(&good) == ObjectFormat::of(commit)
             && ancestry(self.repositories.holding(commit)?, &good, commit)? == Ancestry::Diverged
         {
@@ -192,7 +192,7 @@ impl Fetcher {
 
     fn forget(&self, good: &str, why: &str) -> io::Result<()> {
         console::warn(format_args!("{good} no longer counts as the last good commit: {why}"));
-        self.bookmark.clear()
+        self.last_good_ref.clear()
     }
 
     fn warn_of_short_name(&mut self, Target { name, .. }: &Target) {

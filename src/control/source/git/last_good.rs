@@ -11,14 +11,14 @@ use crate::telemetry::console;
 
 /// Keeps the last commit that came into force, as a ref.
 #[derive(Clone)]
-pub struct Bookmark {
+pub struct LastGoodRef {
     repositories: Repositories,
     name: String,
     /// The file that holds the full name of the remote's ref. Version 0.1.0 wrote none.
     followed: PathBuf,
 }
 
-impl Bookmark {
+impl LastGoodRef {
     pub(super) fn new(remote: &Remote, repositories: Repositories) -> Self {
         // Another repository, branch or folder must never start from this one's commit.
         let source =

@@ -226,7 +226,7 @@ impl Repository {
         &self,
         command: &mut Command,
         input: &[u8],
-        patience: Duration,
+        timeout: Duration,
     ) -> io::Result<Vec<u8>> {
         let program = command.get_program().display().to_string();
         // In a group of its own, so that a time-out ends its helpers too.
@@ -245,13 +245,13 @@ impl Repository {
             let _ = child.stdin.take().map(|mut pipe| pipe.write_all(&input));
             report.send(child.wait_with_output())
         });
-        let ending = waiter.map(|_| ending.recv_timeout(patience).ok());
+        let ending = waiter.map(|_| ending.recv_timeout(timeout).ok());
         if !matches!(ending, Ok(Some(_))) {
             let _ = kill_process_group(group, Signal::KILL);
         }
         self.running.lock().retain(|&other| other != group);
 
-        let late = || io::Error::new(ErrorKind::TimedOut, format!("no answer within {patience:?}"));
+        let late = || io::Error::new(ErrorKind::TimedOut, format!("no answer within {timeout:?}"));
         let output = ending?.ok_or_else(late)??;
         if output.status.success() {
             return Ok(output.stdout);

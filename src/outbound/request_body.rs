@@ -17,14 +17,14 @@ use crate::wire::headers;
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Upload {
+pub struct RequestBody {
     body: Option<Incoming>,
     go_ahead: Option<BoxFuture<'static, ()>>,
     /// HTTP/2 sends a body from a task of its own, which must stop when the exchange does.
     tether: Option<oneshot::Sender<()>>,
 }
 
-impl Upload {
+impl RequestBody {
     /// hyper tells the client to continue when the body is first read, so that waits for the
     /// origin to say the same (RFC 9110 §10.1.1).
     pub fn wrap(request: Request<Incoming>) -> Request<Self> {
@@ -52,7 +52,7 @@ impl Upload {
     }
 }
 
-impl Body for Upload {
+impl Body for RequestBody {
     type Data = Bytes;
     type Error = Box<dyn std::error::Error + Send + Sync>;
 

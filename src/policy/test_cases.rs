@@ -13,7 +13,7 @@ use crate::model::{Reason, RequestLine, Target};
 
 /// One host in an entry of `tests`.
 #[derive(Clone, Debug)]
-pub struct Expectation {
+pub struct PolicyTest {
     pub profile: ProfileId,
     pub target: Target,
     pub request: Option<RequestLine>,
@@ -23,13 +23,13 @@ pub struct Expectation {
 
 /// What a test, or `explain`, asks about.
 #[derive(Clone, Debug)]
-pub struct Inquiry {
+pub struct TestRequest {
     pub target: Target,
     pub request: Option<RequestLine>,
 }
 
 /// Parses `HOST[:PORT]` or `[METHOD] URL`. A URL with a path and no method is a GET.
-pub fn parse_inquiry(text: &str) -> Result<Inquiry, String> {
+pub fn parse_test_request(text: &str) -> Result<TestRequest, String> {
     let (method, place) = match text.trim().split_once(' ') {
         Some((method, place)) => (Some(parse_method(method)?), place.trim()),
         None => (None, text.trim()),
@@ -44,7 +44,7 @@ pub fn parse_inquiry(text: &str) -> Result<Inquiry, String> {
     let path = path.split(['?', '#']).next().filter(|path| !path.is_empty()).unwrap_or("/");
     let method = method.or((path != "/").then_some(Method::GET));
     let path = path.parse().map_err(|_| "the path has a character that must be percent-encoded")?;
-    Ok(Inquiry {
+    Ok(TestRequest {
         target: parse_destination(site)?,
         request: method.map(|method| RequestLine::new(method, path)),
     })
@@ -54,13 +54,13 @@ impl Policy {
     /// Runs the policy's tests. Returns their failures, and the warnings from compiling it.
     pub fn check(&self, now: SystemTime) -> Findings {
         // Tests describe the files, so a flag that opens more does not fail them.
-        let written = self.unamended.as_deref().unwrap_or(self);
-        let failures = self.expectations.iter().filter_map(|test| test.run(written, now));
+        let written = self.without_overrides.as_deref().unwrap_or(self);
+        let failures = self.tests.iter().filter_map(|test| test.run(written, now));
         Findings(failures.chain(self.warnings.iter().cloned()).collect())
     }
 }
 
-impl Expectation {
+impl PolicyTest {
     /// Tests describe the lists, so what `observe` mode lets through counts as denied.
     fn run(&self, policy: &Policy, now: SystemTime) -> Option<Finding> {
         let profile = policy.profile(self.profile);

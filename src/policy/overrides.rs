@@ -9,14 +9,14 @@ use super::index::RuleSet;
 use super::{Mode, Policy};
 
 #[derive(Clone, Default)]
-pub struct Amendment {
+pub struct FlagOverrides {
     pub profile: String,
     /// Each is a host, or a rule's long form as a YAML map in braces.
     pub allow: Vec<String>,
     pub is_observing: bool,
 }
 
-impl Amendment {
+impl FlagOverrides {
     pub fn is_empty(&self) -> bool {
         self.allow.is_empty() && !self.is_observing
     }
@@ -24,9 +24,13 @@ impl Amendment {
 
 impl Policy {
     /// If the profile has left the policy, it stays gone.
-    pub fn amend(base: Arc<Self>, amendment: &Amendment, revision: &str) -> Result<Self, Findings> {
+    pub fn with_overrides(
+        base: Arc<Self>,
+        overrides: &FlagOverrides,
+        revision: &str,
+    ) -> Result<Self, Findings> {
         let flags =
-            amendment.allow.iter().map(|rule| match rule.trim().replace(['\n', '\r'], " ") {
+            overrides.allow.iter().map(|rule| match rule.trim().replace(['\n', '\r'], " ") {
                 map if map.starts_with('{') => format!("allow:\n- {map}"),
                 host => format!("allow:\n- '{}'", host.replace('\'', "''")),
             });
@@ -40,25 +44,26 @@ impl Policy {
 
         let mut profiles = base.profiles.clone();
         if let Some(profile) =
-            profiles.iter_mut().find(|profile| *profile.name == amendment.profile)
+            profiles.iter_mut().find(|profile| *profile.name == overrides.profile)
         {
             profile.has_inspection |= allow.iter().any(|rule| rule.inspection.is_some());
-            profile.allow.push(Arc::new(RuleSet::new(Some(&amendment.profile), allow)));
-            if amendment.is_observing {
+            profile.allow.push(Arc::new(RuleSet::new(Some(&overrides.profile), allow)));
+            if overrides.is_observing {
                 profile.mode = Mode::Observe;
             }
         }
-        let (clients, expectations) = (base.clients.clone(), base.expectations.clone());
-        let (revision, secrets, unamended) = (revision.into(), base.secrets.clone(), Some(base));
+        let (clients, tests) = (base.clients.clone(), base.tests.clone());
+        let (revision, secrets, without_overrides) =
+            (revision.into(), base.secrets.clone(), Some(base));
         Ok(Self {
             revision,
             sources,
             profiles,
             clients,
-            expectations,
+            tests,
             secrets,
             warnings,
-            unamended,
+            without_overrides,
         })
     }
 }

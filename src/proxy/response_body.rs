@@ -12,7 +12,7 @@ use crate::wire::mask::Mask;
 type Polled = Poll<Option<Result<Frame<Bytes>, Box<dyn std::error::Error + Send + Sync>>>>;
 
 #[derive(Default)]
-pub struct Download {
+pub struct ResponseBody {
     /// Sent before anything more is read.
     next: Option<Frame<Bytes>>,
     body: Option<Incoming>,
@@ -20,7 +20,7 @@ pub struct Download {
     broke: Option<oneshot::Sender<()>>,
 }
 
-impl Download {
+impl ResponseBody {
     /// The future ends when the client is done with the body, and says if the origin broke off.
     /// Dropping it breaks the body off.
     pub fn new(body: Incoming, mask: Option<Box<Mask>>) -> (Self, impl Future<Output = bool>) {
@@ -40,7 +40,10 @@ impl Download {
         let (mut held, is_over) = match frame.map(Frame::into_data) {
             Some(Ok(data)) => (mask.feed(data), self.body.as_ref().is_none_or(Body::is_end_stream)),
             Some(Err(mut trailers)) => {
-                trailers.trailers_mut().into_iter().for_each(|fields| mask.apply_to_fields(fields));
+                trailers
+                    .trailers_mut()
+                    .into_iter()
+                    .for_each(|fields| mask.apply_to_headers(fields));
                 self.next = Some(trailers);
                 (Bytes::new(), true)
             }
@@ -54,7 +57,7 @@ impl Download {
     }
 }
 
-impl Body for Download {
+impl Body for ResponseBody {
     type Data = Bytes;
     type Error = Box<dyn std::error::Error + Send + Sync>;
 
