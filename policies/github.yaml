@@ -1,13 +1,13 @@
-# Cloning from GitHub over HTTPS and SSH, its API, and downloads of sources and releases.
+# Allows cloning from GitHub over HTTPS and SSH, its API, and source and release downloads.
 #
-# A sandbox that has credentials, even its own, can push to any repository there. The `upload`
-# limit bounds what can leave that way.
+# A sandbox that has GitHub credentials, even ones that it brought itself, can push data to any
+# repository that they give access to. The `upload` limit restricts how much it can send.
 
 allow:
   - github.com:443
   - api.github.com:443
   - codeload.github.com:443               # source archives
-  # Exact names, since anyone can get one below githubusercontent.com.
+  # These are exact names, because anyone can get a subdomain of githubusercontent.com.
   - raw.githubusercontent.com:443
   - objects.githubusercontent.com:443
   - release-assets.githubusercontent.com:443

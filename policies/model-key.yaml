@@ -1,11 +1,12 @@
-# Call a model's API with a key that the sandbox never sees, and that it cannot swap for its own:
+# Lets a sandbox call a model's API. The proxy adds the key, so the sandbox never sees it and
+# cannot substitute its own:
 #
 #   LLM_API_KEY=… sandgate run --policy model-key.yaml -- python3 agent.py
 
 allow:
   - host: llm.example.com:443
     methods: [POST]
-    paths: [/v1/messages, /v1/chat/completions]   # and not those that store files or make keys
+    paths: [/v1/messages, /v1/chat/completions]   # excludes paths that store files or create keys
     inject: {header: Authorization, value: "Bearer {secret}", secret: llm}
 
 secrets:

@@ -1,4 +1,4 @@
-# Clone one private repository, with no credential in the sandbox and no way to push:
+# Lets a sandbox clone one private repository. It never sees the credential, and it cannot push:
 #
 #   GIT_TOKEN=… sandgate run --policy private-clone.yaml -- git clone https://git.example.com/example/private.git
 
@@ -7,7 +7,7 @@ allow:
     methods: [GET, POST]
     paths:
       - /example/private.git/info/refs
-      - /example/private.git/git-upload-pack    # fetching; pushing is git-receive-pack
+      - /example/private.git/git-upload-pack    # used to fetch; a push needs git-receive-pack
     inject: {basic: x-access-token, secret: git}
 
 secrets:

@@ -1,14 +1,14 @@
-# A first policy. Whatever it does not list is denied, logged and counted.
-# Edit it while the proxy runs: a change is tested and in force within a second.
+# A first policy. The proxy denies, logs and counts whatever is not listed here.
+# You can edit it while the proxy runs. A change is tested and applied within a second.
 
 allow:
   - example.com          # ports 80 and 443
-  - "*.example.org"      # every name below example.org, but not example.org itself
+  - "*.example.org"      # every subdomain of example.org, but not example.org itself
 
-deny:                    # deny wins over allow
+deny:                    # a deny rule overrides any allow rule
   - uploads.example.org
 
-# A change that breaks one of these is rejected, and the last good policy stays.
+# The proxy rejects a change that fails one of these tests, and keeps the last good policy.
 tests:
   - allow: [cdn.example.org]
     deny: [example.net, uploads.example.org, "example.com:22"]

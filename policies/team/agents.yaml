@@ -1,4 +1,4 @@
-# Agents, which get this profile from a token or from the admin API.
+# The profile for agents. A token or the admin API assigns it to a sandbox.
 
 profiles:
   agents:
@@ -7,7 +7,7 @@ profiles:
     allow:
       - llm.example.com:443
     deny:
-      - git.example.com                   # takes back what `base` allows
+      - git.example.com                   # overrides the rule inherited from `base`
 
 tests:
   - profile: agents

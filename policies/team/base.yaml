@@ -1,15 +1,17 @@
-# A folder is one policy, so each team can own a file. This one is the platform team's.
+# All the files in a folder form one policy, so each team can own a file. This file belongs to the
+# platform team.
 
-# Clients that match no profile reach nothing.
+# Clients that match no other profile are denied everything.
 allow: []
 
-# No profile reaches these, whatever its own file says.
+# These hosts are denied for every profile, whatever the other files allow.
 deny:
   - host: uploads.example.com
     reason: Anyone can read what is put there
 
 profiles:
-  # Only for others to extend. Find your own mirrors' hosts with `sandgate run --observe`.
+  # This profile exists for others to extend. To find the hosts of your own mirrors, use
+  # `sandgate run --observe`.
   base:
     allow:
       - mirror.example.com:443

@@ -1,4 +1,4 @@
-# Builds and tests, known by their addresses.
+# The profile for builds and tests, which the proxy recognises by their source addresses.
 
 profiles:
   build:
@@ -9,7 +9,7 @@ profiles:
       - "*.cdn.example.com"
       - git.example.com:22
       - host: fixtures.corp.example:5432
-        networks: [10.1.0.0/24]           # without it, a name may resolve only to public addresses
+        networks: [10.1.0.0/24]           # without this, the name may resolve only to public addresses
         reason: The database of the integration tests
 
 tests:
