@@ -1,4 +1,7 @@
-//! The words that every other layer speaks. Pure: no sockets, files or clock.
+//! The types that every other module shares: hosts, targets, address classes, denial reasons and
+//! the values of log fields.
+//!
+//! Nothing here touches a socket, a file or the clock.
 
 pub mod address;
 mod content;
@@ -20,7 +23,7 @@ pub use request::RequestLine;
 pub use request_error::RequestError;
 pub use target::{Target, TargetError, parse_port, split_port};
 
-/// Serialises types as the text that they display.
+/// Implements `Serialize` for each type by writing its `Display` text.
 macro_rules! serialize_as_text {
     ($($type:ty),+) => {$(
         impl serde::Serialize for $type {

@@ -1,13 +1,16 @@
-//! Which addresses are on the public internet, from IANA's special-purpose registries.
+//! Classifies IP addresses as public, non-public or cloud metadata, following IANA's
+//! special-purpose registries.
+//!
+//! The policy uses the class to stop an allowed name from resolving to an internal address.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::LazyLock;
 
 use ipnet::IpNet;
 
-/// Not globally reachable, with multicast and site-local added.
+/// The ranges that IANA lists as not globally reachable, plus multicast and site-local.
 static NON_PUBLIC: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
-    ranges(
+    parse_ranges(
         "0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12
          192.0.0.0/24 192.0.2.0/24 192.88.99.0/24 192.168.0.0/16 198.18.0.0/15
          198.51.100.0/24 203.0.113.0/24 224.0.0.0/4 240.0.0.0/4
@@ -16,9 +19,10 @@ static NON_PUBLIC: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
     )
 });
 
-/// Where clouds hand out a machine's credentials. Azure's 168.63.129.16 lies in public space.
+/// The addresses at which clouds serve a machine's credentials. Azure's 168.63.129.16 is in public
+/// address space, so `NON_PUBLIC` alone would miss it.
 static METADATA: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
-    ranges(
+    parse_ranges(
         "169.254.0.0/16 100.100.100.200/32 168.63.129.16/32
          fe80::/10 fd00:ec2::/32 fd20:ce::254/128 fd00:c1::a9fe:a9fe/128
          fd00:a9fe:a9fe::1/128 fd00:42::42/128",
@@ -26,24 +30,25 @@ static METADATA: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
 });
 
 #[expect(clippy::expect_used, reason = "the tables are constants, and the tests read them")]
-fn ranges(table: &str) -> Vec<IpNet> {
+fn parse_ranges(table: &str) -> Vec<IpNet> {
     let parsed = table.split_whitespace().map(|range| range.parse().expect("a valid range"));
     IpNet::aggregate(&parsed.collect())
 }
 
-/// An address that a target is, or resolves to.
+/// An IP address that a target names or resolves to, together with its class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
     ip: IpAddr,
     scope: Scope,
 }
 
+/// The class of an address, which decides what a rule must say to allow it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     Public,
-    /// Opens only through a range that holds it.
+    /// A rule must list a range that contains the address.
     NonPublic,
-    /// Opens only by being listed exactly.
+    /// A rule must list the exact address. A range that contains it is not enough.
     Metadata,
 }
 
@@ -61,7 +66,8 @@ impl Address {
         }
     }
 
-    /// Marks an address that this machine holds, which is never public wherever it lies.
+    /// Treats a public address as non-public if it belongs to this machine, so that an allowed name
+    /// cannot lead to the machine's own services.
     pub fn owned_if(self, is_own: bool) -> Self {
         match self.scope {
             Scope::Public if is_own => Self { scope: Scope::NonPublic, ..self },
@@ -73,7 +79,8 @@ impl Address {
         self.ip
     }
 
-    /// The address, and the IPv4 address that a translator or a tunnel would take it to.
+    /// Returns the address itself and any IPv4 address embedded in it, because a NAT64 translator
+    /// or a tunnel would deliver the traffic there.
     pub fn forms(self) -> impl Iterator<Item = IpAddr> {
         let embedded = match self.ip {
             IpAddr::V4(_) => None,
@@ -92,14 +99,14 @@ fn embedded_ipv4(ip: Ipv6Addr) -> Option<Ipv4Addr> {
         [0, 0, 0, 0, 0, 0, 0, 0 | 1] => return None,
         [0x64, 0xff9b, 0, 0, 0, 0, high, low] // NAT64, RFC 6052
         | [0x64, 0xff9b, 1, _, _, _, high, low] // local-use NAT64, RFC 8215
-        | [0, 0, 0, 0, 0 | 0xffff, 0, high, low] // compatible and translated, both obsolete
+        | [0, 0, 0, 0, 0 | 0xffff, 0, high, low] // IPv4-compatible and -translated
         | [0x2002, high, low, ..] => (high, low), // 6to4, RFC 3056
         _ => return None,
     };
     Some(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)))
 }
 
-/// The IPv6 addresses that stand for an IPv4 address, one of each kind.
+/// Returns the IPv6 addresses that embed `ip`, one for each kind of embedding.
 pub fn embeddings(ip: Ipv4Addr) -> impl Iterator<Item = IpAddr> {
     let ip = u128::from(ip.to_bits());
     let prefixes = [0x64_ff9b << 96, 0x64_ff9b_0001 << 80, 0, 0xffff << 48];
@@ -107,7 +114,7 @@ pub fn embeddings(ip: Ipv4Addr) -> impl Iterator<Item = IpAddr> {
     forms.map(|bits| Ipv6Addr::from_bits(bits).into())
 }
 
-/// The ranges at whose edges the scope changes.
+/// Returns the non-public and metadata ranges. The scope changes only at their boundaries.
 pub fn special_ranges() -> impl Iterator<Item = &'static IpNet> {
     NON_PUBLIC.iter().chain(&*METADATA)
 }
@@ -116,6 +123,7 @@ pub fn is_wholly_non_public(range: &IpNet) -> bool {
     NON_PUBLIC.iter().any(|special| special.contains(range))
 }
 
+/// Returns whether the range contains exactly one address.
 pub fn is_single(range: &IpNet) -> bool {
     range.prefix_len() == range.max_prefix_len()
 }
@@ -142,7 +150,7 @@ mod tests {
     }
 
     #[test]
-    fn their_neighbours_are() {
+    fn addresses_next_to_special_ranges_are_public() {
         assert_scope(
             "9.255.255.255 11.0.0.0 100.63.255.255 100.128.0.0 172.15.255.255 172.32.0.0
              198.20.0.0 223.255.255.255 2001:200::1 2003::1 ::ffff:11.0.0.1 64:ff9b::11.0.0.1",
@@ -151,7 +159,7 @@ mod tests {
     }
 
     #[test]
-    fn ipv6_cannot_disguise_an_ipv4_address() {
+    fn an_embedded_ipv4_address_is_classified_too() {
         assert_scope(
             "::ffff:10.0.0.1 64:ff9b::127.0.0.1 ::11.0.0.1 ::ffff:0:11.0.0.1 2002:b00:1::",
             Scope::NonPublic,
@@ -163,7 +171,7 @@ mod tests {
     }
 
     #[test]
-    fn metadata_services_stand_apart() {
+    fn metadata_addresses_have_their_own_scope() {
         assert_scope(
             "169.254.169.254 169.254.170.2 100.100.100.200 168.63.129.16 fe80::1 fd00:ec2::254
              fd20:ce::254 fd00:c1::a9fe:a9fe fd00:a9fe:a9fe::1 fd00:42::42",

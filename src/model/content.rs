@@ -1,8 +1,10 @@
-//! What a connection may carry, and what it was seen to carry.
+//! The protocol that a rule allows on a connection, and the content that a client really sent.
+//!
+//! `wire` detects the content, and `policy` compares the two.
 
 use super::host::Host;
 
-/// What a rule lets a connection carry.
+/// The value of a rule's `protocol` key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
 #[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
 #[serde(into = "&str")]
@@ -14,6 +16,7 @@ pub enum Protocol {
 }
 
 impl Protocol {
+    /// Returns the protocol of a rule that has no `protocol` key.
     pub fn default_for(port: u16) -> Self {
         match port {
             443 => Self::Tls,
@@ -23,19 +26,19 @@ impl Protocol {
     }
 }
 
-/// What a client sends.
+/// What the proxy detected in the bytes that a client sent.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Content {
-    /// A ClientHello, and its server name.
+    /// A TLS ClientHello, with its server name (SNI) if it has one.
     Tls(Option<Host>),
-    /// An HTTP request, and its host if it names exactly one.
+    /// A plain HTTP request, with its host if it names exactly one.
     Http(Option<Host>),
-    /// The same, inside TLS that the proxy has ended.
+    /// An HTTP request inside TLS that the proxy decrypts, with its host if it names exactly one.
     Https(Option<Host>),
     /// Bytes that are not TLS, and that the proxy does not parse.
     Opaque,
-    /// The start of a protocol that the proxy must read, and cannot.
+    /// Bytes that begin a protocol which the proxy must parse, but that are not valid in it.
     Malformed,
-    /// UDP, which no rule lets out.
+    /// A UDP packet. No rule can allow one.
     Datagram,
 }

@@ -1,15 +1,27 @@
-//! Lengths of time, as people write them.
+//! Parses durations such as `30s` or `5m`, for command-line flags and the admin API.
 
 use std::time::Duration;
 
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DurationError {
+    #[error("write a number and a unit, such as 500ms, 30s, 5m or 1h, up to one year")]
+    Invalid,
+    #[error("the duration must be more than zero")]
+    Zero,
+}
+
+/// Parses a duration that may be zero.
+pub fn parse_duration(text: &str) -> Result<Duration, DurationError> {
     match humantime::parse_duration(text) {
-        Ok(duration) if duration <= YEAR => Ok(duration),
-        _ => Err("write a number and a unit, up to a year, such as 500ms, 30s, 5m or 1h".into()),
+        Ok(duration) if duration <= MAX_DURATION => Ok(duration),
+        _ => Err(DurationError::Invalid),
     }
 }
 
-pub fn parse_interval(text: &str) -> Result<Duration, String> {
-    Some(parse_duration(text)?).filter(|d| !d.is_zero()).ok_or("it must be more than zero".into())
+/// Parses a duration that must not be zero.
+pub fn parse_interval(text: &str) -> Result<Duration, DurationError> {
+    let duration = parse_duration(text)?;
+    if duration.is_zero() { Err(DurationError::Zero) } else { Ok(duration) }
 }

@@ -1,4 +1,7 @@
-//! The one canonical form of a host, shared by rules, targets, server names and look-ups.
+//! Parses a host name or IP address into its canonical form.
+//!
+//! Rules, targets, TLS server names and DNS queries all use this parser, so two spellings of one
+//! host always compare equal.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -6,7 +9,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 use std::sync::Arc;
 
-// RFC 1035 §2.3.4.
+// These limits come from RFC 1035 §2.3.4.
 const MAX_NAME_LEN: usize = 253;
 const MAX_LABEL_LEN: usize = 63;
 
@@ -17,26 +20,29 @@ pub struct Name(Arc<str>);
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Host {
     Name(Name),
-    /// Never IPv4-mapped: such an address is its IPv4 address.
+    /// An IP address. An IPv4-mapped IPv6 address is always stored as its IPv4 address.
     Ip(IpAddr),
 }
 
-/// Why text is no host. The messages quote none of it, so they are safe in a reply or a log.
+/// Why a text is not a valid host. No message quotes the text, so each is safe to put in a response
+/// or a log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum HostError {
     #[error("the host is empty")]
     Empty,
     #[error("the host has an empty label: remove the extra dot")]
     EmptyLabel,
-    #[error("the host is too long: a name has 253 characters at most, and a label 63")]
+    #[error("the host is too long: the limit is 253 characters in all, and 63 between two dots")]
     TooLong,
-    #[error("a host name holds only letters, digits, hyphens, underscores and dots")]
+    #[error("a host name may contain only letters, digits, hyphens, underscores and dots")]
     Character,
     #[error("the host is not a valid international name")]
     Unicode,
     #[error("a host that ends in a number must be a plain IPv4 address, such as 192.0.2.7")]
     Numeric,
-    #[error("an IPv6 address goes in brackets and has no zone, such as [2001:db8::7]")]
+    #[error(
+        "the IPv6 address is not valid: write it in brackets with no zone, as in [2001:db8::7]"
+    )]
     Ipv6,
 }
 
@@ -45,12 +51,13 @@ impl Name {
         &self.0
     }
 
-    /// A name that may hold characters which no host has, for reasoning about patterns.
+    /// Makes a name without validating it. `review` uses a character that no real host contains to
+    /// represent everything that a wildcard matches.
     pub fn symbolic(text: &str) -> Self {
         Self(text.into())
     }
 
-    /// The name, and then each name above it: `a.b.c`, `b.c`, `c`.
+    /// Returns the name and each of its parent domains: `a.b.c`, `b.c`, `c`.
     pub fn suffixes(&self) -> impl Iterator<Item = &str> {
         std::iter::successors(Some(self.as_str()), |name| Some(name.split_once('.')?.1))
     }
@@ -66,7 +73,8 @@ impl FromStr for Host {
         let ascii = to_lower_ascii(text)?;
         let name = ascii.strip_suffix('.').unwrap_or(&ascii);
         check_labels(name)?;
-        // Resolvers read `127.1` and `0x7f.0.0.1` as addresses, each in its own way.
+        // Resolvers treat `127.1` and `0x7f.0.0.1` as addresses, and disagree about which. So a
+        // host that ends in a number is accepted only as a plain dotted IPv4 address.
         if name.rsplit('.').next().is_some_and(is_number) {
             let ip: Ipv4Addr = name.parse().map_err(|_| HostError::Numeric)?;
             return Ok(Self::Ip(ip.into()));
@@ -141,7 +149,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn spellings_of_one_host_agree() {
+    fn every_spelling_of_a_host_has_the_same_canonical_form() {
         for (text, canonical) in [
             ("BAD.Example.com.", "bad.example.com"),
             ("Bücher.example", "xn--bcher-kva.example"),

@@ -1,6 +1,8 @@
-//! The closed sets of words that say how an attempt came and how it ended.
+//! The enums that describe how an attempt arrived and how it ended.
+//!
+//! Their text forms are audit log values and metric labels, so they must stay stable.
 
-/// The way in that a client used.
+/// The protocol by which a client reached the proxy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
 #[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
 #[serde(into = "&str")]
@@ -11,11 +13,11 @@ pub enum Via {
     Socks5,
     Transparent,
     Dns,
-    /// A request inside TLS that the proxy has ended.
+    /// A request inside TLS that the proxy decrypts.
     Inspect,
 }
 
-/// What became of an attempt.
+/// The audit log's `decision` for an attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
 #[derive(strum::Display, strum::IntoStaticStr, strum::EnumString, strum::VariantArray)]
 #[serde(into = "&str")]
@@ -27,7 +29,8 @@ pub enum Decision {
     Error,
 }
 
-/// Why an allowed attempt failed: the error types of RFC 9209 §2.3.
+/// Why an allowed attempt failed. The names are the proxy error types of RFC 9209 §2.3, except
+/// where a variant says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
 #[derive(strum::Display, strum::IntoStaticStr)]
 #[serde(into = "&str")]
@@ -48,18 +51,20 @@ pub enum Failure {
     HttpProtocol,
     #[strum(serialize = "http_response_timeout")]
     ResponseTimeout,
-    /// The upstream proxy is out of reach, or does not accept us.
+    /// The upstream proxy is unreachable, or it rejected this proxy.
     #[strum(serialize = "proxy_configuration_error")]
     UpstreamProxy,
-    /// The upstream proxy would not, or could not, go there.
+    /// The upstream proxy refused the destination, or could not connect to it.
     #[strum(serialize = "destination_unavailable")]
     UpstreamRefusal,
-    /// The response is compressed, and so could hold a secret that cannot be masked.
+    /// The response is compressed, so a secret in it could not be masked.
     #[strum(serialize = "http_response_content_coding")]
     ContentCoding,
-    /// The next two are ours. The client has turned down the proxy's certificate, or the like.
+    /// The TLS handshake with the client failed, for example because the client does not trust the
+    /// proxy's certificate. RFC 9209 has no such type.
     #[strum(serialize = "client_tls_error")]
     ClientTls,
+    /// A secret to inject could not be read. RFC 9209 has no such type.
     SecretUnavailable,
     #[strum(serialize = "proxy_internal_error")]
     Internal,
@@ -76,11 +81,11 @@ pub enum CloseReason {
     Idle,
     Revoked,
     Shutdown,
-    /// An open tunnel went on to carry something that was denied.
+    /// The client sent something through an open tunnel that the policy denies.
     Denied,
 }
 
-/// What there was too much of.
+/// The limit that an attempt exceeded. The first three are a profile's `limits`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
 #[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
 #[serde(into = "&str")]
@@ -89,9 +94,10 @@ pub enum Limit {
     Connections,
     Rate,
     Upload,
-    /// The proxy's own, on one client's connections and on all.
+    /// The proxy's limit on the connections of one client.
     #[strum(serialize = "max_connections_per_client")]
     Client,
+    /// The proxy's limit on the connections of all clients together.
     #[strum(serialize = "max_connections")]
     Proxy,
 }

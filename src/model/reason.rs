@@ -5,7 +5,10 @@
 
 use super::{Host, Protocol};
 
-/// Why an attempt was denied. If several apply, the first in this list is reported.
+/// Why an attempt was denied. If several reasons apply, the first in this list is reported.
+///
+/// The order of the reasons that rules give also matters to `policy::decide`: of several allow
+/// rules that fail, it reports the one that failed latest in this list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
 #[derive(strum::Display, strum::IntoStaticStr, strum::EnumString, strum::VariantArray)]
 #[serde(into = "&str")]
@@ -44,7 +47,7 @@ pub struct ReasonInfo {
 /// The details that a message may mention.
 #[derive(Clone, Copy, Default)]
 pub struct MessageArgs<'a> {
-    /// `HOST:PORT`, or only the host for a DNS query.
+    /// The destination as `HOST:PORT`, or only the host for a DNS query.
     pub destination: &'a str,
     pub host: Option<&'a Host>,
     pub port: u16,
@@ -162,7 +165,7 @@ impl Reason {
         }
     }
 
-    /// The message for a denial that does not depend on the destination.
+    /// Returns the message for a denial that does not depend on the destination.
     pub fn message_for_profile(self, profile: &str) -> String {
         (self.info().message)(&MessageArgs { profile, ..MessageArgs::default() })
     }

@@ -1,4 +1,8 @@
-//! What rules can ask of an HTTP request: its method, and every way of reading its path.
+//! The method and path of an HTTP request, as rules see them.
+//!
+//! Origins normalise paths in different ways, so `/a/%2e%2e/b` may mean `/b` to one and not to
+//! another. This file lists every interpretation of a path. An allow rule must match all of them,
+//! and a deny rule applies if it matches any.
 
 use std::sync::OnceLock;
 
@@ -6,14 +10,18 @@ use http::Method;
 use http::uri::PathAndQuery;
 use percent_encoding::percent_decode;
 
-/// A path with more readings than this is an attack on the reader.
+/// A path with more interpretations than this matches no allow pattern and every deny pattern.
+/// The limit bounds the work that one request can cause.
 const MAX_INTERPRETATIONS: usize = 64;
-const MAX_AMBIGUOUS_LEN: usize = 8192;
+/// A path longer than this costs more to normalise, so the lower limit below applies to it.
+const LONG_PATH_LEN: usize = 8192;
+const MAX_INTERPRETATIONS_OF_LONG_PATH: usize = 2;
 
 #[derive(Clone, Debug)]
 pub struct RequestLine {
     pub method: Method,
     target: PathAndQuery,
+    /// The interpretations other than the path as sent, computed on first use.
     other_interpretations: OnceLock<Option<Vec<Vec<u8>>>>,
 }
 
@@ -31,12 +39,13 @@ impl RequestLine {
         Some(Self::new(method.parse().ok()?, path.parse().ok()?))
     }
 
-    /// Never with its query.
+    /// Returns the path without the query string.
     pub fn path(&self) -> &str {
         self.target.path()
     }
 
-    /// The path, and all that one origin or another might make of it. `None` if that is too many.
+    /// Returns the path as sent and every other path that an origin might take it for, or `None` if
+    /// there are too many.
     pub fn interpretations(&self) -> Option<impl Iterator<Item = &[u8]> + Clone> {
         let others = self
             .other_interpretations
@@ -46,30 +55,35 @@ impl RequestLine {
     }
 }
 
-/// Servers and the proxies in front of them take these steps in any order, and some twice.
+/// Applies the normalisation steps until they give nothing new, because servers and their reverse
+/// proxies apply them in any order, and some more than once.
 fn other_interpretations(path: &str) -> Option<Vec<Vec<u8>>> {
     if !path.contains(['%', '\\', ';']) && !path.contains("//") && !path.contains("/.") {
         return Some(Vec::new());
     }
     let steps = [
         decode,
-        decode_within_segments,
-        flip_backslashes,
+        decode_except_slashes,
+        backslashes_to_slashes,
         drop_parameters,
         merge_slashes,
-        resolve_dots,
-        cut_short,
+        remove_dot_segments,
+        truncate_at_delimiter,
     ];
-    let (mut interpretations, mut next) = (vec![path.as_bytes().to_vec()], 0);
-    while let Some(reading) = interpretations.get(next) {
-        for found in steps.map(|step| step(reading)) {
+    let limit = if path.len() > LONG_PATH_LEN {
+        MAX_INTERPRETATIONS_OF_LONG_PATH
+    } else {
+        MAX_INTERPRETATIONS
+    };
+    let mut interpretations = vec![path.as_bytes().to_vec()];
+    let mut next = 0;
+    while let Some(current) = interpretations.get(next) {
+        for found in steps.map(|step| step(current)) {
             if !interpretations.contains(&found) {
                 interpretations.push(found);
             }
         }
-        if interpretations.len()
-            > if path.len() > MAX_AMBIGUOUS_LEN { 2 } else { MAX_INTERPRETATIONS }
-        {
+        if interpretations.len() > limit {
             return None;
         }
         next += 1;
@@ -81,17 +95,17 @@ fn decode(path: &[u8]) -> Vec<u8> {
     percent_decode(path).collect()
 }
 
-/// All but the slashes, as do those who split a path before they decode it.
-fn decode_within_segments(path: &[u8]) -> Vec<u8> {
+/// Leaves `%2F` encoded, like a server that splits a path into segments before it decodes them.
+fn decode_except_slashes(path: &[u8]) -> Vec<u8> {
     let kept = String::from_utf8_lossy(path).replace("%2f", "%252f").replace("%2F", "%252F");
     decode(kept.as_bytes())
 }
 
-fn flip_backslashes(path: &[u8]) -> Vec<u8> {
+fn backslashes_to_slashes(path: &[u8]) -> Vec<u8> {
     path.iter().map(|&byte| if byte == b'\\' { b'/' } else { byte }).collect()
 }
 
-/// To a servlet container, `/a/..;x/b` is `/b`.
+/// Removes path parameters, like a servlet container, which reads `/a/..;x/b` as `/b`.
 fn drop_parameters(path: &[u8]) -> Vec<u8> {
     let segments = segments(path).filter_map(|segment| segment.split(|&byte| byte == b';').next());
     segments.collect::<Vec<_>>().join(&b'/')
@@ -103,8 +117,8 @@ fn merge_slashes(path: &[u8]) -> Vec<u8> {
     merged
 }
 
-/// RFC 3986 §5.2.4.
-fn resolve_dots(path: &[u8]) -> Vec<u8> {
+/// Resolves `.` and `..` segments (RFC 3986 §5.2.4).
+fn remove_dot_segments(path: &[u8]) -> Vec<u8> {
     let mut kept: Vec<&[u8]> = Vec::new();
     for segment in segments(path) {
         match segment {
@@ -113,12 +127,14 @@ fn resolve_dots(path: &[u8]) -> Vec<u8> {
             _ => kept.push(segment),
         }
     }
-    kept.extend((path.ends_with(b"/.") || path.ends_with(b"/..")).then_some(&b""[..]));
+    if path.ends_with(b"/.") || path.ends_with(b"/..") {
+        kept.push(b"");
+    }
     kept.join(&b'/')
 }
 
-/// Where a decoded path would end if it were parsed again, or handed to C.
-fn cut_short(path: &[u8]) -> Vec<u8> {
+/// Ends the path at `?`, `#` or NUL, as happens when a decoded path is parsed again or passed to C.
+fn truncate_at_delimiter(path: &[u8]) -> Vec<u8> {
     path.iter().copied().take_while(|byte| !b"?#\0".contains(byte)).collect()
 }
 

@@ -1,4 +1,6 @@
-//! Where a client asks to go: a host and a port.
+//! The destination that a client asks for: a host and a port.
+//!
+//! Every inbound protocol turns its request into a `Target` before the policy sees it.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -17,7 +19,7 @@ pub enum TargetError {
     Host(#[from] HostError),
     #[error("the port is missing: write HOST:PORT")]
     MissingPort,
-    #[error("a port is a number from 1 to 65535")]
+    #[error("the port must be a number from 1 to 65535")]
     Port,
 }
 
@@ -30,7 +32,7 @@ impl Target {
         Ok(Self { host, port: port.ok_or(TargetError::MissingPort)? })
     }
 
-    /// The target as a `Host` field spells it, without the port that the scheme implies.
+    /// Formats the target for a `Host` header, leaving out the port if the scheme implies it.
     pub fn authority(&self, implied_port: u16) -> String {
         let mut text = self.to_string();
         if self.port == implied_port
@@ -51,9 +53,9 @@ pub fn split_port(authority: &str) -> (&str, Option<&str>) {
 }
 
 pub fn parse_port(text: &str) -> Result<u16, TargetError> {
-    // `u16::from_str` alone would take a sign.
-    let digits = text.bytes().all(|byte| byte.is_ascii_digit());
-    text.parse().ok().filter(|&port| digits && port != 0).ok_or(TargetError::Port)
+    // `u16::from_str` alone would accept a leading `+`.
+    let is_all_digits = text.bytes().all(|byte| byte.is_ascii_digit());
+    text.parse().ok().filter(|&port| is_all_digits && port != 0).ok_or(TargetError::Port)
 }
 
 impl fmt::Display for Target {
