@@ -1,5 +1,7 @@
-//! What must hold of each parser, whatever it is fed. `fuzz/` drives these, and a test replays
-//! the inputs in `tests/inputs`.
+//! The fuzz targets. Each function gives arbitrary bytes to a parser and asserts what must always
+//! be true of the result.
+//!
+//! `fuzz/` runs them under libFuzzer, and a unit test replays the inputs saved in `tests/inputs`.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a panic is how a finding is reported")]
 
 use std::time::SystemTime;
@@ -17,6 +19,7 @@ fn compile(text: &str) -> Policy {
         .unwrap_or_else(|found| panic!("{text}: {found:?}"))
 }
 
+/// Checks that hosts, targets and patterns parse back to themselves after they are printed.
 pub fn host(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     if let Ok(host) = text.parse::<Host>() {
@@ -32,6 +35,7 @@ pub fn host(bytes: &[u8]) {
     let _ = parse_test_request(&text);
 }
 
+/// Checks that any policy text can be reviewed, and that a policy does not differ from itself.
 pub fn rule(bytes: &[u8]) {
     let Ok(source) = Source::decode("fuzz", bytes) else { return };
     let (policy, findings) = Policy::review(vec![source], "fuzz", SystemTime::now());
@@ -42,7 +46,8 @@ pub fn rule(bytes: &[u8]) {
     }
 }
 
-/// Whatever is allowed stays under `/open/` for a URL parser that is not ours.
+/// Checks that an allowed path is still under `/open/` when an independent URL parser normalises
+/// it.
 pub fn path(bytes: &[u8]) {
     thread_local!(static POLICY: Policy = compile("allow: [{host: a.test, paths: /open/**}]"));
     let Some(request) =
@@ -58,6 +63,7 @@ pub fn path(bytes: &[u8]) {
     }
 }
 
+/// Checks that a SOCKS5 request parses to the same target after it is encoded again.
 pub fn socks5(bytes: &[u8]) {
     let _ = (socks5::greeting(&mut &*bytes), socks5::login(&mut &*bytes));
     if let Some(Ok(target)) = socks5::request(&mut &*bytes) {
@@ -65,14 +71,14 @@ pub fn socks5(bytes: &[u8]) {
     }
 }
 
-/// How the bytes are split never changes the name.
+/// Checks that the server name does not depend on how the ClientHello is split into reads.
 pub fn hello(bytes: &[u8]) {
     let Some((&size, bytes)) = bytes.split_first() else { return };
     let read = |size: usize| {
-        let mut opening = Sniffer::default();
+        let mut sniffer = Sniffer::default();
         bytes.chunks(size).find_map(|piece| {
-            opening.extend(piece);
-            opening.content()
+            sniffer.extend(piece);
+            sniffer.content()
         })
     };
     if let Some(whole @ model::Content::Tls(_)) = read(usize::MAX) {
@@ -80,6 +86,7 @@ pub fn hello(bytes: &[u8]) {
     }
 }
 
+/// Checks that a DNS response fits in 512 bytes, and runs the NFLOG parser on the same input.
 pub fn dns(bytes: &[u8]) {
     if let Some(query) = wire::dns::Query::parse(bytes) {
         let _ = (query.subject(), query.reversed());
@@ -88,7 +95,7 @@ pub fn dns(bytes: &[u8]) {
     wire::packet_log::reports(bytes).for_each(drop);
 }
 
-/// What is imported is a valid policy.
+/// Checks that `import` only ever writes a valid policy.
 pub fn import(bytes: &[u8]) {
     let Ok(source) = Source::decode("fuzz", bytes) else { return };
     for (policy, findings) in [import::from_squid(source.clone()), import::from_smokescreen(source)]
@@ -98,7 +105,7 @@ pub fn import(bytes: &[u8]) {
     }
 }
 
-/// What is learned is a valid policy of exact hosts.
+/// Checks that `learn` only ever proposes a valid policy without wildcards.
 pub fn audit(bytes: &[u8]) {
     let mut learner = Learner::new(None, SystemTime::now());
     read_log(bytes, &mut LineCounts::default(), |audit_record| learner.take(audit_record)).unwrap();
@@ -114,7 +121,7 @@ pub fn audit(bytes: &[u8]) {
 
 #[cfg(test)]
 #[test]
-fn the_kept_inputs_pass() {
+fn every_saved_input_passes() {
     type Target = (&'static str, fn(&[u8]));
     let targets: [Target; 8] = [
         ("host", host),

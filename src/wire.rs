@@ -1,4 +1,6 @@
-//! What bytes and fields on the wire mean. Pure: no sockets, files or clock.
+//! Parses and writes protocol messages: TLS ClientHello, HTTP headers, SOCKS5, DNS and netlink.
+//!
+//! Everything here works on bytes in memory. `inbound`, `proxy` and `outbound` do the I/O.
 
 pub mod client_hello;
 pub mod dns;

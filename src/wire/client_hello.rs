@@ -1,4 +1,6 @@
-//! Tells what a tunnel's first bytes are, and reads the server name if they are a ClientHello.
+//! Detects whether a tunnel begins with TLS, and reads the server name (SNI) from the ClientHello.
+//!
+//! The proxy holds these first bytes back from the origin until the policy has accepted them.
 
 use rustls::server::Acceptor;
 
@@ -6,17 +8,19 @@ use crate::model::{Content, Name};
 
 const MAX_HELLO_LEN: usize = 64 * 1024;
 
-/// How a TLS handshake record begins: its type, and the major version (RFC 8446 §5.1).
+/// The first bytes of a TLS handshake record: the content type and the major version (RFC 8446
+/// §5.1).
 pub const HANDSHAKE_RECORD: [u8; 2] = [0x16, 0x03];
 
 /// A fatal `access_denied` alert (RFC 8446 §6).
 pub const ACCESS_DENIED: [u8; 7] = [0x15, 0x03, 0x03, 0x00, 0x02, 0x02, 49];
 
-/// The first bytes of a tunnel, kept so that the origin gets them once they have passed.
+/// Collects the first bytes of a tunnel. It keeps them so that they can be sent to the origin once
+/// they are allowed.
 #[derive(Default)]
 pub struct Sniffer {
     bytes: Vec<u8>,
-    /// How many of them rustls has seen.
+    /// The number of bytes already given to rustls.
     parsed: usize,
     acceptor: Option<Box<Acceptor>>,
 }
@@ -26,7 +30,7 @@ impl Sniffer {
         self.bytes.extend_from_slice(bytes);
     }
 
-    /// What the bytes are, or `None` if it takes more of them to tell.
+    /// Returns the detected content, or `None` if more bytes are needed.
     pub fn content(&mut self) -> Option<Content> {
         if !self.is_tls() {
             return (!HANDSHAKE_RECORD.starts_with(&self.bytes)).then_some(Content::Opaque);
@@ -63,26 +67,39 @@ impl Sniffer {
     }
 }
 
-/// The least ClientHello that a server would read (RFC 8446 §4.1.2), for a probe to send. One
-/// from rustls would make keys, and seeding their generator takes longer than a whole self-test.
+/// Builds the smallest ClientHello that a server can parse (RFC 8446 §4.1.2), for a probe to send.
+///
+/// A ClientHello from rustls would need keys, and seeding the random number generator for them
+/// takes longer than the whole self-test.
 pub fn with_server_name(name: Option<&Name>) -> Vec<u8> {
     const SERVER_NAME: [u8; 2] = [0, 0];
     const SIGNATURE_ALGORITHMS: [u8; 8] = [0, 13, 0, 4, 0, 2, 4, 3];
     const SESSION_SUITE_AND_COMPRESSION: [u8; 7] = [0, 0, 2, 0x13, 1, 1, 0];
-    let sized =
-        |kind: &[u8], body: &[u8]| [kind, &(body.len() as u16).to_be_bytes(), body].concat();
+    const HOST_NAME_TYPE: [u8; 1] = [0];
+    const TLS_1_2: [u8; 2] = [3, 3];
+    const RANDOM: [u8; 32] = [0; 32];
+    // The handshake type is followed by the high byte of its 24-bit length.
+    const CLIENT_HELLO_TYPE: [u8; 2] = [1, 0];
+    const RECORD_HEADER: [u8; 3] = [0x16, 3, 1];
 
     let mut extensions = SIGNATURE_ALGORITHMS.to_vec();
     if let Some(name) = name {
-        extensions.extend(sized(&SERVER_NAME, &sized(&[], &sized(&[0], name.as_str().as_bytes()))));
+        let entry = length_prefixed(&HOST_NAME_TYPE, name.as_str().as_bytes());
+        let list = length_prefixed(&[], &entry);
+        extensions.extend(length_prefixed(&SERVER_NAME, &list));
     }
-    let fixed = [&[3, 3][..], &[0; 32], &SESSION_SUITE_AND_COMPRESSION].concat();
-    sized(&[0x16, 3, 1], &sized(&[1, 0], &sized(&fixed, &extensions)))
+    let fixed_part = [&TLS_1_2[..], &RANDOM, &SESSION_SUITE_AND_COMPRESSION].concat();
+    let hello = length_prefixed(&fixed_part, &extensions);
+    length_prefixed(&RECORD_HEADER, &length_prefixed(&CLIENT_HELLO_TYPE, &hello))
+}
+
+/// Joins `header`, the 16-bit length of `body`, and `body`.
+fn length_prefixed(header: &[u8], body: &[u8]) -> Vec<u8> {
+    [header, &(body.len() as u16).to_be_bytes(), body].concat()
 }
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     fn hello(name: &'static str) -> Vec<u8> {
@@ -94,27 +111,27 @@ mod tests {
     }
 
     fn content_of(bytes: &[u8]) -> Option<Content> {
-        let mut opening = Sniffer::default();
-        opening.extend(bytes);
-        opening.content()
+        let mut sniffer = Sniffer::default();
+        sniffer.extend(bytes);
+        sniffer.content()
     }
 
     #[test]
-    fn no_part_of_a_hello_is_taken_for_the_whole() {
+    fn a_partial_hello_needs_more_bytes() {
         let hello = hello("Good.test");
         let (last, start) = hello.split_last().unwrap();
-        let mut opening = Sniffer::default();
+        let mut sniffer = Sniffer::default();
         for &byte in start {
-            opening.extend(&[byte]);
-            assert_eq!(opening.content(), None);
+            sniffer.extend(&[byte]);
+            assert_eq!(sniffer.content(), None);
         }
-        opening.extend(&[*last]);
-        assert_eq!(opening.content(), Some(Content::Tls("good.test".parse().ok())));
-        assert_eq!(opening.into_bytes(), hello);
+        sniffer.extend(&[*last]);
+        assert_eq!(sniffer.content(), Some(Content::Tls("good.test".parse().ok())));
+        assert_eq!(sniffer.into_bytes(), hello);
     }
 
     #[test]
-    fn a_hello_to_an_address_names_nothing() {
+    fn a_hello_to_an_address_has_no_server_name() {
         assert_eq!(content_of(&hello("192.0.2.7")), Some(Content::Tls(None)));
     }
 

@@ -1,11 +1,11 @@
-//! What a proxy must do to a message's fields as it passes them on (RFC 9110 §7.6).
+//! Rewrites the headers of requests and responses as a proxy must when it forwards them (RFC 9110
+//! §7.6).
+//!
+//! `proxy::forward` calls this after the request has been authorized.
 
-use http::header::{
-    HeaderMap, HeaderName, HeaderValue, {self},
-};
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Version, request, response};
 
-use super::request::host_field;
 use crate::model::Target;
 
 const HOP_BY_HOP: [&str; 9] = [
@@ -20,8 +20,9 @@ const HOP_BY_HOP: [&str; 9] = [
     "upgrade",
 ];
 
-/// With these, some servers act on another method, path or host than the one that was judged.
-const OVERRIDES: [&str; 6] = [
+/// These headers make some servers act on a different method, path or host from the one that the
+/// policy checked.
+const OVERRIDE_HEADERS: [&str; 6] = [
     "x-forwarded-host",
     "x-http-method",
     "x-http-method-override",
@@ -30,45 +31,49 @@ const OVERRIDES: [&str; 6] = [
     "x-rewrite-url",
 ];
 
-/// Readies a request for the origin. `implied_port` is its scheme's.
+/// Prepares a request for the origin. `implied_port` is the default port of the request's scheme.
 pub fn forward_request(head: &mut request::Parts, target: &Target, implied_port: u16) {
-    let fields = &mut head.headers;
-    let is_chunked = fields.contains_key(header::TRANSFER_ENCODING);
-    let takes_trailers = lists(fields, header::TE, "trailers");
-    let is_websocket = head.version == Version::HTTP_11 && is_websocket(fields);
-    // The client's own spelling is kept where it is true, since signatures cover it.
-    let host = host_field(fields)
+    let headers = &mut head.headers;
+    let is_chunked = headers.contains_key(header::TRANSFER_ENCODING);
+    let accepts_trailers = has_token(headers, header::TE, "trailers");
+    let is_websocket = head.version == Version::HTTP_11 && is_websocket(headers);
+    // The client's own `Host` value is kept if it names the target, because request signatures
+    // cover its exact bytes.
+    let host = host_header(headers)
         .filter(|host| Target::parse(host, Some(implied_port)).as_ref() == Ok(target))
-        .and(fields.get(header::HOST).cloned())
+        .and(headers.get(header::HOST).cloned())
         .or_else(|| target.authority(implied_port).try_into().ok());
 
-    remove_hop_by_hop(fields);
+    remove_hop_by_hop(headers);
     if let Some(host) = host {
-        fields.insert(header::HOST, host);
+        headers.insert(header::HOST, host);
     }
     if is_chunked {
-        fields.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
     }
-    if takes_trailers {
-        fields.insert(header::TE, HeaderValue::from_static("trailers"));
-        fields.append(header::CONNECTION, HeaderValue::from_static("TE"));
+    if accepts_trailers {
+        headers.insert(header::TE, HeaderValue::from_static("trailers"));
+        headers.append(header::CONNECTION, HeaderValue::from_static("TE"));
     }
-    // No other upgrade is passed on: after `h2c`, requests would go by unjudged.
+    // Only WebSocket upgrades are forwarded. After an upgrade to `h2c`, later requests would reach
+    // the origin without being checked.
     if is_websocket {
-        upgrade_to_websocket(fields);
+        upgrade_to_websocket(headers);
     }
     if head.version == Version::HTTP_2 {
-        join_cookies(fields);
+        join_cookies(headers);
     }
-    add_via(fields, std::mem::replace(&mut head.version, Version::HTTP_11));
+    add_via(headers, std::mem::replace(&mut head.version, Version::HTTP_11));
     head.uri = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
 }
 
-pub fn remove_overrides(fields: &mut HeaderMap) {
-    OVERRIDES.into_iter().for_each(|name| drop(fields.remove(name)));
+pub fn remove_overrides(headers: &mut HeaderMap) {
+    for name in OVERRIDE_HEADERS {
+        headers.remove(name);
+    }
 }
 
-/// Turns a request that is ready for an origin into HTTP/2's form (RFC 9113 §8.2.2, §8.3.1).
+/// Converts the result of `forward_request` to HTTP/2 (RFC 9113 §8.2.2, §8.3.1).
 pub fn into_http_2(head: &mut request::Parts) -> Option<()> {
     let host = head.headers.remove(header::HOST)?;
     head.headers.remove(header::CONNECTION);
@@ -79,74 +84,88 @@ pub fn into_http_2(head: &mut request::Parts) -> Option<()> {
     Some(())
 }
 
-/// Readies a response for the client.
+/// Prepares a response for the client.
 pub fn forward_response(head: &mut response::Parts) {
-    let fields = &mut head.headers;
-    // RFC 9112 §6.3: the coding overrides the length, which must not be passed on.
-    if fields.contains_key(header::TRANSFER_ENCODING) {
-        fields.remove(header::CONTENT_LENGTH);
+    let headers = &mut head.headers;
+    // `Transfer-Encoding` overrides `Content-Length`, which must then not be forwarded (RFC 9112
+    // §6.3).
+    if headers.contains_key(header::TRANSFER_ENCODING) {
+        headers.remove(header::CONTENT_LENGTH);
     }
-    remove_hop_by_hop(fields);
+    remove_hop_by_hop(headers);
     if head.status == http::StatusCode::SWITCHING_PROTOCOLS {
-        upgrade_to_websocket(fields);
+        upgrade_to_websocket(headers);
     }
-    add_via(fields, std::mem::replace(&mut head.version, Version::HTTP_11));
+    add_via(headers, std::mem::replace(&mut head.version, Version::HTTP_11));
 }
 
-pub fn remove_hop_by_hop(fields: &mut HeaderMap) {
+pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     let is_hop_by_hop = |name: &&HeaderName| HOP_BY_HOP.contains(&name.as_str());
-    let named = tokens(fields, header::CONNECTION).filter_map(|name| name.try_into().ok());
+    let named = tokens(headers, header::CONNECTION).filter_map(|name| name.try_into().ok());
     let names: Vec<HeaderName> =
-        fields.keys().filter(is_hop_by_hop).cloned().chain(named).collect();
+        headers.keys().filter(is_hop_by_hop).cloned().chain(named).collect();
     for name in names {
-        fields.remove(name);
+        headers.remove(name);
     }
 }
 
-/// Whether the body is in a transfer coding that we would take off without undoing.
-pub fn has_unsupported_transfer_coding(fields: &HeaderMap) -> bool {
-    let mut codings = tokens(fields, header::TRANSFER_ENCODING);
+/// Returns whether the body has a transfer coding other than `chunked`. The proxy would remove the
+/// header without decoding such a body.
+pub fn has_unsupported_transfer_coding(headers: &HeaderMap) -> bool {
+    let mut codings = tokens(headers, header::TRANSFER_ENCODING);
     codings.next().is_some_and(|first| !first.eq_ignore_ascii_case(b"chunked"))
         || codings.next().is_some()
 }
 
-pub fn is_websocket(fields: &HeaderMap) -> bool {
-    lists(fields, header::CONNECTION, "upgrade") && lists(fields, header::UPGRADE, "websocket")
-}
-
-pub fn expects_continue(fields: &HeaderMap) -> bool {
-    lists(fields, header::EXPECT, "100-continue")
-}
-
-fn upgrade_to_websocket(fields: &mut HeaderMap) {
-    fields.append(header::CONNECTION, HeaderValue::from_static("Upgrade"));
-    fields.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
-}
-
-/// HTTP/2 may split the field, and HTTP/1.1 may not (RFC 9113 §8.2.3).
-fn join_cookies(fields: &mut HeaderMap) {
-    let crumbs: Vec<_> = fields.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
-    if crumbs.len() > 1
-        && let Ok(joined) = HeaderValue::from_bytes(&crumbs.join(&b"; "[..]))
-    {
-        fields.insert(header::COOKIE, joined);
+/// Returns the value of the `Host` header, if there is exactly one.
+pub(super) fn host_header(headers: &HeaderMap) -> Option<&str> {
+    let mut values = headers.get_all(header::HOST).into_iter();
+    match (values.next(), values.next()) {
+        (Some(only), None) => only.to_str().ok(),
+        _ => None,
     }
 }
 
-fn add_via(fields: &mut HeaderMap, received: Version) {
+pub fn is_websocket(headers: &HeaderMap) -> bool {
+    has_token(headers, header::CONNECTION, "upgrade")
+        && has_token(headers, header::UPGRADE, "websocket")
+}
+
+pub fn expects_continue(headers: &HeaderMap) -> bool {
+    has_token(headers, header::EXPECT, "100-continue")
+}
+
+fn upgrade_to_websocket(headers: &mut HeaderMap) {
+    headers.append(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+    headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
+}
+
+/// Joins `Cookie` headers, because HTTP/2 allows several and HTTP/1.1 only one (RFC 9113 §8.2.3).
+fn join_cookies(headers: &mut HeaderMap) {
+    let cookies: Vec<_> =
+        headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if cookies.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&cookies.join(&b"; "[..]))
+    {
+        headers.insert(header::COOKIE, joined);
+    }
+}
+
+fn add_via(headers: &mut HeaderMap, received: Version) {
     let via = match received {
         Version::HTTP_10 => const { HeaderValue::from_static("1.0 sandgate") },
         Version::HTTP_2 => const { HeaderValue::from_static("2 sandgate") },
         _ => const { HeaderValue::from_static("1.1 sandgate") },
     };
-    fields.append(header::VIA, via);
+    headers.append(header::VIA, via);
 }
 
-fn lists(fields: &HeaderMap, name: HeaderName, token: &str) -> bool {
-    tokens(fields, name).any(|listed| listed.eq_ignore_ascii_case(token.as_bytes()))
+fn has_token(headers: &HeaderMap, name: HeaderName, token: &str) -> bool {
+    tokens(headers, name).any(|listed| listed.eq_ignore_ascii_case(token.as_bytes()))
 }
 
-fn tokens(fields: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
-    let values = fields.get_all(name).into_iter();
+/// Returns the comma-separated items of every header with this name.
+fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+    let values = headers.get_all(name).into_iter();
     values.flat_map(|value| value.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
 }

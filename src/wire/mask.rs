@@ -1,86 +1,102 @@
-//! Blots secrets out of what an origin sends, byte for byte, so that no length changes.
+//! Replaces injected secrets with asterisks in what an origin sends back, so that a sandbox cannot
+//! read a secret from an origin that echoes it.
+//!
+//! Each byte is replaced by one byte, so no length or framing changes.
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
 use memchr::memmem;
 
-const BLOT: u8 = b'*';
-/// An end of a chunk that could begin a secret waits for the next. One this short goes on, or a
-/// stream that happens to pause after an `s` would stall.
-const MAX_UNHELD: usize = 4;
+const MASK_BYTE: u8 = b'*';
+/// If a chunk ends with the first bytes of a secret, they are held until the next chunk arrives. Up
+/// to this many are released anyway, or a stream that happened to pause after an `s` would stall.
+const MAX_UNBUFFERED_PREFIX: usize = 4;
 
+/// The secrets to mask in one response, and the state of its stream.
 #[derive(Clone, Default)]
 pub struct Mask {
-    needles: Vec<Vec<u8>>,
-    /// The end of the stream so far, if a secret begins like that.
+    secrets: Vec<Vec<u8>>,
+    /// The last bytes of the stream so far, if they could be the start of a secret.
     tail: Vec<u8>,
-    /// How much of the tail has been passed on.
-    passed: usize,
+    /// The number of bytes of `tail` that have already been released.
+    tail_released: usize,
 }
 
 impl Mask {
-    pub fn add(&mut self, needle: impl Into<Vec<u8>>) {
-        let needle = needle.into();
-        if !needle.is_empty() && !self.needles.contains(&needle) {
-            self.needles.push(needle);
-            // One secret may be part of another.
-            self.needles.sort_by_key(|needle| std::cmp::Reverse(needle.len()));
+    pub fn add(&mut self, secret: impl Into<Vec<u8>>) {
+        let secret = secret.into();
+        if !secret.is_empty() && !self.secrets.contains(&secret) {
+            self.secrets.push(secret);
+            // The longest secret is masked first, because it may contain a shorter one.
+            self.secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         }
     }
 
     pub fn finds(&self, bytes: &[u8]) -> bool {
-        self.needles.iter().any(|needle| memmem::find(bytes, needle).is_some())
+        self.secrets.iter().any(|secret| memmem::find(bytes, secret).is_some())
     }
 
-    pub fn apply_to_headers(&self, fields: &mut HeaderMap) {
-        for value in fields.values_mut().filter(|value| self.finds(value.as_bytes())) {
+    /// Masks secrets in header values, and removes any header whose name contains one.
+    pub fn apply_to_headers(&self, headers: &mut HeaderMap) {
+        for value in headers.values_mut().filter(|value| self.finds(value.as_bytes())) {
             let mut bytes = value.as_bytes().to_vec();
-            self.blot(&mut bytes);
+            self.mask_in_place(&mut bytes);
             *value = HeaderValue::from_bytes(&bytes).unwrap_or(HeaderValue::from_static("*"));
         }
-        let holds = |name: &str| {
-            self.needles
+        let contains_secret = |name: &str| {
+            self.secrets
                 .iter()
                 .any(|n| memmem::find(name.as_bytes(), &n.to_ascii_lowercase()).is_some())
         };
-        let names: Vec<_> = fields.keys().filter(|name| holds(name.as_str())).cloned().collect();
-        names.into_iter().for_each(|name| drop(fields.remove(name)));
+        let names: Vec<_> =
+            headers.keys().filter(|name| contains_secret(name.as_str())).cloned().collect();
+        for name in names {
+            headers.remove(name);
+        }
     }
 
-    /// As much of the stream as may be passed on after this chunk.
+    /// Takes the next chunk of the stream, and returns the masked bytes that can be released.
     pub fn feed(&mut self, chunk: Bytes) -> Bytes {
-        let whole = if self.tail.is_empty() && !self.finds(&chunk) {
+        let data = if self.tail.is_empty() && !self.finds(&chunk) {
             chunk
         } else {
             let mut joined = [&self.tail[..], &chunk].concat();
-            self.blot(&mut joined);
+            self.mask_in_place(&mut joined);
             joined.into()
         };
-        let open = self.needles.iter().map(|needle| overlap(&whole, needle)).max().unwrap_or(0);
-        let tail_start = whole.len() - open;
-        let end = if open > MAX_UNHELD { tail_start.max(self.passed) } else { whole.len() };
-        let ready = whole.slice(self.passed..end);
-        (self.tail, self.passed) = (whole[tail_start..].to_vec(), end - tail_start);
+        let partial_len =
+            self.secrets.iter().map(|secret| partial_match_len(&data, secret)).max().unwrap_or(0);
+        let tail_start = data.len() - partial_len;
+        let end = if partial_len > MAX_UNBUFFERED_PREFIX {
+            tail_start.max(self.tail_released)
+        } else {
+            data.len()
+        };
+        let ready = data.slice(self.tail_released..end);
+        self.tail = data[tail_start..].to_vec();
+        self.tail_released = end - tail_start;
         ready
     }
 
-    /// What was held back, at the end of the stream.
+    /// Returns the bytes that were still held when the stream ended.
     pub fn finish(&mut self) -> Bytes {
-        Bytes::from(std::mem::take(&mut self.tail)).slice(std::mem::take(&mut self.passed)..)
+        Bytes::from(std::mem::take(&mut self.tail)).slice(std::mem::take(&mut self.tail_released)..)
     }
 
-    fn blot(&self, bytes: &mut [u8]) {
-        for needle in &self.needles {
-            let starts: Vec<_> = memmem::find_iter(bytes, needle).collect();
-            starts.into_iter().for_each(|start| bytes[start..start + needle.len()].fill(BLOT));
+    fn mask_in_place(&self, bytes: &mut [u8]) {
+        for secret in &self.secrets {
+            let starts: Vec<_> = memmem::find_iter(bytes, secret).collect();
+            for start in starts {
+                bytes[start..start + secret.len()].fill(MASK_BYTE);
+            }
         }
     }
 }
 
-/// The length of the longest end of `bytes` that begins the needle, and is not all of it.
-fn overlap(bytes: &[u8], needle: &[u8]) -> usize {
-    let end = &bytes[bytes.len().saturating_sub(needle.len() - 1)..];
-    let start = memchr::memchr_iter(needle[0], end).find(|&at| needle.starts_with(&end[at..]));
+/// Returns the length of the longest suffix of `bytes` that is a proper prefix of `secret`.
+fn partial_match_len(bytes: &[u8], secret: &[u8]) -> usize {
+    let end = &bytes[bytes.len().saturating_sub(secret.len() - 1)..];
+    let start = memchr::memchr_iter(secret[0], end).find(|&at| secret.starts_with(&end[at..]));
     start.map_or(0, |at| end.len() - at)
 }
 
@@ -89,14 +105,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn however_a_stream_is_split_it_keeps_its_length_and_at_most_a_secrets_start_shows() {
+    fn any_chunking_keeps_the_length_and_reveals_at_most_four_bytes_of_a_secret() {
         const SECRET: &str = "sk-sk-0123456789";
         let mut random = fastrand::Rng::with_seed(7);
         for _ in 0..2000 {
             let parts = ["s", "sk-", "sk-sk-01", "text", SECRET];
             let text: String = (0..8).map(|_| parts[random.usize(..parts.len())]).collect();
-            let (mut mask, mut rest, mut seen) =
-                (Mask::default(), Bytes::from(text.clone()), Vec::new());
+            let mut mask = Mask::default();
+            let mut rest = Bytes::from(text.clone());
+            let mut seen = Vec::new();
             mask.add(SECRET);
             while !rest.is_empty() {
                 seen.extend(mask.feed(rest.split_to(random.usize(..=rest.len().min(20)))));

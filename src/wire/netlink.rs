@@ -1,4 +1,6 @@
 //! Splits a netlink datagram into its messages (netlink(7)).
+//!
+//! `netns` uses this for the kernel's replies, and `packet_log` for firewall reports.
 
 use std::io;
 

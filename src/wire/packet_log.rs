@@ -1,4 +1,6 @@
 //! Parses the kernel's reports of the UDP packets that a firewall has blocked (NFLOG).
+//!
+//! `inbound::packet_log` records each one as a denial.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -10,8 +12,9 @@ use super::netlink::messages;
 
 const UDP: u8 = libc::IPPROTO_UDP as u8;
 
+/// One blocked packet.
 pub struct Dropped {
-    /// It counts up by one, so a gap shows how many reports were lost.
+    /// The number of the report. It increases by one each time, so a gap shows how many were lost.
     pub sequence: u32,
     pub source: SocketAddr,
     pub destination: SocketAddr,
@@ -23,7 +26,8 @@ pub fn reports(datagram: &[u8]) -> impl Iterator<Item = Dropped> {
         let NetfilterMessageInner::ULog(ULogMessage::Packet(attributes)) = message.inner else {
             return None;
         };
-        let (mut sequence, mut addresses) = (None, None);
+        let mut sequence = None;
+        let mut addresses = None;
         for attribute in attributes {
             match attribute {
                 PacketNla::Seq(number) => sequence = Some(number),
@@ -36,7 +40,8 @@ pub fn reports(datagram: &[u8]) -> impl Iterator<Item = Dropped> {
     })
 }
 
-/// Reads the IP and UDP headers. The ports are 0 if IPv6 extension headers come between them.
+/// Returns the source and destination from the IP and UDP headers. The ports are 0 if IPv6
+/// extension headers come between the two.
 fn endpoints(packet: &[u8]) -> Option<(SocketAddr, SocketAddr)> {
     fn address<const N: usize>(packet: &[u8], at: usize) -> Option<IpAddr>
     where
@@ -45,10 +50,12 @@ fn endpoints(packet: &[u8]) -> Option<(SocketAddr, SocketAddr)> {
         Some((*packet.get(at..)?.first_chunk()?).into())
     }
     let (source, destination, udp_header) = match packet.first()? {
+        // In IPv4 the first byte holds the version and the header length in 32-bit words.
         first @ 0x45..=0x4f => {
             let udp_header = packet.get(usize::from(first & 0xf) * 4..);
             (address::<4>(packet, 12)?, address::<4>(packet, 16)?, udp_header)
         }
+        // The IPv6 header is always 40 bytes, and byte 6 names the header that follows.
         0x60..=0x6f => {
             let udp_header = packet.get(40..).filter(|_| packet[6] == UDP);
             (address::<16>(packet, 8)?, address::<16>(packet, 24)?, udp_header)

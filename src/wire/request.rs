@@ -1,20 +1,20 @@
-//! Where an HTTP request asks to go.
+//! Extracts the target, the host and the proxy credential from an HTTP request.
+//!
+//! These are the inputs to authorization. `headers` rewrites the request once it is allowed.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use http::header::{
-    HeaderMap, {self},
-};
 use http::uri::{Authority, Scheme};
-use http::{Method, Request, Version};
+use http::{Method, Request, Version, header};
 
-use super::headers::has_unsupported_transfer_coding;
+use super::headers::{has_unsupported_transfer_coding, host_header};
 use crate::model::{Content, Host, RequestError, Target, split_port};
 
-/// The target of a CONNECT. Its `Host` field counts for nothing: clients put anything there.
+/// Returns the target of a CONNECT request. The `Host` header is ignored, because clients put
+/// arbitrary values in it.
 pub fn connect_target<B>(request: &Request<B>) -> Result<Target, RequestError> {
-    let fields = request.headers();
-    if fields.contains_key(header::TRANSFER_ENCODING)
-        || fields.get(header::CONTENT_LENGTH).is_some_and(|length| length != "0")
+    let headers = request.headers();
+    if headers.contains_key(header::TRANSFER_ENCODING)
+        || headers.get(header::CONTENT_LENGTH).is_some_and(|length| length != "0")
     {
         return Err(RequestError::ConnectBody);
     }
@@ -22,21 +22,24 @@ pub fn connect_target<B>(request: &Request<B>) -> Result<Target, RequestError> {
     target_of(authority, None)
 }
 
-/// The target of a request with a whole URL, and what the proxy would send there.
+/// Returns the target of a request with an absolute URL, and the content that the proxy would send
+/// to it.
 pub fn url_target<B>(request: &Request<B>) -> Result<(Target, Content), RequestError> {
     check_framing(request)?;
     let url = request.uri();
-    let (port, content): (_, fn(_) -> _) = match url.scheme().ok_or(RequestError::NoDestination)? {
-        scheme if *scheme == Scheme::HTTP => (80, Content::Http),
-        scheme if *scheme == Scheme::HTTPS => (443, Content::Tls),
-        _ => return Err(RequestError::Scheme),
-    };
-    let target = target_of(url.authority(), Some(port))?;
-    let content = content(Some(target.host.clone()));
+    let scheme = url.scheme().ok_or(RequestError::NoDestination)?;
+    let is_https = *scheme == Scheme::HTTPS;
+    if !is_https && *scheme != Scheme::HTTP {
+        return Err(RequestError::Scheme);
+    }
+    let target = target_of(url.authority(), Some(if is_https { 443 } else { 80 }))?;
+    let host = Some(target.host.clone());
+    let content = if is_https { Content::Tls(host) } else { Content::Http(host) };
     Ok((target, content))
 }
 
-/// What a request inside a tunnel is. It names a host only if all its ways of doing so agree.
+/// Classifies a request inside a tunnel. The result has a host only if the URL and the `Host`
+/// header do not disagree about it.
 pub fn tunnelled_content<B>(request: &Request<B>, is_tls: bool) -> Content {
     if request.method() == Method::CONNECT {
         return Content::Malformed;
@@ -45,19 +48,19 @@ pub fn tunnelled_content<B>(request: &Request<B>, is_tls: bool) -> Content {
     let in_url = request.uri().authority().map(|url| host_of(url.as_str()));
     let host = match (request.version(), request.headers().contains_key(header::HOST)) {
         (Version::HTTP_2, false) => in_url.flatten(),
-        _ => host_field(request.headers())
+        _ => host_header(request.headers())
             .and_then(host_of)
             .filter(|host| in_url.is_none_or(|url| url.as_ref() == Some(host))),
     };
     if is_tls { Content::Https(host) } else { Content::Http(host) }
 }
 
-/// The password or bearer token that was sent to the proxy. One that cannot be read is empty,
-/// and so is wrong rather than missing.
+/// Returns the password or bearer token in `Proxy-Authorization`. A header that cannot be parsed
+/// gives an empty credential, so that it is reported as invalid and not as missing.
 pub fn credential<B>(request: &Request<B>) -> Option<Vec<u8>> {
-    let field = request.headers().get(header::PROXY_AUTHORIZATION)?;
+    let authorization = request.headers().get(header::PROXY_AUTHORIZATION)?;
     let read = || {
-        let (scheme, value) = field.to_str().ok()?.split_once(' ')?;
+        let (scheme, value) = authorization.to_str().ok()?.split_once(' ')?;
         if scheme.eq_ignore_ascii_case("bearer") {
             return Some(value.trim().into());
         }
@@ -68,18 +71,13 @@ pub fn credential<B>(request: &Request<B>) -> Option<Vec<u8>> {
     Some(read().unwrap_or_default())
 }
 
+/// Rejects a request whose body the proxy could not forward unchanged.
 pub fn check_framing<B>(request: &Request<B>) -> Result<(), RequestError> {
     if has_unsupported_transfer_coding(request.headers()) {
         Err(RequestError::TransferCoding)
     } else {
         Ok(())
     }
-}
-
-/// The `Host` field, if there is exactly one.
-pub(super) fn host_field(fields: &HeaderMap) -> Option<&str> {
-    let mut values = fields.get_all(header::HOST).into_iter();
-    values.next().filter(|_| values.next().is_none())?.to_str().ok()
 }
 
 fn target_of(

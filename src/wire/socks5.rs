@@ -1,6 +1,8 @@
-//! SOCKS5 (RFC 1928), and its user and password (RFC 1929).
+//! Parses and writes SOCKS5 messages (RFC 1928), with user name and password authentication (RFC
+//! 1929).
 //!
-//! Each parser takes one message off the front of its input, or returns `None` if it needs more.
+//! Each parser consumes one message from the front of its input. `inbound::socks5` drives the
+//! handshake.
 
 use std::net::IpAddr;
 
@@ -10,11 +12,13 @@ pub const VERSION: u8 = 5;
 const LOGIN_VERSION: u8 = 1;
 const CONNECT: u8 = 1;
 const IPV4: u8 = 1;
-const NAME: u8 = 3;
+const DOMAIN_NAME: u8 = 3;
 const IPV6: u8 = 4;
 
+/// The result of a parser: `None` means that it needs more bytes.
 pub type Parsed<T> = Option<Result<T, RequestError>>;
 
+/// An authentication method.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     Anonymous = 0,
@@ -40,7 +44,8 @@ impl Method {
 }
 
 impl ReplyCode {
-    /// The bound address is left at zero: a sandbox has no need to know the proxy's.
+    /// Encodes the reply with a bound address of zero, because a sandbox does not need to know the
+    /// proxy's outbound address.
     pub fn encode(self) -> [u8; 10] {
         [VERSION, self as u8, 0, IPV4, 0, 0, 0, 0, 0, 0]
     }
@@ -50,36 +55,40 @@ pub fn login_reply(is_accepted: bool) -> [u8; 2] {
     [LOGIN_VERSION, (!is_accepted).into()]
 }
 
-/// The best of the methods that the client offers.
+/// Parses the client's greeting and chooses a method. A password is preferred, since it can carry a
+/// token.
 pub fn greeting(input: &mut &[u8]) -> Parsed<Method> {
-    if fixed(input)? != [VERSION] {
+    if take_array(input)? != [VERSION] {
         return Some(Err(RequestError::Socks5));
     }
-    let offered = counted(input)?;
-    let mut served = [Method::Password, Method::Anonymous].into_iter();
-    Some(served.find(|&method| offered.contains(&(method as u8))).ok_or(RequestError::SocksMethod))
+    let offered = take_length_prefixed(input)?;
+    let mut supported = [Method::Password, Method::Anonymous].into_iter();
+    Some(
+        supported
+            .find(|&method| offered.contains(&(method as u8)))
+            .ok_or(RequestError::SocksMethod),
+    )
 }
 
-/// The password. The user's name counts for nothing.
+/// Parses the authentication request and returns the password. The user name is ignored.
 pub fn login(input: &mut &[u8]) -> Parsed<Vec<u8>> {
-    if fixed(input)? != [LOGIN_VERSION] {
+    if take_array(input)? != [LOGIN_VERSION] {
         return Some(Err(RequestError::Socks5));
     }
-    let (_user, password) = (counted(input)?, counted(input)?);
+    let (_user, password) = (take_length_prefixed(input)?, take_length_prefixed(input)?);
     Some(Ok(password.to_vec()))
 }
 
 pub fn request(input: &mut &[u8]) -> Parsed<Target> {
-    let [version, command, _reserved, kind] = fixed(input)?;
-    let host = match (version, kind) {
-        (VERSION, IPV4) => Ok(IpAddr::from(fixed::<4>(input)?).into()),
-        (VERSION, IPV6) => Ok(IpAddr::from(fixed::<16>(input)?).into()),
-        (VERSION, NAME) => {
-            str::from_utf8(counted(input)?).map_or(Err(HostError::Character), str::parse)
-        }
+    let [version, command, _reserved, address_type] = take_array(input)?;
+    let host = match (version, address_type) {
+        (VERSION, IPV4) => Ok(IpAddr::from(take_array::<4>(input)?).into()),
+        (VERSION, IPV6) => Ok(IpAddr::from(take_array::<16>(input)?).into()),
+        (VERSION, DOMAIN_NAME) => str::from_utf8(take_length_prefixed(input)?)
+            .map_or(Err(HostError::Character), str::parse),
         _ => return Some(Err(RequestError::Socks5)),
     };
-    Some(match (host, u16::from_be_bytes(fixed(input)?)) {
+    Some(match (host, u16::from_be_bytes(take_array(input)?)) {
         _ if command != CONNECT => Err(RequestError::SocksCommand),
         (Err(error), _) => Err(TargetError::from(error).into()),
         (_, 0) => Err(TargetError::Port.into()),
@@ -87,22 +96,24 @@ pub fn request(input: &mut &[u8]) -> Parsed<Target> {
     })
 }
 
-/// What a probe sends: a greeting, and its request right behind it.
+/// Builds what a probe sends: a greeting, followed at once by a CONNECT request.
 pub fn connect_request(Target { host, port }: &Target) -> Vec<u8> {
     let address = match host {
         Host::Ip(IpAddr::V4(ip)) => [&[IPV4], &ip.octets()[..]].concat(),
         Host::Ip(IpAddr::V6(ip)) => [&[IPV6], &ip.octets()[..]].concat(),
-        Host::Name(name) => [&[NAME, name.as_str().len() as u8], name.as_str().as_bytes()].concat(),
+        Host::Name(name) => {
+            [&[DOMAIN_NAME, name.as_str().len() as u8], name.as_str().as_bytes()].concat()
+        }
     };
     [&[VERSION, 1, Method::Anonymous as u8, VERSION, CONNECT, 0], &address[..], &port.to_be_bytes()]
         .concat()
 }
 
-fn fixed<const N: usize>(input: &mut &[u8]) -> Option<[u8; N]> {
+fn take_array<const N: usize>(input: &mut &[u8]) -> Option<[u8; N]> {
     input.split_off(..N)?.try_into().ok()
 }
 
-fn counted<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let [count] = fixed(input)?;
+fn take_length_prefixed<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let [count] = take_array(input)?;
     input.split_off(..usize::from(count))
 }

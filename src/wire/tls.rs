@@ -1,10 +1,11 @@
-//! The one choice of cryptography for all of the proxy's TLS.
+//! The cryptography provider and the client settings that all of the proxy's TLS shares.
 
 use std::sync::{Arc, LazyLock};
 
 use rustls::crypto::CryptoProvider;
 use rustls::{ClientConfig, RootCertStore};
 
+// These are the ALPN protocol identifiers.
 pub const HTTP_2: &[u8] = b"h2";
 pub const HTTP_11: &[u8] = b"http/1.1";
 
@@ -15,13 +16,14 @@ pub fn provider() -> Arc<CryptoProvider> {
 }
 
 #[expect(clippy::expect_used, reason = "the provider supports the default versions")]
-pub fn client_config(roots: Arc<RootCertStore>, protocols: &[&[u8]]) -> Arc<ClientConfig> {
+pub fn client_config(roots: Arc<RootCertStore>, alpn_protocols: &[&[u8]]) -> Arc<ClientConfig> {
     let builder =
         ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
     let mut config =
         builder.expect("usable versions").with_root_certificates(roots).with_no_client_auth();
-    // A session ticket would tie one sandbox's connections to another's.
+    // Resumption is off, because a session ticket would let an origin link one sandbox's
+    // connections to another's.
     config.resumption = rustls::client::Resumption::disabled();
-    config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
+    config.alpn_protocols = alpn_protocols.iter().map(|name| name.to_vec()).collect();
     config.into()
 }
