@@ -13,7 +13,7 @@ use crate::model::{Host, MessageArgs, Reason, Remedy, Target};
 pub struct Advice<'a> {
     pub reason: Reason,
     pub target: &'a Target,
-    /// A DNS query has no port, so the one in `target` must not be shown.
+    /// Whether to show the port in `target`. A DNS query has none.
     pub has_port: bool,
     pub profile: &'a str,
     /// The deny rule that matched, or the allow rule that came nearest to matching.
@@ -21,7 +21,7 @@ pub struct Advice<'a> {
 }
 
 impl Advice<'_> {
-    /// One line that fits in an HTTP reason phrase, which is all that most clients show.
+    /// Returns one line that fits in an HTTP reason phrase, which is all that most clients show.
     pub fn summary(&self) -> String {
         (self.reason.info().message)(&MessageArgs {
             destination: &self.destination(),
@@ -33,10 +33,11 @@ impl Advice<'_> {
         })
     }
 
-    /// The policy edit that would allow the attempt. The sandbox reads this, so it reveals no
-    /// resolved address, and no rule other than the one that was in the way.
+    /// Returns the policy edit that would allow the attempt. The sandbox reads this, so it reveals
+    /// no resolved address, and no rule other than the one that caused the denial.
     pub fn remedy(&self) -> Option<String> {
-        let (target, profile) = (self.destination(), self.profile);
+        let target = self.destination();
+        let profile = self.profile;
         let add = |entry: String| {
             format!(
                 "To allow it, add this to the `allow` list of profile {profile}:\n\n  - {entry}"
@@ -77,7 +78,8 @@ impl Advice<'_> {
         })
     }
 
-    /// The same for the user of `sandgate run`, who may see the resolved `address` and the `request`.
+    /// Returns the fix as a flag of `sandgate run`. Its user is trusted, and may see the resolved
+    /// `address` and the `request`.
     pub fn flag_remedy(&self, address: Option<IpAddr>, request: &str) -> String {
         let target = self.destination();
         let allow_with =
@@ -114,7 +116,7 @@ impl Advice<'_> {
     }
 }
 
-/// YAML and shells both give a meaning to the brackets around an IPv6 address.
+/// Quotes an IPv6 address, because its brackets have a meaning in both YAML and shells.
 fn quote_ipv6(target: String, quote: char) -> String {
     if target.starts_with('[') { format!("{quote}{target}{quote}") } else { target }
 }

@@ -1,59 +1,60 @@
-//! Cross-checks a document and builds the policy from it.
+//! Builds a `Policy` from its sources.
+//!
+//! `document` reads each file by itself. This file resolves what refers across files: the profiles
+//! that `extends` and `tests` name, the secrets that rules inject, and client ranges.
 
-use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use super::document::{At, Document, ProfileEntry, TestEntry, closest};
-use super::finding::{Findings, Position, Problem, Severity, Source};
-use super::index::RuleSet;
+use super::compiled::{DEFAULT_PROFILE, Policy, PolicyTest, Profile, ProfileId, sort_key};
+use super::document::{Document, ProfileEntry, TestEntry};
+use super::finding::{
+    Findings, Located, Position, Problem, Source, SourceKind, closest_match, locate,
+};
 use super::inspection::SecretSource;
-use super::prefix::PrefixMap;
+use super::prefix_map::PrefixMap;
 use super::rule::Rule;
-use super::test_cases::{PolicyTest, TestRequest};
-use super::{DEFAULT_PROFILE, Policy, Profile, ProfileId, sort_key};
-
-/// Finding an excerpt reads the source, and nobody reads past this many.
-const MAX_FINDINGS: usize = 1000;
+use super::rule_set::RuleSet;
+use super::test_request::TestRequest;
 
 impl Policy {
-    /// Compiles the files of one revision, or returns all that is wrong with them.
+    /// Compiles the files of one revision, or returns every error in them.
     pub fn compile(sources: Vec<Source>, revision: &str) -> Result<Self, Findings> {
         let (policy, findings) = Self::compile_valid_parts(sources, revision);
         Ok(Self { warnings: findings.into_warnings()?, ..policy })
     }
 
-    /// The part of a policy that is sound, which must never be enforced unless it is all of it.
+    /// Compiles whatever is valid, so that `check` can lint it even when other parts have errors.
+    /// The result must never be enforced if there is an error, because a deny rule may be missing.
     pub fn compile_valid_parts(sources: Vec<Source>, revision: &str) -> (Self, Findings) {
         let Document { allow, deny, profiles, secrets, tests, errors, warnings } =
-            Document::read(&sources);
+            Document::read(&sources, 0);
         let mut linker = Linker { sources: &sources, entries: Vec::new(), errors };
-        linker.define(profiles);
+        linker.define_profiles(profiles);
+        // The top-level `allow` belongs to the default profile, which sorts first.
         linker.entries[0].allow.splice(0..0, allow);
 
-        let secrets = linker.secrets(secrets);
-        let clients = linker.clients();
-        let tests = linker.tests(tests);
-        let profiles = linker.profiles(Arc::new(RuleSet::new(None, deny)));
+        let secrets = linker.link_secrets(secrets);
+        let clients = linker.link_clients();
+        let tests = linker.link_tests(tests);
+        let profiles = linker.build_profiles(Arc::new(RuleSet::new(None, deny)));
 
         let findings = locate(linker.errors, warnings, &sources);
-        let (revision, warnings, without_overrides) = (revision.into(), Vec::new(), None);
-        (
-            Self {
-                revision,
-                sources,
-                profiles,
-                clients,
-                tests,
-                secrets,
-                warnings,
-                without_overrides,
-            },
-            findings,
-        )
+        let policy = Self {
+            revision: revision.into(),
+            sources,
+            profiles,
+            clients,
+            tests,
+            secrets,
+            warnings: Vec::new(),
+            without_overrides: None,
+        };
+        (policy, findings)
     }
 
-    /// The policy that denies everything.
+    /// Returns the built-in policy, which denies everything.
     pub fn empty() -> Self {
         Self {
             revision: "built-in".into(),
@@ -68,47 +69,46 @@ impl Policy {
     }
 }
 
-/// Joins problems with their sources.
-pub fn locate(errors: Vec<Problem>, warnings: Vec<Problem>, sources: &[Source]) -> Findings {
-    let locate = |mut problems: Vec<Problem>, severity| {
-        problems.sort_by_key(|problem| problem.position);
-        let left_out = problems.split_off(problems.len().min(MAX_FINDINGS));
-        problems.extend(left_out.first().map(|first| {
-            first.position.problem(format!("{} more {severity}s follow from here", left_out.len()))
-        }));
-        problems.into_iter().map(move |problem| problem.into_finding(severity, sources))
-    };
-    Findings(locate(errors, Severity::Error).chain(locate(warnings, Severity::Warning)).collect())
-}
-
-/// Tells each injection where its secret is.
-pub fn link_secrets(
+/// Fills in the source of the secret that each rule injects, and reports those that are undefined.
+pub fn resolve_secrets(
     rules: &mut [Rule],
+    kind: SourceKind,
     secrets: &BTreeMap<String, SecretSource>,
     errors: &mut Vec<Problem>,
 ) {
+    // The message does not quote the name, in case the secret's value was written in its index.
+    let fix = match kind {
+        SourceKind::File => "define it under `secrets`",
+        SourceKind::Flag => {
+            "define it under `secrets` in a policy file, and pass that with --policy"
+        }
+    };
     for inject in rules.iter_mut().filter_map(|rule| rule.inspection.as_mut()?.inject.as_mut()) {
         inject.source = secrets.get(&*inject.secret).cloned();
         if inject.source.is_none() {
-            errors.push(
-                inject.position.problem("there is no such secret: define it under `secrets`"),
-            );
+            errors.push(inject.position.problem(format!("the policy has no such secret: {fix}")));
         }
     }
+}
+
+/// One name in a profile's `extends`.
+struct Parent {
+    index: usize,
+    position: Position,
 }
 
 /// Resolves the names by which profiles and tests refer to each other.
 struct Linker<'a> {
     sources: &'a [Source],
-    /// In the order of `Policy::profiles`.
+    /// The profiles, in the order of `Policy::profiles`.
     entries: Vec<ProfileEntry>,
     errors: Vec<Problem>,
 }
 
 impl Linker<'_> {
-    fn define(&mut self, mut entries: Vec<ProfileEntry>) {
+    fn define_profiles(&mut self, mut entries: Vec<ProfileEntry>) {
         if !entries.iter().any(|entry| entry.name.value == DEFAULT_PROFILE) {
-            let name = At { value: DEFAULT_PROFILE.into(), position: Position::new(0, 1, 1) };
+            let name = Located { value: DEFAULT_PROFILE.into(), position: Position::new(0, 1, 1) };
             entries.push(ProfileEntry::named(name));
         }
         entries.sort_by(|a, b| sort_key(&a.name.value).cmp(&sort_key(&b.name.value)));
@@ -116,7 +116,7 @@ impl Linker<'_> {
             match self.entries.last().map(|last| &last.name) {
                 Some(first) if first.value == entry.name.value => {
                     self.errors.push(entry.name.position.problem(format!(
-                        "profile `{}` is defined twice, first at {}:{}: join the two, or rename one",
+                        "profile `{}` is defined twice, first at {}:{}: merge the two, or rename one",
                         first.value,
                         self.sources[first.position.file()].name,
                         first.position.line(),
@@ -127,13 +127,13 @@ impl Linker<'_> {
         }
     }
 
-    fn find(&mut self, name: &At<String>) -> Option<ProfileId> {
+    fn find_profile(&mut self, name: &Located<String>) -> Option<ProfileId> {
         let wanted = sort_key(&name.value);
         let found = self.entries.binary_search_by_key(&wanted, |e| sort_key(&e.name.value));
         if found.is_err() {
             let names = self.entries.iter().map(|entry| entry.name.value.as_str());
-            let fix = match closest(&name.value, names) {
-                Some(meant) => format!("did you mean `{meant}`?"),
+            let fix = match closest_match(&name.value, names) {
+                Some(suggestion) => format!("did you mean `{suggestion}`?"),
                 None => "define it under `profiles`".into(),
             };
             let message = format!("there is no profile `{}`: {fix}", name.value);
@@ -142,32 +142,34 @@ impl Linker<'_> {
         found.ok().map(ProfileId)
     }
 
-    fn secrets(
+    fn link_secrets(
         &mut self,
-        defined: Vec<(At<String>, SecretSource)>,
+        defined: Vec<(Located<String>, SecretSource)>,
     ) -> BTreeMap<String, SecretSource> {
         let mut secrets = BTreeMap::new();
-        for (At { value: name, position }, source) in defined {
+        for (Located { value: name, position }, source) in defined {
             if secrets.insert(name.clone(), source).is_some() {
                 self.errors
-                    .push(position.problem(format!("secret `{name}` is defined twice: keep one")));
+                    .push(position.problem(format!(
+                        "secret `{name}` is defined twice: remove or rename one"
+                    )));
             }
         }
         for entry in &mut self.entries {
-            link_secrets(&mut entry.allow, &secrets, &mut self.errors);
+            resolve_secrets(&mut entry.allow, SourceKind::File, &secrets, &mut self.errors);
         }
         secrets
     }
 
-    fn clients(&mut self) -> PrefixMap<ProfileId> {
+    fn link_clients(&mut self) -> PrefixMap<ProfileId> {
         let mut clients = PrefixMap::default();
-        for (place, entry) in self.entries.iter().enumerate() {
+        for (index, entry) in self.entries.iter().enumerate() {
             for range in &entry.clients {
                 match clients.entry(range.value) {
-                    Entry::Vacant(slot) => drop(slot.insert(ProfileId(place))),
-                    Entry::Occupied(same) if same.get().0 == place => {}
+                    Entry::Vacant(slot) => { slot.insert(ProfileId(index)); }
+                    Entry::Occupied(same) if same.get().0 == index => {}
                     Entry::Occupied(other) => self.errors.push(range.position.problem(format!(
-                        "{} is also in the `clients` of profile `{}`: keep it in one",
+                        "{} is also in the `clients` of profile `{}`: a client can have only one profile, so remove the range from one of them",
                         range.value,
                         self.entries[other.get().0].name.value,
                     ))),
@@ -177,76 +179,82 @@ impl Linker<'_> {
         clients
     }
 
-    fn tests(&mut self, entries: Vec<TestEntry>) -> Vec<PolicyTest> {
+    fn link_tests(&mut self, entries: Vec<TestEntry>) -> Vec<PolicyTest> {
         let mut tests = Vec::new();
         for TestEntry { profile, allow, deny } in entries {
-            let Some(profile) = self.find(&profile) else { continue };
-            for (targets, is_allowed) in [(allow, true), (deny, false)] {
-                tests.extend(targets.into_iter().map(
-                    |At { value: TestRequest { target, request }, position }| PolicyTest {
-                        profile,
-                        target,
-                        request,
-                        is_allowed,
-                        position,
-                    },
-                ));
+            let Some(profile) = self.find_profile(&profile) else { continue };
+            for (requests, expects_allow) in [(allow, true), (deny, false)] {
+                for Located { value: TestRequest { target, request }, position } in requests {
+                    tests.push(PolicyTest { profile, target, request, expects_allow, position });
+                }
             }
         }
         tests
     }
 
-    fn profiles(&mut self, denied_to_all: Arc<RuleSet>) -> Vec<Profile> {
-        let (mut parents, mut allow, mut deny) = (Vec::new(), Vec::new(), Vec::new());
-        for place in 0..self.entries.len() {
-            let entry = &mut self.entries[place];
+    fn build_profiles(&mut self, top_level_deny: Arc<RuleSet>) -> Vec<Profile> {
+        // Each profile's own lists are indexed once, and shared with the profiles that extend it.
+        let mut own_allow = Vec::new();
+        let mut own_deny = Vec::new();
+        for entry in &mut self.entries {
             let owner = Some(entry.name.value.as_str());
-            allow.push(Arc::new(RuleSet::new(owner, std::mem::take(&mut entry.allow))));
-            deny.push(Arc::new(RuleSet::new(owner, std::mem::take(&mut entry.deny))));
-            let names = std::mem::take(&mut entry.extends);
-            let found = names.iter().filter_map(|name| Some((self.find(name)?.0, name.position)));
-            parents.push(found.collect());
+            own_allow.push(Arc::new(RuleSet::new(owner, std::mem::take(&mut entry.allow))));
+            own_deny.push(Arc::new(RuleSet::new(owner, std::mem::take(&mut entry.deny))));
         }
-        let profiles = (0..self.entries.len()).map(|place| {
-            let lineage = self.lineage(place, &parents);
+        let parents: Vec<_> = (0..self.entries.len()).map(|index| self.parents_of(index)).collect();
+
+        let mut profiles = Vec::new();
+        for index in 0..self.entries.len() {
+            let ancestors = self.self_and_ancestors(index, &parents);
             let inherited = |sets: &[Arc<RuleSet>]| -> Vec<_> {
-                let sets = lineage.iter().map(|&ancestor| &sets[ancestor]);
+                let sets = ancestors.iter().map(|&ancestor| &sets[ancestor]);
                 sets.filter(|set| !set.rules().is_empty()).cloned().collect()
             };
-            let (allow, deny) =
-                (inherited(&allow), [vec![denied_to_all.clone()], inherited(&deny)].concat());
-            Profile {
-                id: ProfileId(place),
+            let allow = inherited(&own_allow);
+            let deny = [vec![top_level_deny.clone()], inherited(&own_deny)].concat();
+            let entry = &self.entries[index];
+            profiles.push(Profile {
+                id: ProfileId(index),
+                name: entry.name.value.as_str().into(),
+                mode: entry.mode,
+                mode_at: entry.mode_at,
+                limits: entry.limits,
                 has_inspection: allow.iter().chain(&deny).any(|set| set.has_inspection),
-                name: self.entries[place].name.value.as_str().into(),
-                mode: self.entries[place].mode,
-                mode_at: self.entries[place].mode_at,
-                limits: self.entries[place].limits,
                 allow,
                 deny,
-            }
-        });
-        profiles.collect()
+            });
+        }
+        profiles
     }
 
-    /// A profile, and all that it extends, each once.
-    fn lineage(&mut self, profile: usize, parents: &[Vec<(usize, Position)>]) -> Vec<usize> {
-        let mut lineage = vec![profile];
-        let mut seen = std::collections::HashSet::new();
+    fn parents_of(&mut self, profile: usize) -> Vec<Parent> {
+        let mut parents = Vec::new();
+        for name in std::mem::take(&mut self.entries[profile].extends) {
+            if let Some(ProfileId(index)) = self.find_profile(&name) {
+                parents.push(Parent { index, position: name.position });
+            }
+        }
+        parents
+    }
+
+    /// Returns the profile and every profile that it extends, directly or not, nearest first.
+    fn self_and_ancestors(&mut self, profile: usize, parents: &[Vec<Parent>]) -> Vec<usize> {
+        let mut found = vec![profile];
+        let mut seen = HashSet::new();
         let mut next = 0;
-        while let Some(&child) = lineage.get(next) {
-            for &(parent, position) in &parents[child] {
-                if parent == profile {
+        while let Some(&child) = found.get(next) {
+            for parent in &parents[child] {
+                if parent.index == profile {
                     let name = &self.entries[profile].name.value;
-                    self.errors.push(position.problem(format!(
-                        "profile `{name}` comes to extend itself: break the cycle here"
+                    self.errors.push(parent.position.problem(format!(
+                        "profile `{name}` extends itself through a cycle: remove it from this `extends`"
                     )));
-                } else if seen.insert(parent) {
-                    lineage.push(parent);
+                } else if seen.insert(parent.index) {
+                    found.push(parent.index);
                 }
             }
             next += 1;
         }
-        lineage
+        found
     }
 }

@@ -1,109 +1,26 @@
-//! The decision. The proxy, `explain` and `check` all ask here, and nowhere else.
+//! The policy decision. The proxy, `explain` and `check` all call [`Profile::decide`], so they agree.
+//!
+//! The decision has two stages:
+//!
+//! 1. The connection: no deny rule may match, and a single allow rule must accept the host, port,
+//!    address and protocol together.
+//! 2. The request, if the host is inspected. Once any allow rule for a host and port has `methods`,
+//!    `paths` or `inject`, only such rules can allow requests there. For example, `*.example.com`
+//!    does not allow a POST to `api.example.com` if another rule limits that host to GET.
 
-use std::fmt;
 use std::time::SystemTime;
 
+use super::compiled::{Mode, Policy, Profile};
+use super::inspection::Inspection;
 use super::rule::Rule;
-use super::{Mode, Profile};
-use crate::model::{Address, Content, Host, Protocol, Reason, RequestLine, Scope, Target};
-
-/// Stands for the ports that no rule names.
-pub const ANY_PORT: u16 = u16::MAX;
-
-/// What is known of an attempt so far. Learning more can only take access away.
-#[derive(Clone, Copy, Debug)]
-pub struct Facts<'a> {
-    pub target: &'a Target,
-    /// What the name resolved to. A literal target is its own address.
-    pub address: Option<Address>,
-    pub content: Option<&'a Content>,
-    pub request: Option<&'a RequestLine>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Verdict<'p> {
-    Allow(&'p Rule),
-    /// It passes only because the profile is in `observe` mode.
-    Observe(Reason),
-    Deny(Reason, Option<&'p Rule>),
-}
-
-/// A verdict without its rule, from the least access to the most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Outcome {
-    Deny(Reason),
-    Observe(Reason),
-    Allow,
-}
-
-impl<'a> Facts<'a> {
-    pub fn of(target: &'a Target) -> Self {
-        Self { target, address: None, content: None, request: None }
-    }
-
-    pub fn known_address(&self) -> Option<Address> {
-        match self.target.host {
-            Host::Ip(ip) => self.address.or(Some(Address::new(ip))),
-            Host::Name(_) => self.address,
-        }
-    }
-}
-
-impl<'p> Verdict<'p> {
-    pub fn passes(&self) -> bool {
-        !matches!(self, Self::Deny(..))
-    }
-
-    pub fn outcome(&self) -> Outcome {
-        match *self {
-            Self::Allow(_) => Outcome::Allow,
-            Self::Observe(reason) => Outcome::Observe(reason),
-            Self::Deny(reason, _) => Outcome::Deny(reason),
-        }
-    }
-
-    pub fn reason(&self) -> Option<Reason> {
-        match *self {
-            Self::Allow(_) => None,
-            Self::Observe(reason) | Self::Deny(reason, _) => Some(reason),
-        }
-    }
-
-    pub fn rule(&self) -> Option<&'p Rule> {
-        match *self {
-            Self::Allow(rule) => Some(rule),
-            Self::Observe(_) => None,
-            Self::Deny(_, rule) => rule,
-        }
-    }
-}
-
-impl Outcome {
-    /// Its rank, whatever the reason: denied, observed, allowed.
-    pub fn access(self) -> u8 {
-        match self {
-            Self::Deny(_) => 0,
-            Self::Observe(_) => 1,
-            Self::Allow => 2,
-        }
-    }
-}
-
-impl fmt::Display for Outcome {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Allow => f.write_str("allow"),
-            Self::Observe(reason) => write!(f, "observe ({reason})"),
-            Self::Deny(reason) => write!(f, "deny ({reason})"),
-        }
-    }
-}
+use super::verdict::{ANY_PORT, Facts, Verdict};
+use crate::model::{Address, Content, Host, Protocol, Reason, Scope, Target};
 
 impl Profile {
     pub fn decide(&self, facts: Facts<'_>, now: SystemTime) -> Verdict<'_> {
         match self.decide_connection(facts, now) {
             denial @ Verdict::Deny(..) => denial,
-            passing => self.decide_request(passing, facts, now),
+            connection => self.decide_request(connection, facts, now),
         }
     }
 
@@ -111,42 +28,109 @@ impl Profile {
         if let Some(rule) = self.denying(facts) {
             return Verdict::Deny(Reason::DenyRule, Some(rule));
         }
-        // The reason comes from the rule that came nearest to admitting the attempt.
-        let mut nearest = (Reason::NotListed, None);
+        // If no rule allows the attempt, the reason comes from the rule that came nearest.
+        let mut nearest_reason = Reason::NotListed;
+        let mut nearest_rule = None;
         for rule in self.allowing(&facts.target.host) {
-            match denial_reason(rule, facts, now) {
-                None => return Verdict::Allow(rule),
-                Some(reason) if nearness(reason) > nearness(nearest.0) => {
-                    nearest = (reason, Some(rule));
-                }
-                Some(_) => {}
+            let Some(reason) = denial_reason(rule, facts, now) else { return Verdict::Allow(rule) };
+            if nearness(reason) > nearness(nearest_reason) {
+                nearest_reason = reason;
+                nearest_rule = Some(rule);
             }
         }
-        match nearest {
-            (reason @ (Reason::NotListed | Reason::PortNotAllowed | Reason::Expired), _)
-                if self.mode == Mode::Observe =>
-            {
-                observe(reason, facts)
-            }
-            (reason, rule) => Verdict::Deny(reason, rule),
+        let is_unlisted =
+            matches!(nearest_reason, Reason::NotListed | Reason::PortNotAllowed | Reason::Expired);
+        if is_unlisted && self.mode == Mode::Observe {
+            decide_observed(nearest_reason, facts)
+        } else {
+            Verdict::Deny(nearest_reason, nearest_rule)
         }
     }
 
-    /// A DNS question has no port, so it is judged on the one that serves it best.
+    /// Applies the rules about requests to a `connection` verdict that passes.
+    fn decide_request<'p>(
+        &'p self,
+        mut connection: Verdict<'p>,
+        facts: Facts<'_>,
+        now: SystemTime,
+    ) -> Verdict<'p> {
+        if !self.inspects(facts) {
+            return connection;
+        }
+        #[cfg(test)]
+        if crate::fault_injection::skips_request() {
+            return connection;
+        }
+        let rules = || self.inspecting(facts.target);
+        let unexpired = || rules().filter(|(rule, _)| !rule.is_expired(now));
+        // When all the inspecting rules have expired, a wider rule must not take over the host.
+        if matches!(connection, Verdict::Allow(_))
+            && unexpired().next().is_none()
+            && let Some((rule, _)) = rules().next()
+        {
+            match self.mode {
+                Mode::Enforce => return Verdict::Deny(Reason::Expired, Some(rule)),
+                Mode::Observe => connection = Verdict::Observe(Reason::Expired),
+            }
+        }
+        // The proxy cannot inspect an unknown protocol, or TLS to a name that the client left out.
+        let lacks_server_name = facts.content == Some(&Content::Tls(None))
+            && matches!(facts.target.host, Host::Name(_));
+        if facts.content == Some(&Content::Opaque) || lacks_server_name {
+            return Verdict::Deny(Reason::ProtocolMismatch, None);
+        }
+        let (Some(request), Some((first, _))) = (facts.request, unexpired().next()) else {
+            return connection;
+        };
+        if let Some((rule, _)) = unexpired().find(|(_, inspection)| inspection.allows(request)) {
+            Verdict::Allow(rule)
+        } else if let Some((rule, _)) =
+            unexpired().find(|(_, inspection)| inspection.allows_path(request))
+        {
+            Verdict::Deny(Reason::MethodNotAllowed, Some(rule))
+        } else if unexpired().any(|(_, inspection)| inspection.allows_method(&request.method)) {
+            Verdict::Deny(Reason::PathNotAllowed, Some(first))
+        } else {
+            Verdict::Deny(Reason::MethodNotAllowed, Some(first))
+        }
+    }
+
+    /// Returns whether the proxy must parse the requests on this connection instead of relaying it.
+    pub fn inspects(&self, facts: Facts<'_>) -> bool {
+        self.has_inspection
+            && (self.inspecting(facts.target).next().is_some()
+                || self.deny_rules_for(facts).any(|rule| rule.inspection.is_some()))
+    }
+
+    /// Returns the allow rules for the host and port that have `methods`, `paths` or `inject`,
+    /// including expired ones.
+    pub fn inspecting<'p>(
+        &'p self,
+        target: &Target,
+    ) -> impl Iterator<Item = (&'p Rule, &'p Inspection)> {
+        let rules = self.has_inspection.then(|| self.allowing(&target.host)).into_iter().flatten();
+        let on_port = rules.filter(|rule| rule.allowed_ports().contains(&target.port));
+        on_port.filter_map(|rule| Some((rule, rule.inspection.as_deref()?)))
+    }
+
+    /// Returns the port on which the host gets the best verdict. A DNS query has no port, so it is
+    /// decided on this one.
     pub fn best_port(&self, host: &Host, now: SystemTime) -> u16 {
         let listed = self.allowing(host).flat_map(Rule::allowed_ports).copied();
         let unlisted = (self.mode == Mode::Observe).then_some(ANY_PORT);
-        let merit = |&port: &u16| {
+        let outcome_on = |&port: &u16| {
             self.decide(Facts::of(&Target { host: host.clone(), port }), now).outcome()
         };
-        listed.chain(unlisted).max_by_key(merit).unwrap_or(ANY_PORT)
+        listed.chain(unlisted).max_by_key(outcome_on).unwrap_or(ANY_PORT)
     }
 
-    /// The allow rules whose pattern matches the host.
+    /// Returns the allow rules whose pattern matches the host, whatever their other keys say.
     pub fn allowing<'p>(&'p self, host: &Host) -> impl Iterator<Item = &'p Rule> {
         self.allow.iter().flat_map(move |set| set.matching(host))
     }
 
+    /// Returns the first deny rule that applies. A rule with `methods` or `paths` applies only once
+    /// the request is known.
     pub fn denying(&self, facts: Facts<'_>) -> Option<&Rule> {
         self.deny_rules_for(facts).find(|rule| match &rule.inspection {
             Some(inspection) => facts.request.is_some_and(|request| inspection.denies(request)),
@@ -154,17 +138,34 @@ impl Profile {
         })
     }
 
-    /// Those for the host or its address, on this port, whatever they say of requests.
+    /// Returns the deny rules that match the host or its address on this port, whatever their
+    /// `methods` and `paths` say.
     pub fn deny_rules_for<'p>(&'p self, facts: Facts<'_>) -> impl Iterator<Item = &'p Rule> {
         let rules = self.deny.iter().filter(|set| !set.rules().is_empty()).flat_map(move |set| {
             let addresses = facts.known_address().into_iter().flat_map(Address::forms);
-            set.matching(&facts.target.host).chain(addresses.flat_map(|ip| set.holding(ip)))
+            set.matching(&facts.target.host)
+                .chain(addresses.flat_map(|ip| set.matching_address(ip)))
         });
         rules.filter(move |rule| rule.denies_port(facts.target.port))
     }
 }
 
-/// The first thing that keeps an allow rule for this host from admitting the attempt.
+impl Policy {
+    pub fn has_inspection(&self) -> bool {
+        self.profiles.iter().any(|profile| profile.has_inspection)
+    }
+
+    /// Returns a rule that makes the proxy decrypt TLS, which needs a certificate authority.
+    pub fn rule_needing_ca(&self) -> Option<&Rule> {
+        if !self.has_inspection() {
+            return None;
+        }
+        self.rules().find(|rule| rule.inspection.is_some() && !rule.allows_only_plain_http())
+    }
+}
+
+/// Returns why an allow rule that matches the host does not allow the attempt, or `None` if it
+/// does.
 pub fn denial_reason(rule: &Rule, facts: Facts<'_>, now: SystemTime) -> Option<Reason> {
     if !rule.allowed_ports().contains(&facts.target.port) {
         Some(Reason::PortNotAllowed)
@@ -173,40 +174,44 @@ pub fn denial_reason(rule: &Rule, facts: Facts<'_>, now: SystemTime) -> Option<R
     } else if facts.known_address().is_some_and(|address| !rule.opens(address)) {
         Some(Reason::PrivateAddress)
     } else {
-        mismatch(rule.protocol_on(facts.target.port), facts)
+        content_mismatch(rule.protocol_on(facts.target.port), facts)
     }
 }
 
-/// The wrong name in the right protocol is nearer than the wrong protocol.
+/// Ranks a reason by how far the attempt got through a rule. This is the order of `Reason`, except
+/// that a wrong name in the right protocol ranks above the wrong protocol.
 fn nearness(reason: Reason) -> (Reason, bool) {
-    match reason {
-        Reason::SniMismatch | Reason::HostMismatch => (Reason::ProtocolMismatch, true),
-        other => (other, false),
+    if matches!(reason, Reason::SniMismatch | Reason::HostMismatch) {
+        (Reason::ProtocolMismatch, true)
+    } else {
+        (reason, false)
     }
 }
 
-/// Judges the attempt as though a bare rule listed it, so `observe` opens no private address.
-fn observe<'p>(excused: Reason, facts: Facts<'_>) -> Verdict<'p> {
+/// Decides an unlisted attempt in `observe` mode as if a rule with no other keys listed it. So the
+/// mode never allows a private address or a mismatched name.
+fn decide_observed<'p>(unlisted_reason: Reason, facts: Facts<'_>) -> Verdict<'p> {
     if facts.known_address().is_some_and(|address| address.scope() != Scope::Public) {
         return Verdict::Deny(Reason::PrivateAddress, None);
     }
-    match mismatch(Protocol::default_for(facts.target.port), facts) {
+    match content_mismatch(Protocol::default_for(facts.target.port), facts) {
         Some(reason) => Verdict::Deny(reason, None),
-        None => Verdict::Observe(excused),
+        None => Verdict::Observe(unlisted_reason),
     }
 }
 
-fn mismatch(protocol: Protocol, facts: Facts<'_>) -> Option<Reason> {
-    let asked = &facts.target.host;
+/// Checks that the content is in the allowed protocol and names the host that the client asked for.
+fn content_mismatch(protocol: Protocol, facts: Facts<'_>) -> Option<Reason> {
+    let requested = &facts.target.host;
     match (protocol, facts.content?) {
         (Protocol::Tcp, Content::Opaque | Content::Tls(None)) => None,
         (Protocol::Tls | Protocol::Tcp, Content::Tls(name)) => {
-            let agrees = matches!(asked, Host::Ip(_)) || name.as_ref() == Some(asked);
+            let agrees = matches!(requested, Host::Ip(_)) || name.as_ref() == Some(requested);
             (!agrees).then_some(Reason::SniMismatch)
         }
         (Protocol::Http | Protocol::Tcp, Content::Http(host))
         | (Protocol::Tls | Protocol::Tcp, Content::Https(host)) => {
-            (host.as_ref() != Some(asked)).then_some(Reason::HostMismatch)
+            (host.as_ref() != Some(requested)).then_some(Reason::HostMismatch)
         }
         _ => Some(Reason::ProtocolMismatch),
     }

@@ -1,40 +1,43 @@
-//! The policy format: reads each file's YAML into one document, and gathers every problem.
+//! Reads the policy format: the top-level keys of a file, its profiles and its tests.
+//!
+//! `rule` and `inspection` read single rules and secrets, and `reader` collects the errors, so that
+//! one pass reports all of them. Names that refer across files are resolved later, by `compile`.
 
 mod inspection;
+mod reader;
 mod rule;
 
-pub use inspection::parse_method;
 use ipnet::IpNet;
-use rule::Effect;
+use reader::{Reader, parse_choice, parse_scalar};
+use rule::read_rule;
 use strum::VariantArray;
 
-use super::finding::{Position, Problem, Source};
-use super::inspection::SecretSource;
+use super::compiled::{DEFAULT_PROFILE, MAX_PROFILE_NAME_LEN, Mode, is_profile_name};
+use super::finding::{Located, Position, Problem, Source, SourceKind};
+use super::inspection::{Effect, SecretSource};
 use super::limits::{Limits, Quota, parse_count};
 use super::pattern::parse_range;
 use super::rule::Rule;
-use super::test_cases::{TestRequest, parse_test_request};
-use super::yaml::{Node, Value};
-use super::{DEFAULT_PROFILE, Mode, yaml};
+use super::test_request::{TestRequest, parse_test_request};
+use super::yaml::{self, Node, Value};
 
-const MAX_PROFILE_NAME_LEN: usize = 63;
-
-/// What all the files of a policy say, joined but not yet cross-checked.
+/// The contents of all the sources of a policy, concatenated but not yet cross-checked.
 #[derive(Default)]
 pub struct Document {
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
     pub profiles: Vec<ProfileEntry>,
     pub tests: Vec<TestEntry>,
-    pub secrets: Vec<(At<String>, SecretSource)>,
+    pub secrets: Vec<(Located<String>, SecretSource)>,
     pub errors: Vec<Problem>,
     pub warnings: Vec<Problem>,
 }
 
+/// One entry of `profiles`, as written.
 pub struct ProfileEntry {
-    pub name: At<String>,
-    pub extends: Vec<At<String>>,
-    pub clients: Vec<At<IpNet>>,
+    pub name: Located<String>,
+    pub extends: Vec<Located<String>>,
+    pub clients: Vec<Located<IpNet>>,
     pub mode: Mode,
     pub mode_at: Option<Position>,
     pub limits: Limits,
@@ -42,211 +45,160 @@ pub struct ProfileEntry {
     pub deny: Vec<Rule>,
 }
 
+/// One entry of `tests`, as written.
 pub struct TestEntry {
-    pub profile: At<String>,
-    pub allow: Vec<At<TestRequest>>,
-    pub deny: Vec<At<TestRequest>>,
-}
-
-/// A value, and where it is written.
-pub struct At<T> {
-    pub value: T,
-    pub position: Position,
+    pub profile: Located<String>,
+    pub allow: Vec<Located<TestRequest>>,
+    pub deny: Vec<Located<TestRequest>>,
 }
 
 impl ProfileEntry {
-    pub fn named(name: At<String>) -> Self {
-        let (extends, clients, mode_at, limits, allow, deny) = Default::default();
-        Self { name, extends, clients, mode: Mode::Enforce, mode_at, limits, allow, deny }
+    pub fn named(name: Located<String>) -> Self {
+        Self {
+            name,
+            extends: Vec::new(),
+            clients: Vec::new(),
+            mode: Mode::Enforce,
+            mode_at: None,
+            limits: Limits::default(),
+            allow: Vec::new(),
+            deny: Vec::new(),
+        }
     }
 }
 
 impl Document {
-    pub fn read(sources: &[Source]) -> Self {
-        Self::read_from(sources, 0)
-    }
-
-    /// Reads the sources from the `first` on.
-    pub fn read_from(sources: &[Source], first: usize) -> Self {
+    /// Reads `sources[first..]`. The earlier sources are passed too because positions are indexes
+    /// into the whole list.
+    pub fn read(sources: &[Source], first: usize) -> Self {
         let mut document = Self::default();
-        for (file, source) in sources.iter().enumerate().skip(first) {
-            let result = yaml::parse(source, file).and_then(|root| document.read_file(&root));
-            document.keep(result);
+        for (index, source) in sources.iter().enumerate().skip(first) {
+            let mut reader = Reader::new(source.kind);
+            let result = match source.kind {
+                SourceKind::File => document.read_file(&mut reader, source, index),
+                SourceKind::Flag => document.read_allow_flag(&mut reader, source, index),
+            };
+            reader.record(result);
+            document.errors.extend(reader.errors);
+            document.warnings.extend(reader.warnings);
         }
         document
     }
 
-    fn read_file(&mut self, root: &Node) -> Result<(), Problem> {
+    fn read_file(
+        &mut self,
+        reader: &mut Reader,
+        source: &Source,
+        index: usize,
+    ) -> Result<(), Problem> {
+        let root = yaml::parse(source, index)?;
         if matches!(root.value, Value::Null) {
             return Err(root.problem("the file is empty: to deny everything, write `allow: []`"));
         }
-        let [version, allow, deny, profiles, secrets, tests] =
-            self.fields(root, ["version", "allow", "deny", "profiles", "secrets", "tests"])?;
+        let [allow, deny, profiles, secrets, tests, version] =
+            reader.keys(&root, ["allow", "deny", "profiles", "secrets", "tests", "version"])?;
         if let Some(version) = version
             && version.text("a version number")? != "1"
         {
-            return Err(version.problem("this sandgate reads only `version: 1`: upgrade it"));
+            return Err(version.problem(
+                "this release of sandgate supports only `version: 1`: correct the version, or upgrade sandgate",
+            ));
         }
-        let allow = self.each(allow, |this, node| this.rule(node, Effect::Allow));
-        self.allow.extend(allow);
-        let deny = self.each(deny, |this, node| this.rule(node, Effect::Deny));
-        self.deny.extend(deny);
-        let tests = self.each(tests, Self::test);
-        self.tests.extend(tests);
-        let secrets = secrets.map(|node| node.entries("secrets by name, such as `llm:`"));
-        for (name, body) in secrets.transpose()?.unwrap_or_default() {
-            let secret = self.secret(name, body);
-            let secret = self.keep(secret);
-            self.secrets.extend(secret);
+        self.allow.extend(read_rules(reader, allow, Effect::Allow));
+        self.deny.extend(read_rules(reader, deny, Effect::Deny));
+        self.tests.extend(reader.list(tests, read_test));
+        if let Some(secrets) = secrets {
+            for (name, body) in secrets.entries("secrets by name, such as `llm:`")? {
+                let secret = inspection::read_secret(reader, name, body);
+                self.secrets.extend(reader.record(secret));
+            }
         }
-        let profiles = profiles.map(|node| node.entries("profiles by name, such as `build:`"));
-        for (name, body) in profiles.transpose()?.unwrap_or_default() {
-            let profile = self.profile(name, body);
-            let profile = self.keep(profile);
-            self.profiles.extend(profile);
+        if let Some(profiles) = profiles {
+            for (name, body) in profiles.entries("profiles by name, such as `build:`")? {
+                let profile = read_profile(reader, name, body);
+                self.profiles.extend(reader.record(profile));
+            }
         }
         Ok(())
     }
 
-    fn profile(&mut self, name: &Node, body: &Node) -> Result<ProfileEntry, Problem> {
-        let name = profile_name(name)?;
-        let [extends, clients, mode, limits, allow, deny] =
-            self.fields(body, ["extends", "clients", "mode", "limits", "allow", "deny"])?;
-        let limits = limits.map(|node| self.limits(node)).transpose();
-        let mode_at = mode.map(|node| node.position);
-        let mode = mode.and_then(|node| self.keep(one_of(node, Mode::VARIANTS)));
-        Ok(ProfileEntry {
-            name,
-            extends: self.each(extends, |_, node| profile_name(node)),
-            clients: self.each(clients, |_, node| parsed(node, "an address range", parse_range)),
-            mode: mode.unwrap_or(Mode::Enforce),
-            mode_at,
-            limits: self.keep(limits).flatten().unwrap_or_default(),
-            allow: self.each(allow, |this, node| this.rule(node, Effect::Allow)),
-            deny: self.each(deny, |this, node| this.rule(node, Effect::Deny)),
-        })
-    }
-
-    fn limits(&mut self, node: &Node) -> Result<Limits, Problem> {
-        let [connections, rate, upload] = self.fields(node, ["connections", "rate", "upload"])?;
-        Ok(Limits {
-            connections: self.optional(connections, "a number", parse_count),
-            rate: self.optional(rate, "a rate, such as 100/s", Quota::of_requests),
-            upload: self.optional(upload, "a quota, such as 1GiB/h", Quota::of_bytes),
-        })
-    }
-
-    fn test(&mut self, node: &Node) -> Result<TestEntry, Problem> {
-        let [profile, allow, deny] = self.fields(node, ["profile", "allow", "deny"])?;
-        let profile = match profile {
-            Some(name) => profile_name(name)?,
-            None => At { value: DEFAULT_PROFILE.into(), position: node.position },
+    /// Reads the one rule in an `--allow`. Only a value in braces is parsed as YAML, so a plain host
+    /// such as `*.example.com` needs no YAML quoting.
+    fn read_allow_flag(
+        &mut self,
+        reader: &mut Reader,
+        source: &Source,
+        index: usize,
+    ) -> Result<(), Problem> {
+        let node = if source.text.starts_with('{') {
+            yaml::parse(source, index)?
+        } else {
+            Node { position: Position::new(index, 1, 1), value: Value::Text((*source.text).into()) }
         };
-        let mut targets = |list| self.each(list, |_, n| parsed(n, "a host", parse_test_request));
-        Ok(TestEntry { profile, allow: targets(allow), deny: targets(deny) })
-    }
-
-    /// The values of the known keys, in their order. Any other key, or one seen twice, is an error.
-    fn fields<'n, const N: usize>(
-        &mut self,
-        node: &'n Node,
-        known: [&str; N],
-    ) -> Result<[Option<&'n Node>; N], Problem> {
-        let mut values = [None; N];
-        for (key, value) in node.entries(&format!("keys such as `{}:`", known[1]))? {
-            let name = key.text("a key")?;
-            let message = match known.iter().position(|&known| known == name) {
-                Some(place) if values[place].replace(value).is_none() => continue,
-                Some(_) => format!("`{name}` appears twice: join the two into one"),
-                None => unknown_key(name, &known),
-            };
-            self.errors.push(key.problem(message));
-        }
-        Ok(values)
-    }
-
-    /// Reads each item of a list, and carries on past those that are wrong.
-    fn each<T>(
-        &mut self,
-        list: Option<&Node>,
-        mut read: impl FnMut(&mut Self, &Node) -> Result<T, Problem>,
-    ) -> Vec<T> {
-        let items = list.and_then(|list| self.keep(list.list())).unwrap_or_default();
-        let values = items.iter().filter_map(|item| {
-            let value = read(self, item);
-            self.keep(value)
-        });
-        values.collect()
-    }
-
-    fn optional<T>(
-        &mut self,
-        node: Option<&Node>,
-        expected: &str,
-        parse: impl FnOnce(&str) -> Result<T, String>,
-    ) -> Option<T> {
-        Some(self.keep(parsed(node?, expected, parse))?.value)
-    }
-
-    fn keep<T>(&mut self, result: Result<T, Problem>) -> Option<T> {
-        result.map_err(|problem| self.errors.push(problem)).ok()
+        self.allow.push(read_rule(reader, &node, Effect::Allow)?);
+        Ok(())
     }
 }
 
-fn parsed<T>(
-    node: &Node,
-    expected: &str,
-    parse: impl FnOnce(&str) -> Result<T, String>,
-) -> Result<At<T>, Problem> {
-    let text = node.text(expected)?;
-    match parse(text) {
-        Ok(value) => Ok(At { value, position: node.position }),
-        // A pasted URL can hold a password or a token, and this message goes to the log.
-        Err(why) if text.contains(['@', '?']) => Err(node.problem(why)),
-        Err(why) => Err(node.problem(format!("`{}`: {why}", text.escape_debug()))),
-    }
+fn read_rules(reader: &mut Reader, list: Option<&Node>, effect: Effect) -> Vec<Rule> {
+    reader.list(list, |reader, node| read_rule(reader, node, effect))
 }
 
-fn one_of<T: Copy + ToString>(node: &Node, words: &[T]) -> Result<T, Problem> {
-    let choices = format!("one of {}", listed(words));
-    let find = |text: &str| words.iter().find(|word| word.to_string() == text).copied();
-    Ok(parsed(node, &choices, |text| find(text).ok_or(format!("expected {choices}")))?.value)
+fn read_profile(reader: &mut Reader, name: &Node, body: &Node) -> Result<ProfileEntry, Problem> {
+    let name = read_profile_name(name)?;
+    let [allow, deny, extends, clients, mode, limits] =
+        reader.keys(body, ["allow", "deny", "extends", "clients", "mode", "limits"])?;
+    let mode_at = mode.map(|node| node.position);
+    let mode = mode.and_then(|node| reader.record(parse_choice(node, Mode::VARIANTS)));
+    let limits = limits.and_then(|node| {
+        let limits = read_limits(reader, node);
+        reader.record(limits)
+    });
+    Ok(ProfileEntry {
+        name,
+        extends: reader.list(extends, |_, node| read_profile_name(node)),
+        clients: reader
+            .list(clients, |_, node| parse_scalar(node, "an address range", parse_range)),
+        mode: mode.unwrap_or(Mode::Enforce),
+        mode_at,
+        limits: limits.unwrap_or_default(),
+        allow: read_rules(reader, allow, Effect::Allow),
+        deny: read_rules(reader, deny, Effect::Deny),
+    })
 }
 
-/// Profile names go into metric labels, reason phrases and flags, so they stay plain.
-pub fn is_profile_name(name: &str) -> bool {
-    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-        && (1..=MAX_PROFILE_NAME_LEN).contains(&name.len())
+fn read_limits(reader: &mut Reader, node: &Node) -> Result<Limits, Problem> {
+    let [connections, rate, upload] = reader.keys(node, ["connections", "rate", "upload"])?;
+    Ok(Limits {
+        connections: reader.optional(connections, "a number", parse_count),
+        rate: reader.optional(rate, "a rate, such as 100/s", Quota::parse_rate),
+        upload: reader.optional(upload, "a quota, such as 1GiB/h", Quota::parse_upload),
+    })
 }
 
-fn profile_name(node: &Node) -> Result<At<String>, Problem> {
-    parsed(node, "a profile's name", |name| {
+fn read_test(reader: &mut Reader, node: &Node) -> Result<TestEntry, Problem> {
+    let [allow, deny, profile] = reader.keys(node, ["allow", "deny", "profile"])?;
+    let profile = match profile {
+        Some(name) => read_profile_name(name)?,
+        None => Located { value: DEFAULT_PROFILE.into(), position: node.position },
+    };
+    let read_request =
+        |_: &mut Reader, node: &Node| parse_scalar(node, "a host", parse_test_request);
+    Ok(TestEntry {
+        profile,
+        allow: reader.list(allow, read_request),
+        deny: reader.list(deny, read_request),
+    })
+}
+
+fn read_profile_name(node: &Node) -> Result<Located<String>, Problem> {
+    parse_scalar(node, "a profile name", |name| {
         if is_profile_name(name) {
             Ok(name.to_owned())
         } else {
             Err(format!(
-                "a profile's name is 1 to {MAX_PROFILE_NAME_LEN} letters, digits, `-`, `_` or `.`"
+                "a profile name must be 1 to {MAX_PROFILE_NAME_LEN} letters, digits, `-`, `_` or `.`"
             ))
         }
     })
-}
-
-fn unknown_key(key: &str, known: &[&str]) -> String {
-    let shown = key.escape_debug();
-    if let Some(meant) = closest(key, known.iter().copied()) {
-        format!("unknown key `{shown}`: did you mean `{meant}`?")
-    } else {
-        format!("unknown key `{shown}`: expected one of {}", listed(known))
-    }
-}
-
-/// The candidate that `typed` is most likely a slip for.
-pub fn closest<'a>(typed: &str, candidates: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let typed = typed.to_lowercase();
-    let scored = candidates.map(|word| (strsim::jaro_winkler(&typed, word), word));
-    scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0)).map(|best| best.1)
-}
-
-fn listed(words: &[impl ToString]) -> String {
-    words.iter().map(|word| format!("`{}`", word.to_string())).collect::<Vec<_>>().join(", ")
 }

@@ -1,27 +1,52 @@
-//! What is wrong with a policy, where, and how to mend it.
+//! Errors and warnings about a policy, and the sources and positions that they point to.
+//!
+//! The parser records a `Problem`, which is only a position and a message. `locate` turns it into a
+//! `Finding`, which has the file name and the line's text, and can be shown to a user.
 
 use std::fmt;
 use std::sync::Arc;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 
-/// One policy file, already read.
+/// The most errors, and the most warnings, that are reported. Each one costs a scan of its source to
+/// find its line.
+const MAX_FINDINGS: usize = 1000;
+/// The Jaro-Winkler similarity above which a known word is suggested for a mistyped one.
+const MIN_SIMILARITY: f64 = 0.8;
+
+/// The text of one policy file, or of one flag that adds a rule.
 #[derive(Clone, Debug)]
 pub struct Source {
-    /// The path to show in messages.
+    /// The path or flag name to show in messages.
     pub name: Arc<str>,
     pub text: Arc<str>,
+    pub kind: SourceKind,
 }
 
-/// A place in one of a policy's sources.
+/// Where a source came from. The fix that an error suggests depends on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SourceKind {
+    File,
+    /// The value of one `--allow`.
+    Flag,
+}
+
+/// A value and the position at which it is written.
+pub struct Located<T> {
+    pub value: T,
+    pub position: Position,
+}
+
+/// A line and column in one of a policy's sources.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position {
+    /// The index of the source.
     file: u32,
     line: u32,
     column: u32,
 }
 
-/// A problem at a position, before it is joined with its source.
+/// An error or warning at a position, before `locate` has looked up its source.
 #[derive(Debug)]
 pub struct Problem {
     pub position: Position,
@@ -37,6 +62,7 @@ pub enum Severity {
     Warning,
 }
 
+/// An error or warning that is ready to show. `check --format json` prints its fields.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Finding {
     pub severity: Severity,
@@ -44,22 +70,30 @@ pub struct Finding {
     pub line: u32,
     pub column: u32,
     pub message: String,
+    /// The text of the line.
     #[serde(skip)]
     excerpt: String,
 }
 
-/// All that was found in one pass over a policy.
+/// Every error and warning from one pass over a policy.
 #[derive(Clone, Debug, Default)]
 pub struct Findings(pub Vec<Finding>);
 
 impl Source {
+    /// Makes a file source, without any byte-order mark.
     pub fn new(name: &str, text: &str) -> Self {
-        Self { name: name.into(), text: text.trim_start_matches('\u{feff}').into() }
+        let text = text.trim_start_matches('\u{feff}');
+        Self { name: name.into(), text: text.into(), kind: SourceKind::File }
     }
 
-    /// Reads UTF-8, or the UTF-16 with a byte-order mark that PowerShell writes.
+    pub fn flag(name: &str, value: &str) -> Self {
+        Self { name: name.into(), text: value.into(), kind: SourceKind::Flag }
+    }
+
+    /// Decodes a file as UTF-8, or as UTF-16 if it has that byte-order mark, as files written by
+    /// PowerShell do.
     pub fn decode(name: &str, bytes: &[u8]) -> Result<Self, String> {
-        let unit: fn([u8; 2]) -> u16 = match bytes {
+        let code_unit: fn([u8; 2]) -> u16 = match bytes {
             [0xff, 0xfe, ..] => u16::from_le_bytes,
             [0xfe, 0xff, ..] => u16::from_be_bytes,
             _ => {
@@ -72,9 +106,9 @@ impl Source {
             }
         };
         let (pairs, rest) = bytes.as_chunks();
-        match String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()) {
+        match String::from_utf16(&pairs.iter().copied().map(code_unit).collect::<Vec<_>>()) {
             Ok(text) if rest.is_empty() => Ok(Self::new(name, &text)),
-            _ => Err(format!("{name}: this is broken UTF-16: save the file as UTF-8")),
+            _ => Err(format!("{name}: the file is not valid UTF-16: save it as UTF-8")),
         }
     }
 
@@ -119,7 +153,8 @@ impl Problem {
 }
 
 impl Finding {
-    /// The finding over an excerpt of its source, with terminal colours.
+    /// Formats the finding with its source line and a marker below the position, in terminal
+    /// colours.
     pub fn render(&self) -> String {
         let level = match self.severity {
             Severity::Error => Level::ERROR,
@@ -147,12 +182,12 @@ impl Findings {
         self.of(severity).count()
     }
 
-    /// The warnings, if there is no error.
+    /// Returns the warnings if there is no error, and all the findings otherwise.
     pub fn into_warnings(self) -> Result<Vec<Finding>, Self> {
         if self.count(Severity::Error) == 0 { Ok(self.0) } else { Err(self) }
     }
 
-    /// The first error, and how many follow it, on one line.
+    /// Returns the first error and the number of further errors, on one line.
     pub fn summary(&self) -> Option<String> {
         let first = self.of(Severity::Error).next()?;
         Some(match self.count(Severity::Error) - 1 {
@@ -166,4 +201,33 @@ impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}:{}: {}", self.file, self.line, self.column, self.message)
     }
+}
+
+/// Turns problems into findings: the errors first, and each kind in source order.
+pub fn locate(errors: Vec<Problem>, warnings: Vec<Problem>, sources: &[Source]) -> Findings {
+    let mut findings = Vec::new();
+    for (mut problems, severity) in [(errors, Severity::Error), (warnings, Severity::Warning)] {
+        problems.sort_by_key(|problem| problem.position);
+        if let Some(first_omitted) = problems.get(MAX_FINDINGS).map(|problem| problem.position) {
+            let count = problems.len() - MAX_FINDINGS;
+            problems.truncate(MAX_FINDINGS);
+            problems.push(first_omitted.problem(format!(
+                "{count} more {severity}s follow from here: fix those above to see them"
+            )));
+        }
+        findings
+            .extend(problems.into_iter().map(|problem| problem.into_finding(severity, sources)));
+    }
+    Findings(findings)
+}
+
+/// Returns the candidate that `typed` is most likely a misspelling of, if any is close enough.
+pub fn closest_match<'a>(
+    typed: &str,
+    candidates: impl Iterator<Item = &'a str>,
+) -> Option<&'a str> {
+    let typed = typed.to_lowercase();
+    let scored = candidates.map(|word| (strsim::jaro_winkler(&typed, word), word));
+    let close = scored.filter(|(score, _)| *score > MIN_SIMILARITY);
+    close.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, word)| word)
 }

@@ -1,4 +1,7 @@
-//! The part of a rule that is about requests: methods, paths, and a credential to add.
+//! The part of a rule that applies to HTTP requests: `methods`, `paths` and `inject`.
+//!
+//! A rule with any of these makes the proxy inspect the host: it decrypts TLS and checks each
+//! request.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -10,35 +13,72 @@ use http::{HeaderName, Method};
 use super::finding::Position;
 use crate::model::RequestLine;
 
+const MAX_PATH_PATTERN_LEN: usize = 1024;
+/// `globset` panics on a regex that is nested too deeply, so the number of braces is limited.
+const MAX_BRACES: usize = 16;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Inspection {
-    /// Sorted. Empty means all, as it does for the paths.
+    /// The methods, sorted. An empty list matches every method.
     pub methods: Vec<Method>,
+    /// The path patterns, sorted. An empty list matches every path.
     pub paths: Vec<PathPattern>,
     pub inject: Option<Injection>,
 }
 
+/// A glob over a URL path, in which `*` stays within one segment and `**` crosses segments.
 #[derive(Clone, Debug)]
 pub struct PathPattern(GlobMatcher);
 
+/// Whether a rule is in an `allow` list or a `deny` list.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Effect {
+    Allow,
+    Deny,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("this is not an HTTP method: write one method, such as GET")]
+pub struct MethodError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum PathPatternError {
+    #[error("a path must begin with `/`")]
+    Relative,
+    #[error("a rule cannot match a query string: remove everything from the `?`")]
+    HasQuery,
+    #[error("a path cannot contain a space or `#`: write them as %20 and %23")]
+    InvalidCharacter,
+    #[error("the path is longer than {MAX_PATH_PATTERN_LEN} bytes: shorten it with a wildcard")]
+    TooLong,
+    #[error("the path has more than {MAX_BRACES} groups in braces: list the paths one by one")]
+    TooManyBraces,
+    #[error("the path is not a valid glob ({0}): correct it, or escape the character with `\\`")]
+    InvalidGlob(globset::ErrorKind),
+}
+
+/// A rule's `inject`: a header that the proxy sets from a secret.
 #[derive(Clone, Debug)]
 pub struct Injection {
     pub header: HeaderName,
     pub form: Form,
+    /// The secret's name under `secrets`.
     pub secret: Arc<str>,
-    /// Known once all the policy's files have been read.
+    /// Where the secret is read from. `compile` fills this in, since another file may define it.
     pub source: Option<SecretSource>,
     pub position: Position,
 }
 
+/// How the header's value is built from the secret.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Form {
-    /// What goes before the secret, and what after.
+    /// The text before the secret and the text after it.
     Between(String, String),
-    /// Basic authentication as this user, with the secret for a password.
+    /// HTTP Basic authentication with this user name, and the secret as the password.
     Basic(String),
 }
 
+/// Where a secret's value is read from.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum SecretSource {
     Variable(String),
@@ -50,24 +90,40 @@ impl Inspection {
         self.methods.is_empty() || self.methods.contains(method)
     }
 
-    pub fn allows_path(&self, path: &[u8]) -> bool {
-        self.paths.is_empty() || self.paths.iter().any(|pattern| pattern.matches(path))
+    /// Returns whether the path is allowed however the origin interprets it.
+    pub fn allows_path(&self, request: &RequestLine) -> bool {
+        self.paths.is_empty()
+            || request
+                .interpretations()
+                .is_some_and(|mut all| all.all(|path| self.has_matching_pattern(path)))
     }
 
-    /// As a deny rule. Many servers mind neither case nor a final slash, so neither does this.
+    /// Returns whether the request matches this as part of an allow rule.
+    pub fn allows(&self, request: &RequestLine) -> bool {
+        self.allows_method(&request.method) && self.allows_path(request)
+    }
+
+    /// Returns whether the request matches this as part of a deny rule. Many servers ignore case and
+    /// a trailing slash, so this ignores them too, and one matching interpretation is enough.
     pub fn denies(&self, request: &RequestLine) -> bool {
-        let is_named =
+        let method_matches =
             |method: &Method| method.as_str().eq_ignore_ascii_case(request.method.as_str());
-        let holds = |path: &[u8]| {
-            let bare = path.strip_suffix(b"/").unwrap_or(path);
-            self.allows_path(bare) || self.allows_path(&[bare, b"/"].concat())
+        let path_matches = |path: &[u8]| {
+            let without_slash = path.strip_suffix(b"/").unwrap_or(path);
+            self.has_matching_pattern(without_slash)
+                || self.has_matching_pattern(&[without_slash, b"/"].concat())
         };
-        (self.methods.is_empty() || self.methods.iter().any(is_named))
+        (self.methods.is_empty() || self.methods.iter().any(method_matches))
             && (self.paths.is_empty()
-                || request.interpretations().is_none_or(|mut all| all.any(holds)))
+                || request.interpretations().is_none_or(|mut all| all.any(path_matches)))
     }
 
-    /// Whether its lists have all that the other's have, word for word.
+    fn has_matching_pattern(&self, path: &[u8]) -> bool {
+        self.paths.iter().any(|pattern| pattern.matches(path))
+    }
+
+    /// Returns whether this has every method and path pattern that `other` has. Patterns are
+    /// compared as text, so `/**` does not include `/a`.
     pub fn includes(&self, other: &Self) -> bool {
         fn includes<T: PartialEq>(wide: &[T], narrow: &[T]) -> bool {
             wide.is_empty() || (!narrow.is_empty() && narrow.iter().all(|item| wide.contains(item)))
@@ -76,24 +132,35 @@ impl Inspection {
     }
 }
 
+/// Parses a method name in any case.
+pub fn parse_method(text: &str) -> Result<Method, MethodError> {
+    if !text.bytes().all(|byte| byte.is_ascii_alphabetic() || b"-_".contains(&byte)) {
+        return Err(MethodError);
+    }
+    text.to_ascii_uppercase().parse().map_err(|_| MethodError)
+}
+
 impl PathPattern {
-    pub fn parse(text: &str, ignores_case: bool) -> Result<Self, String> {
+    /// Parses a pattern. That of a deny rule ignores case, as many servers do.
+    pub fn parse(text: &str, effect: Effect) -> Result<Self, PathPatternError> {
         if !text.starts_with('/') {
-            return Err("a path begins with `/`".into());
+            return Err(PathPatternError::Relative);
         } else if text.split_once('?').is_some_and(|(_, rest)| rest.contains('=')) {
-            return Err("a rule cannot match a query: remove it".into());
-        } else if text.contains(['#', ' ']) || text.len() > 1024 {
-            return Err("write a path of up to 1,024 bytes, with no space or `#`".into());
+            return Err(PathPatternError::HasQuery);
+        } else if text.contains(['#', ' ']) {
+            return Err(PathPatternError::InvalidCharacter);
+        } else if text.len() > MAX_PATH_PATTERN_LEN {
+            return Err(PathPatternError::TooLong);
         }
-        let mut glob = GlobBuilder::new(text);
-        glob.literal_separator(true)
+        let glob = GlobBuilder::new(text)
+            .literal_separator(true)
             .backslash_escape(true)
             .empty_alternates(true)
-            .case_insensitive(ignores_case);
-        let glob = glob.build().map_err(|error| error.kind().to_string())?;
-        // The library panics on a regex that is nested too deep.
-        if text.matches('{').count() > 16 {
-            return Err("it has too many braces: list the paths one by one".into());
+            .case_insensitive(effect == Effect::Deny)
+            .build()
+            .map_err(|error| PathPatternError::InvalidGlob(error.kind().clone()))?;
+        if text.matches('{').count() > MAX_BRACES {
+            return Err(PathPatternError::TooManyBraces);
         }
         Ok(Self(glob.compile_matcher()))
     }
@@ -102,20 +169,26 @@ impl PathPattern {
         self.0.glob().glob()
     }
 
-    /// Paths that it matches, with `filler` for each wildcard. None if it has classes or choices.
+    /// Returns three paths that the pattern matches: with `filler` for each wildcard, with many
+    /// segments for each `**`, and with every wildcard empty. It returns `None` if the pattern has
+    /// special characters other than `*`.
     pub fn examples(&self, filler: &str) -> Option<[String; 3]> {
         let text = self.as_str();
-        let deep = [filler; 12].join("/");
-        (!text.contains(['?', '[', '{', '\\'])).then(|| {
-            [filler, &deep, ""].map(|folders| {
-                let text = if folders.is_empty() { text.replace("/**/", "/") } else { text.into() };
-                let segment = |part: &str| match part {
-                    "**" => folders.to_owned(),
-                    _ => part.replace('*', if folders.is_empty() { "" } else { filler }),
-                };
-                text.split('/').map(segment).collect::<Vec<_>>().join("/")
-            })
-        })
+        if text.contains(['?', '[', '{', '\\']) {
+            return None;
+        }
+        let expand = |pattern: &str, star: &str, double_star: &str| {
+            let segments = pattern.split('/').map(|segment| match segment {
+                "**" => double_star.to_owned(),
+                _ => segment.replace('*', star),
+            });
+            segments.collect::<Vec<_>>().join("/")
+        };
+        Some([
+            expand(text, filler, filler),
+            expand(text, filler, &[filler; 12].join("/")),
+            expand(&text.replace("/**/", "/"), "", ""),
+        ])
     }
 
     pub fn matches(&self, path: &[u8]) -> bool {
@@ -131,7 +204,7 @@ impl PartialEq for PathPattern {
 
 impl Eq for PathPattern {}
 
-/// By what is sent, and not by the name that the policy gives it.
+/// Two injections are equal if they send the same header, even if the secret's name differs.
 impl PartialEq for Injection {
     fn eq(&self, other: &Self) -> bool {
         (&self.header, &self.form, &self.source) == (&other.header, &other.form, &other.source)
@@ -140,7 +213,7 @@ impl PartialEq for Injection {
 
 impl Eq for Injection {}
 
-/// `GET,POST /v1/**`
+/// Formats the methods and paths, as in `GET,POST /v1/**`.
 impl fmt::Display for Inspection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let methods: Vec<_> = self.methods.iter().map(Method::as_str).collect();

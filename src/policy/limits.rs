@@ -1,4 +1,6 @@
-//! How much each sandbox of a profile may do.
+//! A profile's `limits`: how many connections, requests and uploaded bytes each sandbox may use.
+//!
+//! This file only parses and formats them. `authz` enforces them.
 
 use std::fmt;
 use std::time::Duration;
@@ -11,64 +13,74 @@ const MAX_PERIOD: Duration = Duration::from_secs(31 * 24 * 3600);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Limits {
-    /// Tunnels and requests in flight.
+    /// The maximum number of tunnels and requests open at once.
     pub connections: Option<u64>,
     pub rate: Option<Quota>,
     pub upload: Option<Quota>,
 }
 
-/// At most this much in any stretch of time of this length.
+/// A limit of `amount` requests or bytes in any window of length `period`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Quota {
     pub amount: u64,
     pub period: Duration,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum LimitError {
+    #[error("write a whole number above zero, or remove the key for no limit")]
+    Count,
+    #[error("write a number above zero and a period of up to 31 days, such as 100/s or 500/10m")]
+    Rate,
+    #[error("write a size above zero and a period of up to 31 days, such as 1GiB/h or 50MB/10m")]
+    Upload,
+}
+
 impl Limits {
-    /// One limit as a policy would spell it, if it is set.
+    /// Formats one limit as a policy file would have it, or returns `None` if it is not set.
     pub fn format_limit(&self, limit: Limit) -> Option<String> {
         match limit {
             Limit::Connections => self.connections.map(|count| count.to_string()),
             Limit::Client | Limit::Proxy => None,
-            Limit::Rate => self.rate.map(|quota| quota.format_limit(quota.amount)),
-            Limit::Upload => self.upload.map(|quota| quota.format_limit(exact_size(quota.amount))),
+            Limit::Rate => self.rate.map(|quota| quota.format(quota.amount)),
+            Limit::Upload => self.upload.map(|quota| quota.format(exact_size(quota.amount))),
         }
     }
 }
 
 impl Quota {
-    pub fn of_requests(text: &str) -> Result<Self, String> {
-        Self::parse(text, |count| count.parse().ok())
-            .ok_or("write a number above zero and a period, such as 100/s or 500/10m".into())
+    pub fn parse_rate(text: &str) -> Result<Self, LimitError> {
+        Self::parse(text, |count| count.parse().ok()).ok_or(LimitError::Rate)
     }
 
-    pub fn of_bytes(text: &str) -> Result<Self, String> {
+    pub fn parse_upload(text: &str) -> Result<Self, LimitError> {
         Self::parse(text, |size| size.parse().ok().map(|ByteSize(bytes)| bytes))
-            .ok_or("write a size above zero and a period, such as 1GiB/h or 50MB/10m".into())
+            .ok_or(LimitError::Upload)
     }
 
-    fn parse(text: &str, amount: impl Fn(&str) -> Option<u64>) -> Option<Self> {
-        let (front, period) = text.split_once('/')?;
+    fn parse(text: &str, parse_amount: impl Fn(&str) -> Option<u64>) -> Option<Self> {
+        let (amount, period) = text.split_once('/')?;
         let period = period.trim();
-        let one = if period.starts_with(|c: char| c.is_ascii_digit()) { "" } else { "1" };
-        let period = humantime::parse_duration(&format!("{one}{period}")).ok()?;
-        let amount = amount(front.trim())?;
+        // A period that is only a unit, as in `100/s`, means one of that unit.
+        let count = if period.starts_with(|c: char| c.is_ascii_digit()) { "" } else { "1" };
+        let period = humantime::parse_duration(&format!("{count}{period}")).ok()?;
+        let amount = parse_amount(amount.trim())?;
         (amount > 0 && !period.is_zero() && period <= MAX_PERIOD).then_some(Self { amount, period })
     }
 
-    fn format_limit(self, amount: impl fmt::Display) -> String {
+    fn format(self, amount: impl fmt::Display) -> String {
         let period = humantime::format_duration(self.period).to_string();
         let unit = period.strip_prefix('1').filter(|unit| unit.chars().all(char::is_alphabetic));
         format!("{amount}/{}", unit.unwrap_or(&period))
     }
 }
 
-pub fn parse_count(text: &str) -> Result<u64, String> {
+pub fn parse_count(text: &str) -> Result<u64, LimitError> {
     let count = text.parse().ok().filter(|&count| count > 0);
-    count.ok_or("write a number above zero, or leave the key out for no limit".into())
+    count.ok_or(LimitError::Count)
 }
 
-/// In the largest unit that needs no rounding.
+/// Formats a size in the largest unit that needs no rounding.
 fn exact_size(bytes: u64) -> String {
     use bytesize::{GB, GIB, KB, KIB, MB, MIB};
     let units = [(GIB, "GiB"), (GB, "GB"), (MIB, "MiB"), (MB, "MB"), (KIB, "KiB"), (KB, "kB")];
@@ -82,15 +94,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn quotas_are_read_and_spelled_back() {
-        for (written, spelled) in
+    fn quotas_are_parsed_and_formatted() {
+        for (written, formatted) in
             [("1GiB/h", "1GiB/h"), ("1.5 MB / 10min", "1500kB/10m"), ("1025/day", "1025B/day")]
         {
-            let limits = Limits { upload: Quota::of_bytes(written).ok(), ..Limits::default() };
-            assert_eq!(limits.format_limit(Limit::Upload).as_deref(), Some(spelled));
+            let limits = Limits { upload: Quota::parse_upload(written).ok(), ..Limits::default() };
+            assert_eq!(limits.format_limit(Limit::Upload).as_deref(), Some(formatted));
         }
         for wrong in ["100", "0/s", "-1/s", "1/0s", "1/", "/s", "1.5/s", "1/2y", "1KiB/s"] {
-            assert!(Quota::of_requests(wrong).is_err(), "{wrong}");
+            assert!(Quota::parse_rate(wrong).is_err(), "{wrong}");
         }
     }
 }

@@ -1,17 +1,20 @@
-//! What `--allow` and `--observe` add to one profile.
+//! Applies the `--allow` and `--observe` flags of `sandgate run` to one profile of a policy.
+//!
+//! The flags are applied again after every reload of the policy's files.
 
 use std::sync::Arc;
 
-use super::compile::{link_secrets, locate};
+use super::compile::resolve_secrets;
+use super::compiled::{Mode, Policy};
 use super::document::Document;
-use super::finding::{Findings, Source};
-use super::index::RuleSet;
-use super::{Mode, Policy};
+use super::finding::{Findings, Source, SourceKind, locate};
+use super::rule_set::RuleSet;
 
 #[derive(Clone, Default)]
 pub struct FlagOverrides {
+    /// The name of the profile that the flags change.
     pub profile: String,
-    /// Each is a host, or a rule's long form as a YAML map in braces.
+    /// The values of `--allow`. Each is a host, or a rule's long form in braces.
     pub allow: Vec<String>,
     pub is_observing: bool,
 }
@@ -23,47 +26,42 @@ impl FlagOverrides {
 }
 
 impl Policy {
-    /// If the profile has left the policy, it stays gone.
+    /// Returns a copy of `base` with the flags applied. If a reload has removed the profile, the
+    /// flags do not bring it back.
     pub fn with_overrides(
         base: Arc<Self>,
         overrides: &FlagOverrides,
         revision: &str,
     ) -> Result<Self, Findings> {
-        let flags =
-            overrides.allow.iter().map(|rule| match rule.trim().replace(['\n', '\r'], " ") {
-                map if map.starts_with('{') => format!("allow:\n- {map}"),
-                host => format!("allow:\n- '{}'", host.replace('\'', "''")),
-            });
         let mut sources = base.sources.clone();
-        sources.extend(flags.map(|text| Source::new("--allow", &text)));
+        for rule in &overrides.allow {
+            sources.push(Source::flag("--allow", &rule.trim().replace(['\n', '\r'], " ")));
+        }
         let Document { mut allow, mut errors, warnings, .. } =
-            Document::read_from(&sources, base.sources.len());
-        link_secrets(&mut allow, &base.secrets, &mut errors);
-        let warnings =
-            [base.warnings.clone(), locate(errors, warnings, &sources).into_warnings()?].concat();
+            Document::read(&sources, base.sources.len());
+        resolve_secrets(&mut allow, SourceKind::Flag, &base.secrets, &mut errors);
+        let flag_warnings = locate(errors, warnings, &sources).into_warnings()?;
 
         let mut profiles = base.profiles.clone();
         if let Some(profile) =
             profiles.iter_mut().find(|profile| *profile.name == overrides.profile)
         {
-            profile.has_inspection |= allow.iter().any(|rule| rule.inspection.is_some());
-            profile.allow.push(Arc::new(RuleSet::new(Some(&overrides.profile), allow)));
+            let rules = RuleSet::new(Some(&overrides.profile), allow);
+            profile.has_inspection |= rules.has_inspection;
+            profile.allow.push(Arc::new(rules));
             if overrides.is_observing {
                 profile.mode = Mode::Observe;
             }
         }
-        let (clients, tests) = (base.clients.clone(), base.tests.clone());
-        let (revision, secrets, without_overrides) =
-            (revision.into(), base.secrets.clone(), Some(base));
         Ok(Self {
-            revision,
+            revision: revision.into(),
             sources,
             profiles,
-            clients,
-            tests,
-            secrets,
-            warnings,
-            without_overrides,
+            clients: base.clients.clone(),
+            tests: base.tests.clone(),
+            secrets: base.secrets.clone(),
+            warnings: [base.warnings.clone(), flag_warnings].concat(),
+            without_overrides: Some(base),
         })
     }
 }

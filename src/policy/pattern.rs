@@ -1,58 +1,93 @@
-//! The host grammar of a rule.
+//! Parses and matches the host part of a rule: a name, a wildcard, an address or a range.
+//!
+//! `rule_set` indexes these patterns, and `label_globs` matches the labels that contain a `*`.
 
 use std::fmt;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use wildmatch::WildMatch;
 
-use crate::model::{Host, HostError, Name, Target, address, parse_port, split_port};
+use super::label_globs::LabelGlobs;
+use crate::model::{Host, HostError, Name, Target, TargetError, address, parse_port, split_port};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Pattern {
-    /// `*`: every name and address. Only a deny rule may say so.
+    /// The pattern `*`, which matches every name and address. Only a deny rule may use it.
     Any,
     Names(Names),
+    /// A CIDR range. A single address is a range of one.
     Range(IpNet),
 }
 
-/// A set of names: those that `labels` spells, or those below them.
+/// A set of names: those that match `labels`, their subdomains, or both.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Names {
     pub reach: NameScope,
-    /// Canonical labels, in which a `*` stands for any characters but a dot.
+    /// A name in canonical form, in which `*` matches any characters except a dot.
     pub labels: Box<str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NameScope {
-    /// `example.com`
+    /// The pattern `example.com` matches only that name.
     Itself,
-    /// `*.example.com`
+    /// The pattern `*.example.com` matches its subdomains at any depth, but not the name itself.
     Below,
-    /// `.example.com`
+    /// The pattern `.example.com` matches the name and its subdomains.
     ItselfAndBelow,
 }
 
+/// Why a text is not a valid pattern, range or destination.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PatternError {
+    /// `document::rule` adds the fix, which differs between a file and a flag.
+    #[error("the host of a rule cannot have a path")]
+    HasPath,
+    /// `document::rule` adds the fix for this one too.
+    #[error("a rule can name only one host")]
+    SeveralHosts,
+    #[error("a rule cannot contain a user name or password: remove everything up to the `@`")]
+    HasUserinfo,
+    #[error("only `https://` and `http://` URLs are supported: write HOST:PORT instead")]
+    UnsupportedScheme,
+    #[error("`**` is not supported in a host: `*.example.com` already matches any depth")]
+    DoubleAsterisk,
+    #[error("an IP address cannot contain a wildcard: write a range, such as 10.1.0.0/24")]
+    WildcardInAddress,
+    #[error("expected an IP address or a range, such as 10.1.0.0/24")]
+    InvalidRange,
+    #[error(
+        "the address is not the start of its range: write {} for the whole range, or {} for the one address",
+        .0.trunc(), .0.addr()
+    )]
+    HostBitsSet(IpNet),
+    #[error("this must be one host, not a pattern: write a name that the pattern matches")]
+    NotOneHost,
+    #[error(transparent)]
+    Host(#[from] HostError),
+    #[error(transparent)]
+    Target(#[from] TargetError),
+}
+
 impl Pattern {
-    /// Parses a rule's `HOST[:PORT]`, or a URL as people paste it.
-    pub fn parse(text: &str) -> Result<(Self, Option<u16>), String> {
+    /// Parses a rule's `HOST[:PORT]` or a pasted URL, and returns the port if it has or implies
+    /// one.
+    pub fn parse(text: &str) -> Result<(Self, Option<u16>), PatternError> {
         let (authority, implied_port) = strip_scheme(text.trim())?;
+        // A slash begins a path, unless it is the prefix length of a range such as `10.1.0.0/24`.
         if let Some((_, path)) = authority.split_once('/')
             && (implied_port.is_some() || !path.starts_with(|c: char| c.is_ascii_digit()))
         {
-            return Err("a rule names a host, not a path: remove the path (limiting a host to \
-                        some paths takes `paths`)"
-                .into());
+            return Err(PatternError::HasPath);
         }
         if authority.contains('@') {
-            return Err("a rule holds no user name or password: remove all up to the `@`".into());
+            return Err(PatternError::HasUserinfo);
         }
         if authority.contains([' ', ',']) {
-            return Err("a rule names one host: give each its own `- ` line".into());
+            return Err(PatternError::SeveralHosts);
         }
         let (host, port) = split_port(authority);
-        let port = port.map(parse_port).transpose().map_err(|error| error.to_string())?;
+        let port = port.map(parse_port).transpose()?;
         let pattern = match host {
             "*" => Self::Any,
             range if range.contains('/') => Self::Range(parse_range(range)?),
@@ -61,36 +96,34 @@ impl Pattern {
         Ok((pattern, port.or(implied_port)))
     }
 
-    fn parse_host(text: &str) -> Result<Self, String> {
+    fn parse_host(text: &str) -> Result<Self, PatternError> {
         let (reach, rest) = match (text.strip_prefix("*."), text.strip_prefix('.')) {
             (Some(rest), _) => (NameScope::Below, rest),
             (_, Some(rest)) => (NameScope::ItselfAndBelow, rest),
             _ => (NameScope::Itself, text),
         };
         if rest.contains("**") {
-            return Err("`**` is not a wildcard: `*.example.com` already matches any depth".into());
+            return Err(PatternError::DoubleAsterisk);
         }
-        let is_wild = reach != NameScope::Itself || rest.contains('*');
+        let has_wildcard = reach != NameScope::Itself || rest.contains('*');
         let labels = if rest.contains('*') {
             canonical_glob(rest)
         } else {
             match rest.parse() {
                 Ok(Host::Name(name)) => Ok(name.as_str().into()),
-                Ok(Host::Ip(ip)) if !is_wild => return Ok(Self::Range(ip.into())),
+                Ok(Host::Ip(ip)) if !has_wildcard => return Ok(Self::Range(ip.into())),
                 Ok(Host::Ip(_)) => Err(HostError::Numeric),
                 Err(error) => Err(error),
             }
         };
         match labels {
             Ok(labels) => Ok(Self::Names(Names { reach, labels })),
-            Err(HostError::Numeric) if is_wild => {
-                Err("addresses take no wildcard: write a range, such as 10.1.0.0/24".into())
-            }
-            Err(error) => Err(error.to_string()),
+            Err(HostError::Numeric) if has_wildcard => Err(PatternError::WildcardInAddress),
+            Err(error) => Err(error.into()),
         }
     }
 
-    /// One host that the pattern matches.
+    /// Returns one host that the pattern matches, for a probe to use.
     pub fn example(&self) -> Option<Host> {
         match self {
             Self::Any => None,
@@ -104,7 +137,7 @@ impl Pattern {
 }
 
 impl Names {
-    /// The labels to the right of the last `*`, with which every match ends.
+    /// Returns the labels to the right of the last glob. Every matching name ends with them.
     pub fn fixed_suffix(&self) -> &str {
         match self.labels.rsplit_once('*') {
             Some((_, rest)) => rest.split_once('.').map_or("", |(_, suffix)| suffix),
@@ -116,68 +149,88 @@ impl Names {
         self.reach != NameScope::Itself || self.labels.contains('*')
     }
 
+    /// Returns the labels that contain a `*`, from right to left.
+    pub(super) fn globs(&self) -> impl Iterator<Item = &str> {
+        self.labels.rsplit('.').filter(|label| label.contains('*'))
+    }
+
+    /// Matches one name, and compiles the pattern's globs to do so. This suits `review`, which
+    /// compares patterns. Traffic goes through `RuleSet`, which compiles each glob once.
     pub fn matches(&self, name: &Name) -> bool {
+        let glob_matches =
+            |glob: &str, label: &str| !LabelGlobs::new(&[glob]).matching(label).is_empty();
+        // The first pass rejects most names by their literal labels, without compiling anything.
+        self.matches_using(name, |_, _| true) && self.matches_using(name, glob_matches)
+    }
+
+    /// Matches a name, and calls `glob_matches(glob, label)` for each label that has a `*`.
+    pub(super) fn matches_using(
+        &self,
+        name: &Name,
+        glob_matches: impl Fn(&str, &str) -> bool,
+    ) -> bool {
         if *self.labels == *name.as_str() {
             return self.reach != NameScope::Below;
         }
-        let mut rest = name.as_str().rsplit('.');
-        let spelled = self.labels.rsplit('.').all(|wanted| {
-            rest.next().is_some_and(|label| {
-                label == wanted || (wanted.contains('*') && WildMatch::new(wanted).matches(label))
-            })
-        });
-        spelled
-            && match self.reach {
-                NameScope::Itself => rest.next().is_none(),
-                NameScope::Below => rest.next().is_some(),
-                NameScope::ItselfAndBelow => true,
+        let mut name_labels = name.as_str().rsplit('.');
+        for expected in self.labels.rsplit('.') {
+            let Some(label) = name_labels.next() else { return false };
+            let is_match =
+                label == expected || (expected.contains('*') && glob_matches(expected, label));
+            if !is_match {
+                return false;
             }
+        }
+        let is_subdomain = name_labels.next().is_some();
+        match self.reach {
+            NameScope::Itself => !is_subdomain,
+            NameScope::Below => is_subdomain,
+            NameScope::ItselfAndBelow => true,
+        }
     }
 }
 
-/// Parses `HOST[:PORT]` or a pasted URL as one destination, on port 443 unless it says otherwise.
-pub fn parse_destination(text: &str) -> Result<Target, String> {
+/// Parses `HOST[:PORT]` or a pasted URL as one destination. The default port is 443.
+pub fn parse_destination(text: &str) -> Result<Target, PatternError> {
     let (rest, implied_port) = strip_scheme(text.trim())?;
     if rest.contains('*') || rest.starts_with('.') {
-        return Err("this must be one host, not a pattern: write a name that it matches".into());
+        return Err(PatternError::NotOneHost);
     }
-    Target::parse(rest, implied_port.or(Some(443))).map_err(|error| error.to_string())
+    Ok(Target::parse(rest, implied_port.or(Some(443)))?)
 }
 
 /// Parses an address or a CIDR range.
-pub fn parse_range(text: &str) -> Result<IpNet, String> {
-    let invalid = || "expected an address or a range, such as 10.1.0.0/24".to_owned();
+pub fn parse_range(text: &str) -> Result<IpNet, PatternError> {
     let text = text.trim().replace(['[', ']'], "");
     let (ip, length) = text.split_once('/').map_or((&*text, None), |(ip, n)| (ip, Some(n)));
-    let ip: IpAddr = ip.parse().map_err(|_| invalid())?;
+    let ip: IpAddr = ip.parse().map_err(|_| PatternError::InvalidRange)?;
     let Some(length) = length else { return Ok(ip.to_canonical().into()) };
-    let length: u8 = length.parse().map_err(|_| invalid())?;
+    let length: u8 = length.parse().map_err(|_| PatternError::InvalidRange)?;
+    // An IPv4-mapped range such as `::ffff:10.0.0.0/104` is stored as its IPv4 range.
     let range = match (ip.to_canonical(), length.checked_sub(96)) {
         (mapped @ IpAddr::V4(_), Some(length)) if ip.is_ipv6() => IpNet::new(mapped, length),
         _ => IpNet::new(ip, length),
     };
-    match range.map_err(|_| invalid())? {
+    match range.map_err(|_| PatternError::InvalidRange)? {
         range if range == range.trunc() => Ok(range),
-        range => Err(format!(
-            "write {} for the whole range, or {} for the one address",
-            range.trunc(),
-            range.addr()
-        )),
+        range => Err(PatternError::HostBitsSet(range)),
     }
 }
 
-/// Takes `https://` or `http://` and a final slash off, and gives the port that they imply.
-fn strip_scheme(text: &str) -> Result<(&str, Option<u16>), String> {
+/// Removes `https://` or `http://` and a trailing slash, and returns the port that the scheme
+/// implies.
+fn strip_scheme(text: &str) -> Result<(&str, Option<u16>), PatternError> {
     let Some((scheme, rest)) = text.split_once("://") else { return Ok((text, None)) };
     let port = match scheme.to_ascii_lowercase().as_str() {
         "https" => 443,
         "http" => 80,
-        _ => return Err("only `https://` and `http://` are understood: write HOST:PORT".into()),
+        _ => return Err(PatternError::UnsupportedScheme),
     };
     Ok((rest.strip_suffix('/').unwrap_or(rest), Some(port)))
 }
 
-/// Has the host parser check a glob, with a letter in place of each `*`.
+/// Validates a pattern that contains `*` and returns its canonical form. The host parser does the
+/// work, on a sample name that has a letter in place of each `*`.
 fn canonical_glob(glob: &str) -> Result<Box<str>, HostError> {
     let glob = glob.strip_suffix('.').unwrap_or(glob);
     let Host::Name(sample) = glob.replace('*', "z").parse()? else {
@@ -190,11 +243,12 @@ fn canonical_glob(glob: &str) -> Result<Box<str>, HostError> {
         match (written.contains('*'), written.is_ascii()) {
             (false, _) => Ok(canonical.to_owned()),
             (true, true) => Ok(written.to_ascii_lowercase()),
-            // Punycode reorders a label, so a `*` in it has no place.
+            // Punycode reorders the characters of a label, so a `*` in it would lose its position.
             (true, false) => Err(HostError::Unicode),
         }
     });
-    // Judged only now, since IDNA turns other characters into dots and digits, or into nothing.
+    // These checks come after conversion, because IDNA turns some characters into dots or digits,
+    // and drops others.
     let canonical = labels.collect::<Result<Vec<_>, _>>()?.join(".");
     if canonical.replace('*', "z") != sample.as_str() {
         Err(HostError::Unicode)

@@ -1,4 +1,7 @@
 //! One entry of an `allow` or `deny` list.
+//!
+//! `document` builds rules, `rule_set` finds those that match a host, and `decide` checks the rest
+//! of their conditions with the methods here.
 
 use std::fmt;
 use std::time::SystemTime;
@@ -10,26 +13,27 @@ use super::inspection::Inspection;
 use super::pattern::Pattern;
 use crate::model::{Address, Protocol, Scope, address};
 
-/// The ports of an allow rule that names none.
+/// The ports of an allow rule that names none. A deny rule that names none denies every port.
 const WEB_PORTS: [u16; 2] = [80, 443];
 
 #[derive(Clone, Debug)]
 pub struct Rule {
     pub pattern: Pattern,
-    /// Sorted. Empty if the rule names none.
+    /// The ports that the rule names, sorted. The list may be empty.
     pub ports: Box<[u16]>,
+    /// The non-public ranges that a matching name may resolve to.
     pub networks: Box<[IpNet]>,
     pub protocol: Option<Protocol>,
-    /// The first instant at which the rule no longer holds.
+    /// The first instant at which the rule no longer applies.
     pub expires: Option<SystemTime>,
     pub inspection: Option<Box<Inspection>>,
-    /// Its author's note.
+    /// The author's note, from the `reason` key. It has no effect on decisions.
     pub reason: Option<Box<str>>,
     pub position: Position,
 }
 
 impl Rule {
-    /// The ports that the rule opens, as an allow rule.
+    /// Returns the ports that the rule allows, if it is an allow rule.
     pub fn allowed_ports(&self) -> &[u16] {
         if self.ports.is_empty() { &WEB_PORTS } else { &self.ports }
     }
@@ -42,44 +46,65 @@ impl Rule {
         self.protocol.unwrap_or(Protocol::default_for(port))
     }
 
+    pub fn allows_only_plain_http(&self) -> bool {
+        self.allowed_ports().iter().all(|&port| self.protocol_on(port) == Protocol::Http)
+    }
+
     pub fn is_expired(&self, now: SystemTime) -> bool {
         self.expires.is_some_and(|end| end <= now)
     }
 
-    /// Whether a host that the rule matches may be reached at this address.
+    /// Returns whether a host that the rule matches may be reached at this address.
     pub fn opens(&self, address: Address) -> bool {
-        let itself = match &self.pattern {
+        // The rule's own range counts as one of its `networks`, unless it mixes public and
+        // non-public addresses. So `172.0.0.0/8` does not allow the private `172.16.0.0/12` by
+        // accident.
+        let own_range = match &self.pattern {
             Pattern::Range(r) if address::is_single(r) || address::is_wholly_non_public(r) => {
                 Some(r)
             }
             _ => None,
         };
-        let ranges = self.networks.iter().chain(itself);
-        let mut holding = ranges.filter(|range| address.forms().any(|ip| range.contains(&ip)));
+        let ranges = self.networks.iter().chain(own_range);
+        let mut containing = ranges.filter(|range| address.forms().any(|ip| range.contains(&ip)));
         match address.scope() {
             Scope::Public => true,
-            Scope::NonPublic => holding.next().is_some(),
-            Scope::Metadata => holding.any(address::is_single),
+            Scope::NonPublic => containing.next().is_some(),
+            Scope::Metadata => containing.any(address::is_single),
         }
     }
 
-    /// Whether the two differ only in their note and their place.
+    /// Returns whether two rules differ only in their note and their position.
     pub fn is_equivalent(&self, other: &Self) -> bool {
-        (&self.pattern, &self.ports, &self.networks, self.protocol, self.expires)
-            == (&other.pattern, &other.ports, &other.networks, other.protocol, other.expires)
-            && self.inspection == other.inspection
+        // Every field is named, so that a new rule key does not compile until it is compared here.
+        let Self {
+            pattern,
+            ports,
+            networks,
+            protocol,
+            expires,
+            inspection,
+            reason: _,
+            position: _,
+        } = self;
+        *pattern == other.pattern
+            && *ports == other.ports
+            && *networks == other.networks
+            && *protocol == other.protocol
+            && *expires == other.expires
+            && *inspection == other.inspection
     }
 }
 
-/// The canonical host and ports: `*.example.com`, `git.example.com:22,443`.
+/// Formats the canonical host and ports, as in `*.example.com` or `git.example.com:22,443`.
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (&self.pattern, &*self.ports) {
             (Pattern::Range(IpNet::V6(_)), [_, ..]) => write!(f, "[{}]", self.pattern)?,
             (pattern, _) => pattern.fmt(f)?,
         }
-        for (place, port) in self.ports.iter().enumerate() {
-            write!(f, "{}{port}", if place == 0 { ':' } else { ',' })?;
+        for (index, port) in self.ports.iter().enumerate() {
+            write!(f, "{}{port}", if index == 0 { ':' } else { ',' })?;
         }
         Ok(())
     }

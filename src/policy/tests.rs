@@ -1,3 +1,6 @@
+//! Unit tests of the policy module as a whole, from text to verdict, and their shared helpers.
+
+mod flags;
 mod format;
 mod properties;
 mod requests;

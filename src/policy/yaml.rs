@@ -1,15 +1,19 @@
-//! YAML as a tree in which every node knows its position and every scalar stays text.
+//! Parses YAML into a tree in which every node has its line and column.
+//!
+//! The policy is not read with serde, for two reasons: errors need positions, and every scalar must
+//! stay text, so that a host is never taken for a number or a boolean.
 
 use std::collections::HashMap;
 use std::rc::Rc;
 
 use saphyr_parser::{Event, Marker, Parser, ScalarStyle, ScanError};
 
-use super::finding::{Position, Problem, Source};
+use super::finding::{Position, Problem, Source, SourceKind};
 
-/// The format itself needs six levels.
+/// The limit on nesting, which bounds recursion. The policy format needs six levels.
 const MAX_DEPTH: usize = 16;
-/// Counted with aliases expanded, so that a small file cannot stand for a huge one.
+/// The limit on nodes, counted with aliases expanded, so that a small file cannot expand into a
+/// huge one (the "billion laughs" attack).
 const MAX_NODES: usize = 2_000_000;
 
 #[derive(Clone, Debug)]
@@ -26,39 +30,40 @@ pub enum Value {
     Map(Rc<[(Node, Node)]>),
 }
 
-struct Reader<'a> {
+struct TreeBuilder<'a> {
     events: Parser<'a, saphyr_parser::StrInput<'a>>,
     source: &'a Source,
     file: usize,
     /// Each anchor's value, and the number of nodes in it.
     anchors: HashMap<usize, (Value, usize)>,
-    nodes: usize,
+    node_count: usize,
 }
 
-/// Reads the one document in a source. A file of nothing but comments is `Null`.
+/// Parses the one YAML document in a source. `file` is the source's index, for positions. A file
+/// with only comments gives `Null`.
 pub fn parse(source: &Source, file: usize) -> Result<Node, Problem> {
     let start = Position::new(file, 1, 1);
-    // The parser takes a NUL for the end of the file, and would drop the rules after it.
+    // The parser treats NUL as the end of the file, and would silently drop the rules after it.
     if let Some(line) = source.text.lines().position(|line| line.contains('\0')) {
-        let message = "the file holds a NUL byte: save it as UTF-8 text";
+        let message = "the file contains a NUL byte: save it as UTF-8 text";
         return Err(Position::new(file, line + 1, 1).problem(message));
     }
     let events = Parser::new_from_str(&source.text);
-    let mut reader = Reader { events, source, file, anchors: HashMap::new(), nodes: 0 };
+    let mut builder = TreeBuilder { events, source, file, anchors: HashMap::new(), node_count: 0 };
     let mut root = None;
     loop {
-        match reader.next()? {
+        match builder.next()? {
             (Event::StreamEnd, _) => {
                 return Ok(root.unwrap_or(Node { position: start, value: Value::Null }));
             }
             (Event::StreamStart | Event::DocumentStart(_) | Event::DocumentEnd, _) => {}
-            (event, position) => match reader.node(event, position, 0)? {
+            (event, position) => match builder.node(event, position, 0)? {
                 Node { value: Value::Null, .. } => {}
                 node if root.is_none() => root = Some(node),
                 _ => {
                     return Err(position.problem(
-                        "a second YAML document begins here: remove the `---`, or give it a \
-                         file of its own in a policy folder",
+                        "a second YAML document begins here: remove the `---`, or move the \
+                         document to its own file in a policy folder",
                     ));
                 }
             },
@@ -66,7 +71,7 @@ pub fn parse(source: &Source, file: usize) -> Result<Node, Problem> {
     }
 }
 
-impl<'a> Reader<'a> {
+impl<'a> TreeBuilder<'a> {
     fn next(&mut self) -> Result<(Event<'a>, Position), Problem> {
         match self.events.next() {
             Some(Ok((event, span))) => Ok((event, self.position(&span.start))),
@@ -77,16 +82,18 @@ impl<'a> Reader<'a> {
 
     fn node(&mut self, event: Event<'a>, at: Position, depth: usize) -> Result<Node, Problem> {
         if depth > MAX_DEPTH {
-            return Err(at.problem("nested far deeper than any policy: check the brackets"));
+            return Err(at.problem(format!(
+                "values are nested more than {MAX_DEPTH} levels deep: check the brackets"
+            )));
         }
-        let nodes_before = self.nodes;
+        let nodes_before = self.node_count;
         let (value, anchor) = match event {
             Event::Scalar(.., Some(_))
             | Event::SequenceStart(_, Some(_))
             | Event::MappingStart(_, Some(_)) => {
                 return Err(at.problem(
-                    "a leading `!` is a YAML tag, and negates nothing: remove \
-                                       it, or list the host under `deny`",
+                    "a leading `!` is a YAML tag, not a negation: remove it. To deny a host, list \
+                     it under `deny` in the policy file",
                 ));
             }
             Event::Scalar(text, style, anchor, None) => (scalar(&text, style), anchor),
@@ -99,21 +106,25 @@ impl<'a> Reader<'a> {
             Event::Alias(anchor) => {
                 let found = self.anchors.get(&anchor).cloned();
                 let (value, size) =
-                    found.ok_or_else(|| at.problem("an alias cannot hold itself"))?;
-                self.nodes += size;
+                    found.ok_or_else(|| at.problem("this alias is inside the value that it refers to, so it would contain itself: remove it"))?;
+                self.node_count += size;
                 (value, 0)
             }
-            _ => return Err(at.problem("the YAML ends too early")),
+            _ => {
+                return Err(
+                    at.problem("the YAML ends too early: check for a missing bracket or quote")
+                );
+            }
         };
-        self.nodes += 1;
-        if self.nodes > MAX_NODES {
+        self.node_count += 1;
+        if self.node_count > MAX_NODES {
             return Err(at.problem(format!(
                 "the file has over {MAX_NODES} values with its aliases expanded: share rules \
                  with `extends` instead"
             )));
         }
         if anchor != 0 {
-            self.anchors.insert(anchor, (value.clone(), self.nodes - nodes_before));
+            self.anchors.insert(anchor, (value.clone(), self.node_count - nodes_before));
         }
         Ok(Node { position: at, value })
     }
@@ -132,7 +143,8 @@ impl<'a> Reader<'a> {
         Position::new(self.file, marker.line(), marker.col() + 1)
     }
 
-    /// Names the fix for the slips that people make in lists of hosts.
+    /// Describes a syntax error, with a specific fix for the mistakes that are common in host
+    /// lists.
     fn syntax_problem(&self, error: &ScanError) -> Problem {
         let position = self.position(error.marker());
         let line = self.source.line(position);
@@ -142,10 +154,19 @@ impl<'a> Reader<'a> {
             format!("YAML reads a leading `*` as an alias: quote it, as in \"{word}\"")
         } else if line.contains("]:") && line.contains("::") {
             "YAML reads a leading `[` as a list: quote it, as in \"[2001:db8::7]:443\"".into()
+        } else if self.source.kind == SourceKind::Flag {
+            format!(
+                "the rule in braces is not valid ({}): check its quotes and brackets, and write it \
+                 like --allow '{{host: example.com, ports: [22]}}'",
+                error.info()
+            )
         } else if line.trim_start_matches(' ').starts_with('\t') {
-            "YAML is indented with spaces: replace the tab".into()
+            "YAML cannot be indented with tabs: replace the tab with spaces".into()
         } else {
-            format!("invalid YAML, {}: check the indentation, quotes and brackets", error.info())
+            format!(
+                "the file is not valid YAML ({}): check the indentation, quotes and brackets",
+                error.info()
+            )
         })
     }
 }
@@ -162,7 +183,7 @@ impl Node {
         self.position.problem(message)
     }
 
-    /// A scalar, without the white space around it.
+    /// Returns a scalar without surrounding white space. `expected` describes it, for the error.
     pub fn text(&self, expected: &str) -> Result<&str, Problem> {
         match &self.value {
             Value::Text(text) => Ok(text.trim()),
@@ -170,7 +191,7 @@ impl Node {
         }
     }
 
-    /// A list. One scalar counts as a list of one, and nothing as an empty list.
+    /// Returns the items of a list. A scalar counts as a list of one, and null as an empty list.
     pub fn list(&self) -> Result<&[Node], Problem> {
         match &self.value {
             Value::Null => Ok(&[]),
@@ -180,6 +201,7 @@ impl Node {
         }
     }
 
+    /// Returns the keys and values of a map. Null counts as an empty map.
     pub fn entries(&self, expected: &str) -> Result<&[(Node, Node)], Problem> {
         match &self.value {
             Value::Null => Ok(&[]),

@@ -1,4 +1,4 @@
-//! Who may go where.
+//! Tests which hosts, ports and addresses the running proxy allows, and for which clients.
 
 use std::net::{SocketAddr, TcpListener};
 
@@ -41,7 +41,7 @@ fn a_denied_name_or_port_reaches_neither_dns_nor_the_origin() {
 }
 
 #[test]
-fn a_refusal_says_what_to_do_and_its_line_works() {
+fn a_refusal_suggests_a_rule_that_allows_the_host() {
     let proxy = Proxy::start("profiles: {build: {clients: [127.0.0.1]}}");
     proxy.dns.answer("pkg.test", &[], 0);
     let reply = proxy.connect("pkg.test:443");
@@ -56,8 +56,8 @@ fn a_refusal_says_what_to_do_and_its_line_works() {
     );
     assert_contains(&reply.body, proxy.event("deny")["id"].as_str().unwrap());
 
-    let line = reply.body.lines().last().unwrap();
-    proxy.apply(&format!("profiles:\n build:\n  clients: [127.0.0.1]\n  allow:\n{line}"));
+    let suggested_rule = reply.body.lines().last().unwrap();
+    proxy.apply(&format!("profiles:\n build:\n  clients: [127.0.0.1]\n  allow:\n{suggested_rule}"));
     proxy.connect("pkg.test:443").assert_refused(502, "dns_error");
 }
 
@@ -76,7 +76,7 @@ fn an_ambiguous_target_is_a_bad_request() {
 }
 
 #[test]
-fn a_deny_inside_an_allowed_range_is_named_and_follows_names() {
+fn a_denied_address_in_an_allowed_range_is_denied_by_address_and_by_name() {
     let origin = Origin::echo();
     let port = origin.port;
     let names = rule("*.test", port, "tcp");
@@ -91,18 +91,18 @@ fn a_deny_inside_an_allowed_range_is_named_and_follows_names() {
 }
 
 #[test]
-fn an_allowed_name_does_not_open_a_private_address() {
+fn an_allowed_name_may_not_resolve_to_a_private_address() {
     let origin = Origin::echo();
     let proxy = Proxy::start(&format!("allow: ['{}']", origin.target()));
     let reply = proxy.connect(&origin.target());
     reply.assert_refused(403, "private_address");
-    assert!(!reply.body.contains("127.0.0.1"), "the sandbox learns no internal address");
+    assert!(!reply.body.contains("127.0.0.1"), "the response reveals an internal address");
     assert_fields(&proxy.event("deny"), json!({"address": "127.0.0.1"}));
     assert_eq!(origin.connections(), 0);
 }
 
 #[test]
-fn the_proxys_own_listeners_never_open() {
+fn no_rule_can_allow_the_proxys_own_listeners() {
     let proxy = Proxy::start("allow: []");
     let ports = [proxy.address.port(), proxy.admin.port()];
     let hosts = ["127.0.0.1", "0.0.0.0", "good.test"];
@@ -115,7 +115,7 @@ fn the_proxys_own_listeners_never_open() {
 }
 
 #[test]
-fn the_clients_address_picks_its_profile() {
+fn the_client_address_selects_the_profile() {
     let origin = Origin::echo();
     let proxy = Proxy::start(&format!(
         "profiles:
@@ -153,7 +153,7 @@ fn observe_mode_records_what_it_would_deny_and_relaxes_nothing_else() {
 }
 
 #[test]
-fn ipv6_works_on_both_sides() {
+fn ipv6_works_for_clients_and_origins() {
     if !requires_ipv6() {
         return;
     }

@@ -1,15 +1,21 @@
-//! A rule's `methods`, `paths` and `inject`, and the policy's `secrets`.
+//! Reads the keys that turn inspection on (a rule's `methods`, `paths` and `inject`), and the
+//! policy's `secrets`.
+//!
+//! Errors about `value`, `basic` and secrets never quote the text, in case the secret itself was
+//! written there.
 
-use http::{HeaderName, HeaderValue, Method};
+use http::{HeaderName, HeaderValue};
 
-use super::rule::Effect;
-use super::{At, Document, is_profile_name, parsed};
-use crate::policy::finding::Problem;
-use crate::policy::inspection::{Form, Injection, Inspection, PathPattern, SecretSource};
+use super::reader::{Reader, parse_scalar};
+use crate::policy::compiled::{MAX_PROFILE_NAME_LEN, is_profile_name};
+use crate::policy::finding::{Located, Problem};
+use crate::policy::inspection::{
+    Effect, Form, Injection, Inspection, PathPattern, SecretSource, parse_method,
+};
 use crate::policy::yaml::{Node, Value};
 
 const PLACEHOLDER: &str = "{secret}";
-/// These frame or route a message.
+/// These headers frame or route a message, so a secret cannot be injected into them.
 const RESERVED_HEADERS: [&str; 9] = [
     "connection",
     "content-length",
@@ -22,121 +28,146 @@ const RESERVED_HEADERS: [&str; 9] = [
     "upgrade",
 ];
 
-impl Document {
-    pub(super) fn inspection(
-        &mut self,
-        [methods, paths, inject]: [Option<&Node>; 3],
-        effect: Effect,
-    ) -> Result<Option<Box<Inspection>>, Problem> {
-        for list in [methods, paths].into_iter().flatten() {
-            if list.list()?.is_empty() {
-                return Err(
-                    list.problem("an empty list matches nothing: fill it, or remove the key")
-                );
-            }
-        }
-        let is_inspected = methods.or(paths).or(inject).is_some();
-        let path = |text: &str| PathPattern::parse(text, effect == Effect::Deny);
-        let mut methods =
-            self.each(methods, |_, node| Ok(parsed(node, "a method", parse_method)?.value));
-        let mut paths = self.each(paths, |_, node| Ok(parsed(node, "a path", path)?.value));
-        methods.sort_by(|a, b| a.as_str().cmp(b.as_str()));
-        paths.sort_by(|a, b| a.as_str().cmp(b.as_str()));
-        let inject = inject.map(|node| self.injection(node)).transpose()?;
-        Ok(is_inspected.then(|| Box::new(Inspection { methods, paths, inject })))
-    }
-
-    fn injection(&mut self, node: &Node) -> Result<Injection, Problem> {
-        let [secret, header, value, basic] =
-            self.fields(node, ["secret", "header", "value", "basic"])?;
-        let name = secret.ok_or_else(|| node.problem("`inject` needs the name of a `secret`"))?;
-        let header = match (header, basic) {
-            (Some(header), _) => parsed(header, "a header's name", parse_header)?.value,
-            (None, Some(_)) => http::header::AUTHORIZATION,
-            (None, None) => {
-                return Err(node.problem("`inject` needs a `header`, or `basic` with a user"));
-            }
-        };
-        // No message quotes these, in case the secret itself was written there.
-        let form = match (value, basic) {
-            (Some(value), Some(_)) => {
-                return Err(value.problem("`basic` makes the value: remove one of them"));
-            }
-            (None, Some(user)) => match user.text("a user's name")? {
-                name if name.contains(':') => {
-                    return Err(
-                        user.problem("write the user's name alone: the secret is the password")
-                    );
-                }
-                name => Form::Basic(name.into()),
-            },
-            (None, None) => Form::Between(String::new(), String::new()),
-            (Some(value), None) => parse_value(value)?,
-        };
-        Ok(Injection {
-            header,
-            form,
-            secret: secret_name(name)?.into(),
-            source: None,
-            position: name.position,
-        })
-    }
-
-    pub(super) fn secret(
-        &mut self,
-        name: &Node,
-        body: &Node,
-    ) -> Result<(At<String>, SecretSource), Problem> {
-        const FORM: &str = "write `{env: NAME}` or `{file: PATH}`, and never the secret itself";
-        if !matches!(body.value, Value::Map(_)) {
-            return Err(name.problem(FORM));
-        }
-        let source = match self.fields(body, ["file", "env"])? {
-            [Some(path), None] => SecretSource::File(path.text("a path")?.into()),
-            [None, Some(variable)] => match variable.text("a variable's name")? {
-                text if is_variable_name(text) => SecretSource::Variable(text.into()),
-                _ => return Err(variable.problem("write the variable's name alone, with no `$`")),
-            },
-            _ => return Err(name.problem(FORM)),
-        };
-        Ok((At { value: secret_name(name)?.into(), position: name.position }, source))
-    }
+/// The values of a rule's inspection keys.
+pub struct InspectionKeys<'n> {
+    pub methods: Option<&'n Node>,
+    pub paths: Option<&'n Node>,
+    pub inject: Option<&'n Node>,
 }
 
-fn parse_value(node: &Node) -> Result<Form, Problem> {
-    let text = node.text("a value, in quotes")?;
+#[derive(Debug, thiserror::Error)]
+enum HeaderError {
+    #[error("this is not a valid header name: write only the name, such as Authorization")]
+    Invalid,
+    #[error("this header belongs to the connection and cannot carry a secret: use another header")]
+    Reserved,
+}
+
+/// Returns `None` if the rule has none of the keys.
+pub fn read_inspection(
+    reader: &mut Reader,
+    InspectionKeys { methods, paths, inject }: InspectionKeys<'_>,
+    effect: Effect,
+) -> Result<Option<Box<Inspection>>, Problem> {
+    if methods.or(paths).or(inject).is_none() {
+        return Ok(None);
+    }
+    for list in [methods, paths].into_iter().flatten() {
+        if reader.items(list)?.is_empty() {
+            return Err(list.problem(
+                "an empty list would match no request: add an entry, or remove the key to match all",
+            ));
+        }
+    }
+    let parse_path = |text: &str| PathPattern::parse(text, effect);
+    let mut methods =
+        reader.list(methods, |_, node| Ok(parse_scalar(node, "a method", parse_method)?.value));
+    let mut paths =
+        reader.list(paths, |_, node| Ok(parse_scalar(node, "a path", parse_path)?.value));
+    methods.sort_by(|a, b| a.as_str().cmp(b.as_str()));
+    paths.sort_by(|a, b| a.as_str().cmp(b.as_str()));
+    let inject = inject.map(|node| read_injection(reader, node)).transpose()?;
+    Ok(Some(Box::new(Inspection { methods, paths, inject })))
+}
+
+fn read_injection(reader: &mut Reader, node: &Node) -> Result<Injection, Problem> {
+    let [secret, header, value, basic] =
+        reader.keys(node, ["secret", "header", "value", "basic"])?;
+    let secret =
+        secret.ok_or_else(|| node.problem("`inject` has no `secret`: add `secret: NAME`"))?;
+    let header = match (header, basic) {
+        (Some(header), _) => parse_scalar(header, "a header name", parse_header)?.value,
+        (None, Some(_)) => http::header::AUTHORIZATION,
+        (None, None) => {
+            return Err(node.problem(
+                "`inject` does not say where the secret goes: add `header: NAME` or `basic: USER`",
+            ));
+        }
+    };
+    let form = match (value, basic) {
+        (Some(value), Some(_)) => {
+            return Err(
+                value.problem("`value` and `basic` both set the header's value: remove one")
+            );
+        }
+        (Some(value), None) => read_value_template(value)?,
+        (None, Some(user)) => read_basic_user(user)?,
+        (None, None) => Form::Between(String::new(), String::new()),
+    };
+    Ok(Injection {
+        header,
+        form,
+        secret: read_secret_name(secret)?.into(),
+        source: None,
+        position: secret.position,
+    })
+}
+
+fn read_value_template(node: &Node) -> Result<Form, Problem> {
+    let text = node.text("a header value in quotes")?;
     match text.split_once(PLACEHOLDER) {
-        Some((before, after))
-            if !after.contains(PLACEHOLDER) && HeaderValue::from_str(text).is_ok() =>
-        {
+        Some((before, after)) if !after.contains(PLACEHOLDER) && HeaderValue::from_str(text).is_ok() => {
             Ok(Form::Between(before.into(), after.into()))
         }
-        _ => Err(node.problem("the value is one line that has `{secret}` in it once")),
+        _ => Err(node.problem(
+            "`value` must be one line that contains `{secret}` exactly once, such as \"Bearer {secret}\"",
+        )),
     }
 }
 
-fn secret_name(node: &Node) -> Result<&str, Problem> {
-    let name = Some(node.text("a secret's name")?).filter(|name| is_profile_name(name));
-    name.ok_or_else(|| node.problem("a secret's name is 1 to 63 letters, digits, `-`, `_` or `.`"))
-}
-
-fn is_variable_name(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
-}
-
-pub fn parse_method(text: &str) -> Result<Method, String> {
-    let is_word = text.bytes().all(|byte| byte.is_ascii_alphabetic() || b"-_".contains(&byte));
-    let method = text.to_ascii_uppercase().parse().ok().filter(|_| is_word);
-    method.ok_or("write one method, such as GET, or leave the key out for all".into())
-}
-
-fn parse_header(text: &str) -> Result<HeaderName, String> {
-    match text.parse::<HeaderName>() {
-        Ok(name)
-            if RESERVED_HEADERS.contains(&name.as_str()) || name.as_str().starts_with("proxy-") =>
-        {
-            Err("this header belongs to the connection, and can carry no secret".into())
-        }
-        name => name.map_err(|_| "write the header's name alone".into()),
+fn read_basic_user(node: &Node) -> Result<Form, Problem> {
+    let user = node.text("a user name")?;
+    if user.contains(':') {
+        return Err(node.problem(
+            "`basic` cannot contain `:`: write only the user name, since the secret is the password",
+        ));
     }
+    Ok(Form::Basic(user.into()))
+}
+
+/// Reads one entry of `secrets`.
+pub fn read_secret(
+    reader: &mut Reader,
+    name: &Node,
+    body: &Node,
+) -> Result<(Located<String>, SecretSource), Problem> {
+    const WRONG_FORM: &str = "a secret needs exactly one source: write `{env: NAME}` or \
+                              `{file: PATH}`, and never the secret itself";
+    if !matches!(body.value, Value::Map(_)) {
+        return Err(name.problem(WRONG_FORM));
+    }
+    let source = match reader.keys(body, ["env", "file"])? {
+        [Some(variable), None] => SecretSource::Variable(read_variable_name(variable)?.into()),
+        [None, Some(path)] => SecretSource::File(path.text("a path")?.into()),
+        _ => return Err(name.problem(WRONG_FORM)),
+    };
+    Ok((Located { value: read_secret_name(name)?.into(), position: name.position }, source))
+}
+
+fn read_secret_name(node: &Node) -> Result<&str, Problem> {
+    let name = node.text("a secret name")?;
+    if !is_profile_name(name) {
+        return Err(node.problem(format!(
+            "a secret name must be 1 to {MAX_PROFILE_NAME_LEN} letters, digits, `-`, `_` or `.`"
+        )));
+    }
+    Ok(name)
+}
+
+fn read_variable_name(node: &Node) -> Result<&str, Problem> {
+    let name = node.text("an environment variable name")?;
+    if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+        return Err(node.problem(
+            "`env` must be a variable name: write only letters, digits and `_`, with no `$`",
+        ));
+    }
+    Ok(name)
+}
+
+fn parse_header(text: &str) -> Result<HeaderName, HeaderError> {
+    let name: HeaderName = text.parse().map_err(|_| HeaderError::Invalid)?;
+    if RESERVED_HEADERS.contains(&name.as_str()) || name.as_str().starts_with("proxy-") {
+        return Err(HeaderError::Reserved);
+    }
+    Ok(name)
 }

@@ -1,4 +1,6 @@
-//! One rule of the policy format, in its short or its long form.
+//! Reads one rule, from a policy file or from `--allow`.
+//!
+//! A rule has a short form, `HOST[:PORT]`, and a long form, which is a map with a `host` key.
 
 use std::time::SystemTime;
 
@@ -7,117 +9,42 @@ use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use strum::VariantArray;
 
-use super::{Document, one_of, parsed};
+use super::inspection::{InspectionKeys, read_inspection};
+use super::reader::{Reader, parse_choice, parse_scalar};
 use crate::model::{Protocol, parse_port};
 use crate::policy::finding::Problem;
-use crate::policy::pattern::{Pattern, parse_range};
+use crate::policy::inspection::Effect;
+use crate::policy::pattern::{Pattern, PatternError, parse_range};
+use crate::policy::public_suffix::{SharedSuffix, shared_suffix};
 use crate::policy::rule::Rule;
-use crate::policy::suffix::{SharedSuffix, shared_suffix};
 use crate::policy::yaml::{Node, Value};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Effect {
-    Allow,
-    Deny,
+#[derive(Debug, thiserror::Error)]
+#[error("write a date such as 2027-03-01, or a time with its zone such as 2027-03-01T12:00:00Z")]
+struct ExpiryError;
+
+pub fn read_rule(reader: &mut Reader, node: &Node, effect: Effect) -> Result<Rule, Problem> {
+    let rule = match &node.value {
+        Value::Map(entries) => {
+            reject_space_after_colon(reader, entries)?;
+            read_long_rule(reader, node, effect)?
+        }
+        Value::List(_) => {
+            return Err(node.problem(
+                "expected a host, found a list: if this is an IPv6 address, quote it, as in \"[2001:db8::7]\"",
+            ));
+        }
+        Value::Null | Value::Text(_) => read_short_rule(reader, node)?,
+    };
+    if effect == Effect::Allow {
+        reject_if_too_wide(reader, &rule)?;
+    }
+    Ok(rule)
 }
 
-impl Document {
-    pub(super) fn rule(&mut self, node: &Node, effect: Effect) -> Result<Rule, Problem> {
-        let rule = match &node.value {
-            Value::Map(entries) => {
-                reject_stray_colon(entries)?;
-                self.long_rule(node, effect)?
-            }
-            Value::List(_) => {
-                return Err(node.problem(
-                    "expected a host, found a list: quote an IPv6 address, as in \"[2001:db8::7]\"",
-                ));
-            }
-            _ => short_rule(node)?,
-        };
-        if effect == Effect::Allow {
-            self.check_breadth(&rule)?;
-        }
-        Ok(rule)
-    }
-
-    fn long_rule(&mut self, node: &Node, effect: Effect) -> Result<Rule, Problem> {
-        let [ports, host, networks, protocol, expires, reason, methods, paths, inject] = self
-            .fields(
-                node,
-                [
-                    "ports", "host", "networks", "protocol", "expires", "reason", "methods",
-                    "paths", "inject",
-                ],
-            )?;
-        let mut rule = short_rule(host.ok_or_else(|| node.problem("the rule needs a `host`"))?)?;
-
-        if effect == Effect::Deny {
-            if let Some(expires) = expires {
-                return Err(expires.problem("a deny rule cannot expire: remove `expires`"));
-            }
-            if let Some(value) = networks.or(protocol).or(inject) {
-                return Err(value.problem(
-                    "a deny rule takes only `host`, `ports`, `methods`, `paths` and `reason`: to \
-                     deny addresses, give the range a rule of its own",
-                ));
-            }
-        }
-        if let Some(ports) = ports {
-            if !rule.ports.is_empty() {
-                return Err(ports.problem("`host` has a port already: keep that or `ports`"));
-            }
-            if ports.list()?.is_empty() {
-                return Err(ports.problem("`ports` is empty: list a port, or remove the key"));
-            }
-            let port = |text: &str| parse_port(text).map_err(|error| error.to_string());
-            rule.ports =
-                sorted(self.each(Some(ports), |_, n| Ok(parsed(n, "a port", port)?.value)));
-        }
-        let range = |node: &Node| Ok(parsed(node, "an address range", parse_range)?.value);
-        rule.networks = sorted(self.each(networks, |_, node| range(node)));
-        rule.protocol = protocol.map(|node| one_of(node, Protocol::VARIANTS)).transpose()?;
-        let expires = expires.map(|node| parsed(node, "a date", parse_expiry)).transpose()?;
-        rule.expires = expires.map(|end| end.value);
-        let reason = reason.filter(|node| !matches!(node.value, Value::Null));
-        rule.reason = reason.map(|node| node.text("a note")).transpose()?.map(Into::into);
-        rule.inspection = self.inspection([methods, paths, inject], effect)?;
-        let is_clear =
-            rule.allowed_ports().iter().all(|&port| rule.protocol_on(port) == Protocol::Http);
-        match inject.filter(|_| is_clear) {
-            Some(inject) => {
-                Err(inject.problem("a secret is sent only over TLS, and this rule allows none"))
-            }
-            None => Ok(rule),
-        }
-    }
-
-    /// An allowlist that lists the internet is a mistake, not a policy.
-    fn check_breadth(&mut self, rule: &Rule) -> Result<(), Problem> {
-        let pattern = &rule.pattern;
-        let opened = match pattern {
-            Pattern::Any => "every host",
-            Pattern::Range(range) if range.prefix_len() == 0 => "every address",
-            Pattern::Range(_) => return Ok(()),
-            Pattern::Names(names) => match shared_suffix(names) {
-                None => return Ok(()),
-                Some(SharedSuffix::Registry) => "names that anyone can register",
-                Some(SharedSuffix::Tenants) => {
-                    self.warnings.push(rule.position.problem(format!(
-                        "anyone can get a name that `{pattern}` matches: list the exact hosts"
-                    )));
-                    return Ok(());
-                }
-            },
-        };
-        Err(rule.position.problem(format!(
-            "`{pattern}` would allow {opened}: list the hosts, or find them with `mode: observe`"
-        )))
-    }
-}
-
-fn short_rule(node: &Node) -> Result<Rule, Problem> {
-    let (pattern, port) = parsed(node, "a host", Pattern::parse)?.value;
+fn read_short_rule(reader: &Reader, node: &Node) -> Result<Rule, Problem> {
+    let parse = |text: &str| Pattern::parse(text).map_err(|error| describe(reader, &error));
+    let (pattern, port) = parse_scalar(node, "a host", parse)?.value;
     Ok(Rule {
         pattern,
         ports: port.into_iter().collect(),
@@ -130,19 +57,126 @@ fn short_rule(node: &Node) -> Result<Rule, Problem> {
     })
 }
 
-/// To YAML, `- example.com: 443` is a key and a value.
-fn reject_stray_colon(entries: &[(Node, Node)]) -> Result<(), Problem> {
-    match entries {
-        [(key, _)] if key.text("a key").is_ok_and(|key| key.contains(['.', ':'])) => {
-            Err(key
-                .problem("write `HOST:PORT` with no space, or `host: HOST` with `ports:` below it"))
-        }
-        _ => Ok(()),
-    }
+/// Adds the fix to the two pattern errors whose fix differs between a file and a flag.
+fn describe(reader: &Reader, error: &PatternError) -> String {
+    let fix = match error {
+        PatternError::SeveralHosts => reader.advice(
+            "give each host its own `- ` line",
+            "repeat the flag for each host, as in --allow a.example.com --allow b.example.com",
+        ),
+        PatternError::HasPath => reader.advice(
+            "remove the path, or write `host: HOST` and list the path under `paths`",
+            "remove the path, or write --allow '{host: HOST, paths: [/PATH]}'",
+        ),
+        _ => return error.to_string(),
+    };
+    format!("{error}: {fix}")
 }
 
-/// A date holds through that day, in UTC. A timestamp ends at that instant.
-fn parse_expiry(text: &str) -> Result<SystemTime, String> {
+fn read_long_rule(reader: &mut Reader, node: &Node, effect: Effect) -> Result<Rule, Problem> {
+    let [host, ports, networks, protocol, expires, reason, methods, paths, inject] = reader.keys(
+        node,
+        [
+            "host", "ports", "networks", "protocol", "expires", "reason", "methods", "paths",
+            "inject",
+        ],
+    )?;
+    let host = host.ok_or_else(|| node.problem("the rule needs a `host`: add `host: HOST`"))?;
+    let mut rule = read_short_rule(reader, host)?;
+
+    if effect == Effect::Deny {
+        if let Some(expires) = expires {
+            return Err(expires.problem("a deny rule cannot expire: remove `expires`"));
+        }
+        if let Some(value) = networks.or(protocol).or(inject) {
+            return Err(value.problem(
+                "a deny rule takes only `host`, `ports`, `methods`, `paths` and `reason`: remove \
+                 this key. To deny addresses, add a deny rule whose host is the range",
+            ));
+        }
+    }
+    if let Some(ports) = ports {
+        if !rule.ports.is_empty() {
+            return Err(
+                ports.problem("`host` has a port already: remove that port, or remove `ports`")
+            );
+        }
+        if reader.items(ports)?.is_empty() {
+            return Err(ports.problem("`ports` is empty: list a port, or remove the key"));
+        }
+        rule.ports = sorted_set(
+            reader.list(Some(ports), |_, node| Ok(parse_scalar(node, "a port", parse_port)?.value)),
+        );
+    }
+    rule.networks =
+        sorted_set(reader.list(networks, |_, node| {
+            Ok(parse_scalar(node, "an address range", parse_range)?.value)
+        }));
+    if let Some(protocol) = protocol {
+        rule.protocol = Some(parse_choice(protocol, Protocol::VARIANTS)?);
+    }
+    if let Some(expires) = expires {
+        rule.expires = Some(parse_scalar(expires, "a date", parse_expiry)?.value);
+    }
+    if let Some(reason) = reason.filter(|node| !matches!(node.value, Value::Null)) {
+        rule.reason = Some(reason.text("a note")?.into());
+    }
+    rule.inspection = read_inspection(reader, InspectionKeys { methods, paths, inject }, effect)?;
+    if let Some(inject) = inject
+        && rule.allows_only_plain_http()
+    {
+        return Err(inject.problem(
+            "secrets are sent only over TLS, but this rule allows only plain HTTP: allow TLS, such \
+             as on port 443, or remove `inject`",
+        ));
+    }
+    Ok(rule)
+}
+
+/// Rejects an allow rule that matches hosts which anyone can control, because it would let a
+/// sandbox send data anywhere. A wildcard over a hosting service's customers is only a warning.
+fn reject_if_too_wide(reader: &mut Reader, rule: &Rule) -> Result<(), Problem> {
+    let pattern = &rule.pattern;
+    let allowed = match pattern {
+        Pattern::Any => "every host",
+        Pattern::Range(range) if range.prefix_len() == 0 => "every address",
+        Pattern::Range(_) => return Ok(()),
+        Pattern::Names(names) => match shared_suffix(names) {
+            None => return Ok(()),
+            Some(SharedSuffix::Registry) => "names that anyone can register",
+            Some(SharedSuffix::Tenants) => {
+                reader.warnings.push(rule.position.problem(format!(
+                    "anyone can get a name that `{pattern}` matches, because that domain is shared \
+                     by a service's customers: allow only the exact hosts that you need"
+                )));
+                return Ok(());
+            }
+        },
+    };
+    let fix = reader.advice(
+        "list the hosts that you need, or set `mode: observe` on the profile to find out which are used",
+        "give one --allow for each host that you need, or run with --observe to find out which are used",
+    );
+    Err(rule.position.problem(format!("`{pattern}` would allow {allowed}: {fix}")))
+}
+
+/// Catches `example.com: 443`, which YAML reads as a key and a value.
+fn reject_space_after_colon(reader: &Reader, entries: &[(Node, Node)]) -> Result<(), Problem> {
+    if let [(key, _)] = entries
+        && key.text("a key").is_ok_and(|key| key.contains(['.', ':']))
+    {
+        return Err(key.problem(reader.advice(
+            "YAML reads this host as a key: write `HOST:PORT` with no space, or `host: HOST` with \
+             `ports:` below it",
+            "a rule in braces needs a `host` key: write --allow HOST:PORT, or \
+             --allow '{host: HOST, ports: [PORT]}'",
+        )));
+    }
+    Ok(())
+}
+
+/// Returns the instant at which a rule expires. A date includes the whole of that day in UTC.
+fn parse_expiry(text: &str) -> Result<SystemTime, ExpiryError> {
     let end = if text.len() == "2027-03-01".len() {
         let next_day = text.parse().and_then(Date::tomorrow);
         next_day
@@ -151,13 +185,10 @@ fn parse_expiry(text: &str) -> Result<SystemTime, String> {
     } else {
         text.parse::<Timestamp>()
     };
-    end.ok().and_then(|end| end.try_into().ok()).ok_or_else(|| {
-        "write a date such as 2027-03-01, or a time with its zone such as 2027-03-01T12:00:00Z"
-            .into()
-    })
+    end.ok().and_then(|end| end.try_into().ok()).ok_or(ExpiryError)
 }
 
-fn sorted<T: Ord>(mut items: Vec<T>) -> Box<[T]> {
+fn sorted_set<T: Ord>(mut items: Vec<T>) -> Box<[T]> {
     items.sort();
     items.dedup();
     items.into()

@@ -1,16 +1,18 @@
+//! Tests which policy texts compile, and the position and fix in each error.
+
 use super::*;
 
 #[track_caller]
-fn assert_error(text: &str, place: &str, fix: &str) {
+fn assert_error(text: &str, position: &str, fix: &str) {
     let findings = try_compile(text).expect_err(text);
     let error = findings.summary().unwrap();
-    assert!(error.starts_with(&format!("p.yaml:{place}")), "{text}\n{error}");
+    assert!(error.starts_with(&format!("p.yaml:{position}")), "{text}\n{error}");
     assert!(error.contains(fix), "{text}\n{error}");
     assert!(findings.0[0].render().contains("p.yaml"), "{text}");
 }
 
 #[test]
-fn a_slip_in_the_file_is_placed_and_its_fix_named() {
+fn a_syntax_error_has_a_position_and_a_fix() {
     assert_error("allow:\n  - *.example.com\n", "2:5", "quote it, as in \"*.example.com\"");
     assert_error("allow:\n  - [2001:db8::7]:443\n", "2:", "quote");
     assert_error("allow:\n  - [2001:db8::7]\n", "2:5", "quote");
@@ -43,7 +45,7 @@ fn profiles_are_cross_checked() {
 }
 
 #[test]
-fn a_wrong_rule_is_refused() {
+fn an_invalid_rule_is_rejected() {
     for (rule, fix) in [
         ("'*'", "every host"),
         ("0.0.0.0/0", "every address"),
@@ -90,19 +92,19 @@ fn a_pasted_credential_stays_out_of_the_message() {
 }
 
 #[test]
-fn a_rule_about_requests_is_checked_and_no_error_quotes_a_secret() {
+fn inspection_keys_are_validated_and_no_error_quotes_a_secret() {
     let inject =
         |body| format!("allow: [{{host: a.test, inject: {{{body}}}}}]\nsecrets: {{s: {{env: S}}}}");
     for (text, fix) in [
         ("allow: [{host: a.test, methods: []}]", "an empty list"),
         ("allow: [{host: a.test, methods: 'GET POST'}]", "one method"),
-        ("allow: [{host: a.test, paths: v1/**}]", "begins with `/`"),
+        ("allow: [{host: a.test, paths: v1/**}]", "must begin with `/`"),
         ("allow: [{host: a.test, paths: '/refs?service=x'}]", "query"),
         ("allow: [{host: a.test, paths: '/[a'}]", "class"),
         ("deny: [{host: a.test, inject: {}}]", "a deny rule takes only"),
         (&inject("header: A, secret: hunter2"), "no such secret"),
         (&inject("header: A, value: Bearer hunter2, secret: s"), "`{secret}`"),
-        (&inject("basic: 'git:hunter2', secret: s"), "user's name alone"),
+        (&inject("basic: 'git:hunter2', secret: s"), "only the user name"),
         (&inject("header: Host, secret: s"), "belongs to the connection"),
         (&inject("header: A, secret: s").replace("a.test", "a.test:80"), "only over TLS"),
         ("secrets: {s: hunter2}", "never the secret itself"),
@@ -114,7 +116,7 @@ fn a_rule_about_requests_is_checked_and_no_error_quotes_a_secret() {
 }
 
 #[test]
-fn a_small_file_cannot_stand_for_a_huge_one() {
+fn alias_expansion_and_nesting_are_bounded() {
     let mut bomb = "a0: &a0 [x, x, x, x, x, x, x, x, x, x]\n".to_owned();
     for n in 1..10 {
         bomb += &format!("a{n}: &a{n} [{}]\n", vec![format!("*a{}", n - 1); 10].join(", "));
@@ -131,7 +133,7 @@ fn every_problem_is_found_in_one_pass() {
 }
 
 #[test]
-fn spellings_of_one_policy_agree() {
+fn equivalent_yaml_gives_the_same_rules() {
     let rules = |text: &str| -> Vec<_> { compile(text).rules().map(Rule::to_string).collect() };
     let clean = "allow:\n  - host: a.test\n    ports: [443]\ndeny:\n  - b.test\n";
     assert_eq!(rules(clean), ["a.test:443", "b.test"]);
@@ -155,7 +157,7 @@ fn commenting_out_the_last_rule_denies_everything() {
 }
 
 #[test]
-fn a_wildcard_among_tenants_is_a_warning_and_a_private_ending_is_fine() {
+fn a_wildcard_warns_under_a_hosting_domain_but_not_under_a_private_suffix() {
     let warnings = |rule| compile(&format!("allow: ['{rule}']")).check(now()).0.len();
     assert_eq!(warnings("*.github.io"), 1);
     for rule in ["*.internal", "*.test", "*.svc.cluster.local", "*.home.arpa", "me.github.io"] {
@@ -164,7 +166,7 @@ fn a_wildcard_among_tenants_is_a_warning_and_a_private_ending_is_fine() {
 }
 
 #[test]
-fn tests_fail_unless_only_the_calendar_moved() {
+fn a_failed_test_is_an_error_unless_its_rule_has_expired() {
     let severities = |tests: &str| -> Vec<_> {
         let rules = "allow: [a.test, {host: old.test, expires: 2020-01-01}]";
         let findings = compile(&format!("{rules}\ntests: [{tests}]")).check(now());

@@ -1,3 +1,6 @@
+//! Property tests over random policies and requests. They compare `decide` with the reference
+//! evaluator, and check `diff` and the linter against `decide`.
+
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
@@ -7,7 +10,7 @@ use super::*;
 use crate::model::{Address, Content, Host, RequestLine, Target};
 use crate::policy::reference::{evaluate, evaluate_name};
 
-// Small alphabets, so that rules and requests collide often.
+// The sets of values are small, so that random rules and requests often match.
 const ADDRESSES: &[&str] =
     &["10.0.0.1", "10.0.1.1", "11.0.0.1", "169.254.169.254", "64:ff9b::10.0.0.1", "fd00::1"];
 const RANGES: &[&str] =
@@ -18,7 +21,8 @@ fn name(labels: &'static [&'static str]) -> impl Strategy<Value = String> {
 }
 
 fn host_and_ports() -> impl Strategy<Value = String> {
-    let names = (select(&["", "", "*.", "."][..]), name(&["a", "b", "ab", "a*", "*", "*a*b"]));
+    let names =
+        (select(&["", "", "*.", "."][..]), name(&["a", "b", "ab", "a*", "*", "*b", "*a*b"]));
     let host = prop_oneof![
         3 => names.prop_map(|(reach, name)| format!("{reach}{name}")),
         1 => select(RANGES).prop_map(String::from),
@@ -74,7 +78,12 @@ struct Lists {
 }
 
 #[derive(Debug)]
-struct Request(Target, Option<Address>, Option<Content>, Option<RequestLine>);
+struct Request {
+    target: Target,
+    address: Option<Address>,
+    content: Option<Content>,
+    line: Option<RequestLine>,
+}
 
 fn lists() -> impl Strategy<Value = Lists> {
     let allow = prop::collection::vec(allow_rule(), 0..10);
@@ -104,12 +113,18 @@ fn requests() -> impl Strategy<Value = Vec<Request>> {
         ];
         let address = address.filter(|_| matches!(host, Host::Name(_)));
         let address = address.map(|ip| Address::new(ip.parse().unwrap()));
-        Request(Target { host, port }, address, contents.get(content).cloned(), line)
+        Request {
+            target: Target { host, port },
+            address,
+            content: contents.get(content).cloned(),
+            line,
+        }
     });
     prop::collection::vec(request, 30)
 }
 
-/// One small change, which is the hardest kind to notice.
+/// A change of at most one rule removed and one added, which is the hardest kind for `diff` to
+/// notice.
 #[derive(Clone, Debug)]
 struct Edit {
     is_allow: bool,
@@ -141,7 +156,9 @@ impl Edit {
 
 impl Lists {
     fn compile(&self) -> Policy {
-        let (allow, deny, mode) = (self.allow.join(", "), self.deny.join(", "), self.mode);
+        let allow = self.allow.join(", ");
+        let deny = self.deny.join(", ");
+        let mode = self.mode;
         compile(&format!(
             "profiles: {{default: {{mode: {mode}, allow: [{allow}], deny: [{deny}]}}}}"
         ))
@@ -151,10 +168,10 @@ impl Lists {
 impl Request {
     fn facts(&self) -> Facts<'_> {
         Facts {
-            target: &self.0,
-            address: self.1,
-            content: self.2.as_ref(),
-            request: self.3.as_ref(),
+            target: &self.target,
+            address: self.address,
+            content: self.content.as_ref(),
+            request: self.line.as_ref(),
         }
     }
 }
@@ -181,7 +198,8 @@ proptest! {
             let expected = evaluate(&policy.profiles()[0], request.facts(), now());
             prop_assert_eq!(outcome(&policy, request.facts()), expected, "{:?}", request);
 
-            let (profile, host) = (&policy.profiles()[0], request.0.host);
+            let profile = &policy.profiles()[0];
+            let host = request.target.host;
             let expected = evaluate_name(profile, &host, now());
             let target = Target { port: profile.best_port(&host, now()), host };
             prop_assert_eq!(outcome(&policy, Facts::of(&target)), expected, "{}", target);
@@ -200,7 +218,7 @@ proptest! {
     }
 
     #[test]
-    fn a_deny_rule_never_opens(mut lists in lists(), rule in deny_rule(), requests in requests()) {
+    fn adding_a_deny_rule_never_allows_more(mut lists in lists(), rule in deny_rule(), requests in requests()) {
         let before = lists.compile();
         lists.deny.push(rule);
         let after = lists.compile();
@@ -210,9 +228,9 @@ proptest! {
     }
 
     #[test]
-    fn a_denied_name_stays_denied_whatever_is_learned(lists in lists(), requests in requests()) {
+    fn more_facts_never_turn_a_denial_into_an_allow(lists in lists(), requests in requests()) {
         let policy = lists.compile();
-        for request in requests.iter().filter(|request| is_denied(&policy, Facts::of(&request.0))) {
+        for request in requests.iter().filter(|request| is_denied(&policy, Facts::of(&request.target))) {
             prop_assert!(is_denied(&policy, request.facts()));
         }
     }
@@ -224,7 +242,8 @@ proptest! {
         requests in prop::collection::vec(requests(), 8),
     ) {
         let new = edit.apply(&old).compile();
-        let (old, moments) = (old.compile(), [now(), time("2027-02-15T00:00:00Z"), time("2030-01-01T00:00:00Z")]);
+        let old = old.compile();
+        let moments = [now(), time("2027-02-15T00:00:00Z"), time("2030-01-01T00:00:00Z")];
         let found = crate::review::diff::compare(&old, &new, now());
         for (request, at) in requests.iter().flatten().zip(moments.iter().cycle()) {
             let [before, after] = [&old, &new].map(|side| side.profiles()[0].decide(request.facts(), *at).outcome().access());
@@ -238,15 +257,15 @@ proptest! {
         lists.mode = Mode::Enforce;
         let before = lists.compile();
         let useless = before.lint(now()).into_iter().filter(|problem| problem.message.contains(" nothing, since"));
-        for place in useless.map(|problem| problem.position) {
+        for position in useless.map(|problem| problem.position) {
             let mut after = lists.clone();
             after.allow.retain({
                 let mut rules = before.profiles()[0].allow_rules();
-                move |_| rules.next().unwrap().position != place
+                move |_| rules.next().unwrap().position != position
             });
             after.deny.retain({
                 let mut rules = before.profiles()[0].deny_rules();
-                move |_| rules.next().unwrap().position != place
+                move |_| rules.next().unwrap().position != position
             });
             prop_assert!(crate::review::diff::compare(&before, &after.compile(), now()).is_empty(), "{:?}", after);
         }

@@ -1,6 +1,8 @@
+//! Tests the verdicts on inspected requests, and the choice of the secret to inject.
+
 use super::*;
 
-/// The reason for the denial, or `allow`.
+/// Returns the reason for the denial, or `allow`.
 fn verdict(policy: &Policy, request: &str) -> String {
     let TestRequest { target, request } = parse_test_request(request).unwrap();
     let facts = Facts { request: request.as_ref(), ..Facts::of(&target) };
@@ -27,7 +29,7 @@ fn no_spelling_turns_a_denied_path_into_an_allowed_one() {
     ] {
         assert_eq!(verdict(path), "allow", "{path}");
     }
-    let tangled = format!("/v1/%{}2f", "25".repeat(100));
+    let encoded_100_times = format!("/v1/%{}2f", "25".repeat(100));
     for path in [
         "/v2",
         "/V1/x",
@@ -41,7 +43,7 @@ fn no_spelling_turns_a_denied_path_into_an_allowed_one() {
         "/a%2fb.tgz",
         "/x%3f.tgz",
         "/x%00.tgz",
-        &tangled,
+        &encoded_100_times,
     ] {
         assert_ne!(verdict(path), "allow", "{path}");
     }
@@ -62,7 +64,7 @@ fn no_spelling_turns_a_denied_path_into_an_allowed_one() {
 }
 
 #[test]
-fn a_plain_rule_never_undoes_one_about_requests_even_after_its_expiry() {
+fn a_wider_rule_never_overrides_an_inspecting_rule_even_an_expired_one() {
     let policy = compile(
         "allow:
   - '*.a.test'

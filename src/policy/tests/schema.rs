@@ -1,3 +1,5 @@
+//! Tests that the JSON Schema describes the same format as the parser.
+
 use serde_json::Value;
 
 use super::*;
@@ -8,7 +10,7 @@ fn schema() -> Value {
 
 #[test]
 fn the_schema_names_exactly_the_keys_that_the_parser_knows() {
-    for (text, place) in [
+    for (text, pointer) in [
         ("zzz: 1", ""),
         ("allow: [{host: a.test, zzz: 1}]", "/$defs/allowRule"),
         ("profiles: {p: {zzz: 1}}", "/$defs/profile"),
@@ -25,7 +27,7 @@ fn the_schema_names_exactly_the_keys_that_the_parser_knows() {
         known.sort_unstable();
         let schema = schema();
         let mut described: Vec<_> =
-            schema.pointer(place).unwrap()["properties"].as_object().unwrap().keys().collect();
+            schema.pointer(pointer).unwrap()["properties"].as_object().unwrap().keys().collect();
         described.sort_unstable();
         assert_eq!(known, described);
     }

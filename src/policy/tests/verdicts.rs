@@ -1,3 +1,5 @@
+//! Tests the verdicts on connections, with tables of examples.
+
 use super::*;
 use crate::model::{Address, Content};
 use crate::policy::pattern::parse_destination;
@@ -7,12 +9,13 @@ use crate::policy::pattern::parse_destination;
 fn assert_verdicts(policy: &str, cases: &str) {
     let policy = compile(policy);
     for case in cases.lines().map(str::trim) {
-        let (question, expected) = case.split_once(" -> ").unwrap();
-        let mut words = question.split_whitespace();
+        let (attempt, expected) = case.split_once(" -> ").unwrap();
+        let mut words = attempt.split_whitespace();
         let first = words.next().unwrap();
         let (profile, target) = first.split_once('/').unwrap_or((DEFAULT_PROFILE, first));
         let target = parse_destination(target).unwrap();
-        let (mut address, mut content) = (None, None);
+        let mut address = None;
+        let mut content = None;
         for word in words {
             match word.split_once('=') {
                 Some(("tls", name)) => content = Some(Content::Tls(name.parse().ok())),
@@ -32,7 +35,7 @@ fn assert_verdicts(policy: &str, cases: &str) {
 }
 
 #[test]
-fn the_host_grammar() {
+fn each_kind_of_host_pattern_matches() {
     assert_verdicts(
         r#"allow: [good.test, "*.below.test", .all.test, "logs-*.glob.test", "s3.*.glob.test",
                    "*.eu-*.deep.test", bücher.example, "https://pasted.test/"]"#,
@@ -62,6 +65,17 @@ fn the_host_grammar() {
 }
 
 #[test]
+fn matching_rules_are_ordered_by_suffix_and_then_as_written() {
+    let policy = compile(
+        "deny: ['ab.*', 'z*.z.test', '*b.x.test', .x.test, 'c*.x.test', 'a*.x.test', ab.x.test,
+                'a*.*.test', '*b.x.te*']",
+    );
+    let host = "ab.x.test".parse().unwrap();
+    let rules: Vec<_> = policy.profiles()[0].deny[0].matching(&host).map(Rule::to_string).collect();
+    assert_eq!(rules, ["ab.x.test", "*b.x.test", ".x.test", "a*.x.test", "a*.*.test", "*b.x.te*"]);
+}
+
+#[test]
 fn deny_wins() {
     assert_verdicts(
         r#"{allow: ["*.example.com", "*.example.com:22", 10.1.0.0/16],
@@ -81,7 +95,7 @@ fn deny_wins() {
 }
 
 #[test]
-fn non_public_addresses_open_only_by_name() {
+fn a_non_public_address_must_be_listed() {
     assert_verdicts(
         "allow:
            - plain.test
@@ -111,7 +125,7 @@ fn non_public_addresses_open_only_by_name() {
 }
 
 #[test]
-fn one_rule_must_admit_everything_together() {
+fn a_single_rule_must_meet_every_condition() {
     assert_verdicts(
         "allow:
            - {host: a.test, ports: 1, networks: 10.0.0.0/8, protocol: tls}
@@ -149,7 +163,7 @@ fn content_must_fit_the_protocol() {
 }
 
 #[test]
-fn observe_relaxes_only_the_list() {
+fn observe_mode_relaxes_only_the_allowlist() {
     assert_verdicts(
         "deny: [bad.test]
 profiles:
@@ -206,7 +220,7 @@ fn the_longest_client_prefix_picks_the_profile() {
 }
 
 #[test]
-fn a_date_holds_through_its_day_and_a_timestamp_until_its_instant() {
+fn a_date_expires_after_its_day_and_a_timestamp_at_its_instant() {
     let target = parse_destination("a.test").unwrap();
     for (expires, last, first_denied) in [
         ("2027-03-01", "2027-03-01T23:59:59Z", "2027-03-02T00:00:00Z"),

@@ -1,15 +1,18 @@
-//! Wildcards that reach into names which strangers can own.
+//! Uses the Public Suffix List to detect wildcards that match names which anyone can obtain.
+//!
+//! An attacker could receive a sandbox's data at such a name, so the parser rejects these allow
+//! rules or warns about them.
 
 use super::pattern::Names;
 
 pub enum SharedSuffix {
-    /// `*.com`, `*.co.uk`: a whole registry.
+    /// The suffix belongs to a registry, as in `*.com` or `*.co.uk`.
     Registry,
-    /// A hosting service's domain, below which anyone can get a name.
+    /// The suffix belongs to a hosting service that gives subdomains to its customers.
     Tenants,
 }
 
-/// Who else can own a name that the pattern matches, by the Public Suffix List.
+/// Returns the kind of shared suffix under which the pattern has a wildcard, if any.
 pub fn shared_suffix(names: &Names) -> Option<SharedSuffix> {
     if !names.is_wildcard() {
         return None;
@@ -18,18 +21,19 @@ pub fn shared_suffix(names: &Names) -> Option<SharedSuffix> {
     if fixed.is_empty() {
         return Some(SharedSuffix::Registry);
     }
-    // Asking about a child also finds the list's own wildcard entries, such as `*.ck`.
+    // Looking up a subdomain also finds the list's own wildcard entries, such as `*.ck`.
     let child = format!("any-name.{fixed}");
     let suffix = psl::suffix(child.as_bytes()).filter(|s| s.as_bytes().len() >= fixed.len())?;
     match suffix.typ()? {
-        // Reserved for home networks by RFC 8375, so no registry is behind it.
+        // RFC 8375 reserves this domain for home networks, so nobody can register a name in it.
         psl::Type::Icann if fixed == "home.arpa" => None,
         psl::Type::Icann => Some(SharedSuffix::Registry),
         psl::Type::Private => Some(SharedSuffix::Tenants),
     }
 }
 
-/// Whether a name ends as names on the internet do, and not in a private ending.
+/// Returns whether the name has a public suffix such as `.com`, and not a private one such as
+/// `.internal`.
 pub fn has_public_suffix(name: &str) -> bool {
     psl::suffix(name.as_bytes()).is_some_and(|suffix| suffix.is_known())
 }

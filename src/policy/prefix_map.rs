@@ -1,4 +1,7 @@
-//! Finds every range that holds an address, with one look-up for each prefix length in use.
+//! A map keyed by IP range, for address rules and for the `clients` of profiles.
+//!
+//! Finding every range that contains an address takes one hash lookup for each prefix length in
+//! use.
 
 use std::collections::{BTreeSet, HashMap, hash_map};
 use std::net::IpAddr;
@@ -25,7 +28,7 @@ impl<T> PrefixMap<T> {
         self.entries.keys()
     }
 
-    /// The longest prefix comes first.
+    /// Returns the values of the ranges that contain the address, with the longest prefix first.
     pub fn covering(&self, ip: IpAddr) -> impl Iterator<Item = &T> {
         let lengths = self.lengths.iter().rev();
         lengths.filter_map(move |&length| self.entries.get(&IpNet::new(ip, length).ok()?.trunc()))

@@ -1,0 +1,209 @@
+//! The compiled policy and its profiles.
+//!
+//! `compile` builds these types, `decide` evaluates them, and `review` compares and lints them.
+
+use std::collections::{BTreeMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::finding::{Finding, Position, Source, SourceKind, closest_match};
+use super::inspection::SecretSource;
+use super::limits::Limits;
+use super::prefix_map::PrefixMap;
+use super::rule::Rule;
+use super::rule_set::RuleSet;
+use crate::model::{RequestLine, Target};
+
+/// The profile of a client that no other profile claims.
+pub const DEFAULT_PROFILE: &str = "default";
+
+pub(super) const MAX_PROFILE_NAME_LEN: usize = 63;
+
+/// What a profile does with a host that no rule allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum Mode {
+    /// The host is denied.
+    Enforce,
+    /// The host is allowed, and the attempt is logged with the decision `observe`.
+    Observe,
+}
+
+/// A compiled policy. It is immutable: a reload builds a new one.
+#[derive(Debug)]
+pub struct Policy {
+    pub(super) revision: Arc<str>,
+    pub sources: Vec<Source>,
+    /// The profiles, with `default` first and the others sorted by name.
+    pub profiles: Vec<Profile>,
+    /// The profile for each address range in a `clients` list.
+    pub clients: PrefixMap<ProfileId>,
+    pub(super) tests: Vec<PolicyTest>,
+    pub(super) secrets: BTreeMap<String, SecretSource>,
+    pub(super) warnings: Vec<Finding>,
+    /// The policy as written in its files, if `--allow` or `--observe` has changed it.
+    pub(super) without_overrides: Option<Arc<Policy>>,
+}
+
+/// A profile's index in one policy. It is not valid in another revision.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ProfileId(pub(super) usize);
+
+#[derive(Clone, Debug)]
+pub struct Profile {
+    pub id: ProfileId,
+    pub name: Arc<str>,
+    pub mode: Mode,
+    pub limits: Limits,
+    /// The position of the `mode` key, if the profile has one.
+    pub mode_at: Option<Position>,
+    /// Whether any of its rules has `methods`, `paths` or `inject`. Most profiles have none, and
+    /// then `decide` skips the request checks.
+    pub has_inspection: bool,
+    /// The profile's own `allow` list and those that it inherits. Lists are shared, so that a
+    /// thousand profiles can extend one long list without copying it.
+    pub allow: Vec<Arc<RuleSet>>,
+    /// The top-level `deny` list, followed by the profile's own and those that it inherits.
+    pub deny: Vec<Arc<RuleSet>>,
+}
+
+/// One destination in the policy's `tests`, with the verdict that it must get.
+#[derive(Clone, Debug)]
+pub struct PolicyTest {
+    pub profile: ProfileId,
+    pub target: Target,
+    pub request: Option<RequestLine>,
+    pub expects_allow: bool,
+    pub position: Position,
+}
+
+impl Policy {
+    pub fn revision(&self) -> &Arc<str> {
+        &self.revision
+    }
+
+    pub fn profiles(&self) -> &[Profile] {
+        &self.profiles
+    }
+
+    pub fn profile(&self, id: ProfileId) -> &Profile {
+        &self.profiles[id.0]
+    }
+
+    pub fn profile_named(&self, name: &str) -> Option<&Profile> {
+        let index = self.profiles.binary_search_by_key(&sort_key(name), |p| sort_key(&p.name));
+        self.profiles.get(index.ok()?)
+    }
+
+    /// Looks up a profile name that a user typed. The error suggests the names that do exist.
+    pub fn require_profile(&self, name: &str) -> Result<&Profile, String> {
+        self.profile_named(name).ok_or_else(|| {
+            let names = self.profiles.iter().map(|profile| &*profile.name);
+            let fix = match closest_match(name, names.clone()) {
+                Some(suggestion) => format!("did you mean `{suggestion}`?"),
+                None => {
+                    format!("its profiles are {}", names.take(20).collect::<Vec<_>>().join(", "))
+                }
+            };
+            format!("the policy has no profile `{}`: {fix}", name.escape_debug())
+        })
+    }
+
+    /// Returns a new profile with no rules of its own, so that only the top-level `deny` applies.
+    pub fn bare_profile(&self, name: &str) -> Profile {
+        let top_level_deny = self.profiles[0].deny.first().cloned();
+        Profile { deny: top_level_deny.into_iter().collect(), ..Profile::bare(name) }
+    }
+
+    /// Returns the profile whose `clients` has the most specific range that contains the address.
+    pub fn profile_of(&self, client: IpAddr) -> Option<ProfileId> {
+        self.clients.covering(client).next().copied()
+    }
+
+    /// Returns every rule once, even if several profiles share it.
+    pub fn rules(&self) -> impl Iterator<Item = &Rule> {
+        let mut seen = HashSet::new();
+        let sets = self.profiles.iter().flat_map(|p| p.allow.iter().chain(&p.deny));
+        sets.filter(move |set| seen.insert(Arc::as_ptr(set))).flat_map(|set| set.rules())
+    }
+
+    /// Returns the rules that `other` lacks. Each comes with one profile that has the rule in this
+    /// policy and not in `other`.
+    pub fn rules_missing_from<'a>(&'a self, other: &Self) -> Vec<(&'a Profile, &'a Rule)> {
+        let mut seen = HashSet::new();
+        let mut missing = Vec::new();
+        for profile in &self.profiles {
+            let theirs = other.profile_named(&profile.name);
+            let (allow, deny) = theirs.map(|p| (&p.allow[..], &p.deny[..])).unwrap_or_default();
+            for (ours, theirs) in [(&profile.allow, allow), (&profile.deny, deny)] {
+                let sets = ours.iter().filter(|set| seen.insert(Arc::as_ptr(set)));
+                let is_missing = |rule: &&Rule| !theirs.iter().any(|set| set.has_equivalent(rule));
+                let rules = sets.flat_map(|set| set.rules()).filter(is_missing);
+                missing.extend(rules.map(|rule| (profile, rule)));
+            }
+        }
+        missing
+    }
+
+    pub fn secrets(&self) -> &BTreeMap<String, SecretSource> {
+        &self.secrets
+    }
+
+    pub fn tests(&self) -> &[PolicyTest] {
+        &self.tests
+    }
+
+    /// Returns where a rule is written: `FILE:LINE`, or the name of the flag.
+    pub fn origin(&self, rule: &Rule) -> String {
+        let source = &self.sources[rule.position.file()];
+        match source.kind {
+            SourceKind::File => format!("{}:{}", source.name, rule.position.line()),
+            SourceKind::Flag => source.name.to_string(),
+        }
+    }
+}
+
+/// Returns whether a name is valid for a profile. Names appear in metric labels, HTTP reason phrases
+/// and flags, so they are limited to characters that need no escaping.
+pub fn is_profile_name(name: &str) -> bool {
+    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        && (1..=MAX_PROFILE_NAME_LEN).contains(&name.len())
+}
+
+/// Orders profile names with `default` first.
+pub(super) fn sort_key(profile: &str) -> (bool, &str) {
+    (profile != DEFAULT_PROFILE, profile)
+}
+
+impl ProfileId {
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
+impl Profile {
+    /// Returns a profile with no rules, which denies everything.
+    pub fn bare(name: &str) -> Self {
+        Self {
+            id: ProfileId::default(),
+            name: name.into(),
+            mode: Mode::Enforce,
+            limits: Limits::default(),
+            mode_at: None,
+            has_inspection: false,
+            allow: Vec::new(),
+            deny: Vec::new(),
+        }
+    }
+
+    /// Returns the profile's own allow rules and those that it inherits.
+    pub fn allow_rules(&self) -> impl Iterator<Item = &Rule> {
+        self.allow.iter().flat_map(|set| set.rules())
+    }
+
+    pub fn deny_rules(&self) -> impl Iterator<Item = &Rule> {
+        self.deny.iter().flat_map(|set| set.rules())
+    }
+}

@@ -1,0 +1,74 @@
+//! Chooses the secrets to inject into an allowed request.
+//!
+//! `proxy::inject` then reads the secrets, sets the headers and masks the response.
+
+use std::cmp::Reverse;
+use std::time::SystemTime;
+
+use super::compiled::Profile;
+use super::inspection::{Injection, Inspection};
+use super::pattern::Pattern;
+use super::rule::Rule;
+use crate::model::{RequestLine, Target};
+
+/// The injections that concern one request.
+#[derive(Default)]
+pub struct Injections {
+    /// The injections of every rule for the host and port, whether or not it allows this request.
+    /// The proxy removes the client's copies of their headers, and masks their secrets.
+    pub guarded: Vec<Injection>,
+    /// The injections to apply: at most one for each header, from the rules that allow this request.
+    pub added: Vec<Injection>,
+}
+
+/// How specific a rule is. The fields are compared in order, and the greatest value wins.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Specificity {
+    is_exact_host: bool,
+    /// The length of the name, or the prefix length of the range.
+    host_len: usize,
+    /// The length of the longest matching path pattern, without its wildcards.
+    path_len: usize,
+}
+
+impl Profile {
+    pub fn injections(
+        &self,
+        target: &Target,
+        request: &RequestLine,
+        now: SystemTime,
+    ) -> Injections {
+        let mut injections = Injections::default();
+        let mut candidates = Vec::new();
+        for (rule, inspection) in self.inspecting(target) {
+            let Some(inject) = &inspection.inject else { continue };
+            injections.guarded.push(inject.clone());
+            if !rule.is_expired(now) && inspection.allows(request) {
+                candidates.push((specificity(rule, inspection, request), inject));
+            }
+        }
+        // Ties are broken by content, so that the order of the rules never matters.
+        candidates.sort_by_key(|&(specificity, inject)| {
+            (Reverse(specificity), &inject.source, &inject.form)
+        });
+        for (_, inject) in candidates {
+            if injections.added.iter().all(|earlier| earlier.header != inject.header) {
+                injections.added.push(inject.clone());
+            }
+        }
+        injections
+    }
+}
+
+fn specificity(rule: &Rule, inspection: &Inspection, request: &RequestLine) -> Specificity {
+    let matching =
+        inspection.paths.iter().filter(|pattern| pattern.matches(request.path().as_bytes()));
+    let path_len =
+        matching.map(|pattern| pattern.as_str().replace('*', "").len()).max().unwrap_or(0);
+    let (is_exact_host, host_len) = match &rule.pattern {
+        Pattern::Names(names) => (!names.is_wildcard(), names.labels.len()),
+        Pattern::Range(range) => (false, range.prefix_len().into()),
+        Pattern::Any => (false, 0),
+    };
+    Specificity { is_exact_host, host_len, path_len }
+}
