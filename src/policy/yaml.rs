@@ -140,6 +140,10 @@ impl<'a> TreeBuilder<'a> {
     }
 
     fn position(&self, marker: &Marker) -> Position {
+        // The parser puts the end of the input on a line of its own, which a flag does not have.
+        if self.source.kind == SourceKind::Flag && marker.line() > 1 {
+            return Position::new(self.file, 1, self.source.text.chars().count() + 1);
+        }
         Position::new(self.file, marker.line(), marker.col() + 1)
     }
 

@@ -44,7 +44,7 @@ fn an_error_in_a_flag_gives_advice_for_the_command_line() {
     ] {
         let findings = with_allow(value).expect_err(value);
         let error = findings.summary().unwrap();
-        assert!(error.starts_with("--allow:") && error.contains(fix), "{value}: {error}");
+        assert!(error.starts_with("--allow:1:") && error.contains(fix), "{value}: {error}");
         let rendered = findings.0[0].render();
         for file_advice in ["YAML", "`- `", "mode: observe", "indentation", "below it"] {
             assert!(!rendered.contains(file_advice), "{value}: {rendered}");
