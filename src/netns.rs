@@ -1,33 +1,24 @@
-//! Namespaces: making them, wiring them to the gate, and checking one from inside.
+//! Network namespaces, routes and firewall rules.
+//!
+//! `listeners` binds the proxy's sockets inside a sandbox's `namespace`, and redirects the sandbox's
+//! traffic to them. `gateway` does the redirecting on the host instead, for sandboxes behind a veth
+//! or a tap. Both configure the kernel through `routes` and `nftables`, which speak `netlink`.
 
 mod dns_sockets;
-mod firewall;
 mod gateway;
+mod io_context;
 mod listeners;
 mod namespace;
 mod netlink;
 mod nftables;
 mod routes;
+mod sandbox_ruleset;
 mod socket_factory;
-
-use std::fmt::Display;
-use std::io;
 
 pub use dns_sockets::{DnsSockets, ProbeTag};
 pub use gateway::{Gateway, GatewayPorts, LinkPattern};
+pub use io_context::IoContext;
 pub use listeners::NetnsListeners;
-pub use namespace::Namespace;
+pub use namespace::{Namespace, NamespaceError};
 pub use routes::Routes;
 pub use socket_factory::{CurrentNamespace, SocketFactory, SocketKind};
-
-/// Says which step a system call's error belongs to.
-pub trait IoContext<T> {
-    fn context(self, what: impl Display) -> io::Result<T>;
-}
-
-impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
-    fn context(self, what: impl Display) -> io::Result<T> {
-        self.map_err(Into::into)
-            .map_err(|error| io::Error::new(error.kind(), format!("cannot {what}: {error}")))
-    }
-}

@@ -1,103 +1,178 @@
-//! The admin listener. `docs/openapi.yaml` describes it.
+//! The admin API: its accept loop, its routes and its bearer token. `docs/openapi.yaml` describes it.
+//!
+//! To add a route, add a line to `routes`, a function to `handlers`, and its entry in that file.
 
-mod control;
-mod departure;
-mod health;
-mod reply;
+mod handlers;
+mod state;
 
-use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use control::Order;
-pub use departure::Departure;
-use http::header::ALLOW;
-use http::{Request, StatusCode};
-use hyper::body::Incoming;
-use hyper::server::conn::http1::Builder;
-use hyper::service::service_fn;
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use aws_lc_rs::digest::{SHA256, digest};
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::handler::Handler;
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, get, post};
+use handlers::{ApiError, SANDBOX_PATH_PREFIX};
+use http::header::{ALLOW, AUTHORIZATION, WWW_AUTHENTICATE};
+use http::{HeaderMap, StatusCode};
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use parking_lot::Mutex;
-use reply::{Reply, problem, text, with_field};
+use hyper_util::service::TowerToHyperService;
+pub use state::{AdminState, ShutdownState};
 use tokio::task::JoinSet;
 
-use super::firewall::Firewall;
-use super::sandboxes::SandboxManager;
-use super::source::ReloadHandle;
-use super::supervisor::History;
-use crate::authz::Gate;
+use super::blocking;
 use crate::inbound::Listener;
 use crate::inbound::descriptors::SpareDescriptors;
+use crate::secrets::read_secret;
 
-const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD_LEN: usize = 16 * 1024;
 const MAX_CONNECTIONS: usize = 256;
 
-pub struct Admin {
-    pub gate: Arc<Gate>,
-    pub history: Arc<Mutex<History>>,
-    pub listeners: Vec<SocketAddr>,
-    pub firewall: Option<Arc<Firewall>>,
-    pub pool: Arc<SandboxManager>,
-    pub reload_handle: Option<ReloadHandle>,
-    pub token_file: Option<PathBuf>,
-    pub departure: Arc<Departure>,
+type Methods = MethodRouter<Arc<AdminState>>;
+
+/// Who may use a route.
+enum Access {
+    /// Anyone who can reach the admin listener may use it.
+    Public,
+    /// It needs the token in `--admin-token-file`.
+    Token,
 }
 
-impl Admin {
-    pub async fn serve(self, listener: Listener) {
-        let admin = Arc::new(self);
-        let mut builder = Builder::new();
-        builder
-            .timer(TokioTimer::new())
-            .half_close(true)
-            .header_read_timeout(HEAD_TIMEOUT)
-            .max_buf_size(MAX_HEAD_LEN);
-        let (mut spares, mut connections) = (SpareDescriptors::default(), JoinSet::new());
-        loop {
-            spares.refill();
-            let (stream, _) = tokio::select! {
-                biased;
-                Some(_) = connections.join_next() => continue,
-                accepted = listener.accept_using(&mut spares), if connections.len() < MAX_CONNECTIONS => accepted,
-            };
-            let admin = admin.clone();
-            // In a task of its own, so that a client that leaves cannot stop a change half-way.
-            let service = service_fn(move |request| tokio::spawn(admin.clone().answer(request)));
-            connections.spawn(builder.serve_connection(TokioIo::new(stream), service));
-        }
-    }
+fn routes() -> Vec<(&'static str, Access, Methods)> {
+    vec![
+        ("/metrics", Access::Public, get(handlers::metrics)),
+        ("/healthz", Access::Public, get(handlers::liveness)),
+        ("/readyz", Access::Public, get(handlers::readiness)),
+        ("/v1/status", Access::Public, get(handlers::status)),
+        ("/v1/reload", Access::Token, post(handlers::reload)),
+        ("/v1/sandboxes", Access::Token, get(handlers::list_sandboxes)),
+        ("/v1/sandboxes/{id}", Access::Token, sandbox_methods()),
+    ]
+}
 
-    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Reply {
-        let (head, body) = request.into_parts();
-        let path = head.uri.path();
-        let order = match (head.method.as_str(), path, path.strip_prefix("/v1/sandboxes/")) {
-            ("GET" | "HEAD", "/metrics", _) => return self.metrics(),
-            ("GET" | "HEAD", "/healthz", _) => return text(StatusCode::OK, "ok"),
-            ("GET" | "HEAD", "/readyz", _) => return self.readiness(),
-            ("GET" | "HEAD", "/v1/status", _) => return self.status(),
-            ("GET" | "HEAD", "/v1/sandboxes", _) => Order::List,
-            ("GET" | "HEAD", _, Some(id)) => Order::Get(id),
-            ("PUT", _, Some(id)) => Order::Put(id, body),
-            ("DELETE", _, Some(id)) => Order::Delete(id),
-            ("POST", "/v1/reload", _) => Order::Reload,
-            (_, "/metrics" | "/healthz" | "/readyz" | "/v1/status" | "/v1/sandboxes", _) => {
-                return only("GET, HEAD");
-            }
-            (_, "/v1/reload", _) => return only("POST"),
-            (_, _, Some(_)) => return only("GET, HEAD, PUT, DELETE"),
-            _ => {
-                let routes = "no such route: try /metrics, /healthz, /readyz, /v1/status, \
-                              /v1/reload or /v1/sandboxes";
-                return problem(StatusCode::NOT_FOUND, routes);
-            }
+fn sandbox_methods() -> Methods {
+    get(handlers::get_sandbox).put(handlers::put_sandbox).delete(handlers::delete_sandbox)
+}
+
+/// Serves the admin API until the process exits.
+///
+/// This replaces `axum::serve` in order to keep spare file descriptors, so that health checks and
+/// scrapes still work when sandboxes have used up all the others.
+pub async fn serve(state: AdminState, listener: Listener) {
+    let router = TowerToHyperService::new(router(Arc::new(state)));
+    let service = service_fn(move |request| {
+        let response = router.call(request);
+        // The handler has its own task, so that a client that disconnects cannot cancel a change
+        // when it is half done.
+        tokio::spawn(async move {
+            let Ok(response) = response.await;
+            explain_wrong_method(response)
+        })
+    });
+    let mut builder = http1::Builder::new();
+    builder
+        .timer(TokioTimer::new())
+        .half_close(true)
+        .header_read_timeout(HEADER_TIMEOUT)
+        .max_buf_size(MAX_HEAD_LEN);
+    let mut spares = SpareDescriptors::default();
+    let mut connections = JoinSet::new();
+    loop {
+        spares.refill();
+        let has_room = connections.len() < MAX_CONNECTIONS;
+        let (stream, _) = tokio::select! {
+            biased;
+            Some(_) = connections.join_next() => continue,
+            accepted = listener.accept_using(&mut spares), if has_room => accepted,
         };
-        self.obey(&head.headers, order).await.unwrap_or_else(|refusal| *refusal)
+        connections.spawn(builder.serve_connection(TokioIo::new(stream), service.clone()));
     }
 }
 
-fn only(methods: &'static str) -> Reply {
-    let reply = problem(StatusCode::METHOD_NOT_ALLOWED, &format!("this route takes {methods}"));
-    with_field(reply, ALLOW, methods)
+fn router(state: Arc<AdminState>) -> Router {
+    // A `route_layer` runs only for a route's own methods, so a wrong method gets 405, not 401.
+    let with_token = |methods: Methods| {
+        methods.route_layer(middleware::from_fn_with_state(state.clone(), require_token))
+    };
+    let mut router = Router::new();
+    for (path, access, methods) in routes() {
+        router = match access {
+            Access::Public => router.route(path, methods),
+            Access::Token => router.route(path, with_token(methods)),
+        };
+    }
+    let sandbox = with_token(sandbox_methods());
+    let fallback = move |State(state): State<Arc<AdminState>>, request: Request| async move {
+        // `{id}` does not match an id that is empty or contains a slash. The sandbox handlers get
+        // those too, because they can explain what is wrong with the id.
+        if request.uri().path().starts_with(SANDBOX_PATH_PREFIX) {
+            Handler::call(sandbox, request, state).await
+        } else {
+            unknown_route().into_response()
+        }
+    };
+    router.fallback(fallback).with_state(state)
+}
+
+fn unknown_route() -> ApiError {
+    let mut paths: Vec<_> = routes().into_iter().map(|(path, ..)| path).collect();
+    paths.retain(|path| !path.contains('{'));
+    let last = paths.pop().unwrap_or_default();
+    let message = format!("no such route: try {} or {last}", paths.join(", "));
+    ApiError::new(StatusCode::NOT_FOUND, message)
+}
+
+/// Gives axum's empty 405 response the same JSON body as every other error.
+fn explain_wrong_method(response: Response) -> Response {
+    if response.status() != StatusCode::METHOD_NOT_ALLOWED {
+        return response;
+    }
+    let allowed = response.headers().get(ALLOW).and_then(|value| value.to_str().ok());
+    let allowed = allowed.unwrap_or_default().replace(',', ", ");
+    let error = ApiError::new(response.status(), format!("this route takes {allowed}"));
+    ([(ALLOW, allowed)], error).into_response()
+}
+
+async fn require_token(
+    State(state): State<Arc<AdminState>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    let Some(path) = state.token_file.clone() else {
+        let message =
+            "this route is disabled: to enable it, start the proxy with --admin-token-file";
+        return Err(ApiError::new(StatusCode::FORBIDDEN, message));
+    };
+    // The file is read for each request, so that the token can be rotated without a restart.
+    let expected = blocking(move || read_secret(&path)).await.map_err(|error| {
+        let message = format!("the proxy cannot read its --admin-token-file: {error}");
+        ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    })?;
+    if bearer_token(request.headers()).is_some_and(|token| is_same_secret(token, &expected)) {
+        return Ok(next.run(request).await);
+    }
+    let message = "the admin token is missing or wrong: send the content of --admin-token-file \
+                   as `Authorization: Bearer TOKEN`";
+    let error = ApiError::new(StatusCode::UNAUTHORIZED, message);
+    Ok(([(WWW_AUTHENTICATE, "Bearer")], error).into_response())
+}
+
+fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
+    const SCHEME: &[u8] = b"Bearer ";
+    let (scheme, token) = headers.get(AUTHORIZATION)?.as_bytes().split_at_checked(SCHEME.len())?;
+    scheme.eq_ignore_ascii_case(SCHEME).then(|| token.trim_ascii())
+}
+
+/// Compares digests in constant time, so that the timing does not reveal even the secret's length.
+fn is_same_secret(offered: &[u8], expected: &[u8]) -> bool {
+    let offered = digest(&SHA256, offered);
+    let expected = digest(&SHA256, expected);
+    verify_slices_are_equal(offered.as_ref(), expected.as_ref()).is_ok()
 }

@@ -1,6 +1,11 @@
-//! The sandboxes that a pool manager has registered, by their namespace or their address.
+//! The sandboxes that are registered through the admin API, each by its network namespace or by its
+//! client address.
+//!
+//! This file registers, renews and removes them. `attachment` opens listeners inside a namespace,
+//! `store` saves the registrations, and `maintenance` restores, probes and expires them.
 
 mod attachment;
+mod entry;
 mod maintenance;
 mod registration;
 mod store;
@@ -8,233 +13,248 @@ mod store;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 
-use attachment::Attachment;
+use attachment::{AttachError, Attacher};
+use entry::{Entry, SandboxStatus, State};
 use parking_lot::Mutex;
-pub use registration::{Place, Registration};
-use serde::Serialize;
-use store::Store;
+use registration::Locator;
+pub use registration::Registration;
+use store::{Store, StoreError};
 use tokio::sync::{Mutex as AsyncMutex, Notify, OwnedMutexGuard};
 
 use super::blocking;
 use super::proxy::SharedState;
 use super::selftest::SelfTester;
 use super::state_dir::StateDir;
-use crate::authz::{Gate, Sandbox};
-use crate::netns::Namespace;
-use crate::policy::Policy;
+use crate::authz::Gate;
 use crate::telemetry::{Event, SandboxResult, console};
 
 pub struct SandboxManager {
-    host: SharedState,
-    tester: SelfTester,
+    gate: Arc<Gate>,
+    attacher: Attacher,
+    /// This is `None` without `--state-dir`.
     store: Option<Store>,
-    seats: Mutex<BTreeMap<Arc<str>, Seat>>,
-    /// One change at a time for each id, while those for other ids go on.
-    turns: Mutex<HashMap<Arc<str>, Weak<AsyncMutex<()>>>>,
-    has_changed: Notify,
+    entries: Mutex<BTreeMap<Arc<str>, Entry>>,
+    /// A lock for each id that is being changed. Changes to different ids run concurrently.
+    id_locks: Mutex<HashMap<Arc<str>, Weak<AsyncMutex<()>>>>,
+    /// This wakes the expiry task, which sleeps while there are no entries.
+    entries_changed: Notify,
 }
 
-#[derive(Clone)]
-struct Seat {
-    registration: Registration,
-    sandbox: Arc<Sandbox>,
-    namespace: Option<Arc<Namespace>>,
-    state: State,
+/// The result of a successful `put`.
+pub struct Registered {
+    pub sandbox: SandboxStatus,
+    /// This is false if a sandbox with the same id was renewed or replaced.
+    pub is_new: bool,
 }
 
-#[derive(Clone)]
-enum State {
-    Attaching,
-    /// An address has no attachment.
-    Active(Option<Attachment>),
-    CutOff(String),
-}
-
-/// A sandbox as the admin API shows it.
-#[derive(Serialize)]
-pub struct Entry {
-    #[serde(flatten)]
-    registration: Registration,
-    state: &'static str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    proxy: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    error: Option<String>,
-}
-
-pub enum Objection {
-    Unfit(String),
-    /// Another sandbox has that place.
-    Taken(String),
-    Unsaved(String),
+#[derive(Debug, thiserror::Error)]
+pub enum SandboxError {
+    #[error("no sandbox has that id")]
+    NotFound,
+    /// The message comes from the policy, and suggests a profile that it does have.
+    #[error("{0}")]
+    UnknownProfile(String),
+    #[error("{locator} belongs to sandbox {owner}: remove that sandbox first")]
+    InUse { locator: Locator, owner: Arc<str> },
+    #[error(transparent)]
+    Attach(#[from] AttachError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
 }
 
 impl SandboxManager {
-    pub fn new(host: SharedState, tester: SelfTester, state: Option<&StateDir>) -> Arc<Self> {
-        let (seats, turns, has_changed) = Default::default();
-        Arc::new(Self { host, tester, store: state.map(Store::new), seats, turns, has_changed })
+    pub fn new(shared: SharedState, tester: SelfTester, state_dir: Option<&StateDir>) -> Arc<Self> {
+        Arc::new(Self {
+            gate: shared.context.gate.clone(),
+            attacher: Attacher::new(shared, tester),
+            store: state_dir.map(Store::new),
+            entries: Mutex::default(),
+            id_locks: Mutex::default(),
+            entries_changed: Notify::new(),
+        })
     }
 
-    pub fn list(&self) -> Vec<Entry> {
-        let policy = self.gate().policy();
-        self.seats.lock().values().map(|seat| seat.entry(&policy)).collect()
+    pub fn list(&self) -> Vec<SandboxStatus> {
+        let policy = self.gate.policy();
+        self.entries.lock().values().map(|entry| entry.status(&policy)).collect()
     }
 
-    pub fn get(&self, id: &str) -> Option<Entry> {
-        self.seats.lock().get(id).map(|seat| seat.entry(&self.gate().policy()))
+    pub fn get(&self, id: &str) -> Result<SandboxStatus, SandboxError> {
+        let entry = self.entry(id).ok_or(SandboxError::NotFound)?;
+        Ok(entry.status(&self.gate.policy()))
     }
 
-    /// Counts the sandboxes again after a policy change, and warns of those that have lost their
-    /// profile.
+    /// Registers a sandbox, or renews or replaces the one with the same id.
+    pub async fn put(&self, registration: Registration) -> Result<Registered, SandboxError> {
+        let _lock = self.lock_id(&registration.id).await;
+        let is_new = self.entry(&registration.id).is_none();
+        let entry = self.register(registration.clone()).await.inspect_err(|error| {
+            self.audit(&registration, SandboxResult::Refused, Some(&error.to_string()));
+        })?;
+        Ok(Registered { sandbox: entry.status(&self.gate.policy()), is_new })
+    }
+
+    /// Removes a sandbox and closes its connections. That happens even if saving the change fails.
+    pub async fn remove(&self, id: &Arc<str>) -> Result<(), SandboxError> {
+        let _lock = self.lock_id(id).await;
+        let entry = self.entry(id).ok_or(SandboxError::NotFound)?;
+        Ok(self.unregister(&entry, SandboxResult::Removed).await?)
+    }
+
+    /// Updates the metrics after a policy change, and returns a warning for each profile that a
+    /// sandbox uses and the policy no longer has.
     pub fn policy_changed(&self) -> Vec<String> {
-        self.change(|_| None);
-        let (policy, mut stranded) = (self.gate().policy(), BTreeMap::<_, Vec<_>>::new());
-        for seat in self.seats.lock().values().filter(|seat| seat.lacks_profile(&policy)) {
-            let Registration { id, profile, .. } = &seat.registration;
-            stranded.entry(profile.clone()).or_default().push(id.clone());
+        let entries = self.entries.lock();
+        self.publish(&entries);
+        let policy = self.gate.policy();
+        let mut ids_by_profile = BTreeMap::<_, Vec<_>>::new();
+        for entry in entries.values().filter(|entry| entry.lacks_profile(&policy)) {
+            let Registration { id, profile, .. } = &entry.registration;
+            ids_by_profile.entry(profile).or_default().push(id.clone());
         }
-        stranded.iter().map(|(profile, ids)| missing_profile_warning(profile, ids)).collect()
+        ids_by_profile.iter().map(|(profile, ids)| missing_profile_warning(profile, ids)).collect()
     }
 
-    /// Registers a sandbox, or replaces the one with its id. Also says whether it is new.
-    pub async fn put(&self, registration: Registration) -> Result<(Entry, bool), Objection> {
-        let _turn = self.turn(&registration.id).await;
-        let is_new = self.seat(&registration.id).is_none();
-        let outcome = self.seat_down(registration.clone()).await;
-        if let Err(Objection::Unfit(why) | Objection::Taken(why) | Objection::Unsaved(why)) =
-            &outcome
+    async fn register(&self, registration: Registration) -> Result<Entry, SandboxError> {
+        let profile = &registration.profile;
+        self.gate.policy().require_profile(profile).map_err(SandboxError::UnknownProfile)?;
+        let open = move || -> Result<Entry, AttachError> {
+            let entry = Entry::open(registration)?;
+            if let Some(namespace) = &entry.namespace {
+                namespace.require_isolated()?;
+            }
+            Ok(entry)
+        };
+        let mut entry = blocking(open).await?;
+
+        if let Some(old) = self.entry(&entry.registration.id)
+            && old.is_renewed_by(&entry)
         {
-            self.record(&registration, SandboxResult::Refused, Some(why));
+            let renewed = Entry { sandbox: old.sandbox, state: old.state, ..entry };
+            self.update(&renewed);
+            self.save().await?;
+            return Ok(renewed);
         }
-        Ok((outcome?.entry(&self.gate().policy()), is_new))
+
+        // The new entry takes the address before the old one gives it up. Otherwise the address
+        // would count as an unregistered client in between.
+        if let Some(old) = self.reserve(&entry)? {
+            self.deactivate(&old).await;
+            self.audit(&old.registration, SandboxResult::Removed, None);
+        }
+        if let Err(error) = self.activate_and_save(&mut entry).await {
+            self.deactivate(&entry).await;
+            // If this write fails too, the expiry task retries it.
+            let _ = self.delete_and_save(&entry).await;
+            return Err(error);
+        }
+        self.audit(&entry.registration, SandboxResult::Registered, None);
+        Ok(entry)
     }
 
-    /// Says whether there was such a sandbox. It is cut off even if that cannot be saved.
-    pub async fn remove(&self, id: &Arc<str>) -> Result<bool, Objection> {
-        let _turn = self.turn(id).await;
-        let Some(seat) = self.seat(id) else { return Ok(false) };
-        self.unseat(&seat, SandboxResult::Removed).await.map(|()| true)
+    /// Inserts the entry, unless another sandbox has its namespace or address. Returns the entry
+    /// that had the same id.
+    fn reserve(&self, entry: &Entry) -> Result<Option<Entry>, SandboxError> {
+        let Registration { id, locator, .. } = &entry.registration;
+        let mut entries = self.entries.lock();
+        for (owner, other) in entries.iter() {
+            if owner != id && other.has_same_locator(entry) {
+                return Err(SandboxError::InUse { locator: locator.clone(), owner: owner.clone() });
+            }
+        }
+        if let Locator::Client(address) = locator {
+            self.gate.register(*address, entry.sandbox.clone());
+        }
+        Ok(entries.insert(id.clone(), entry.clone()))
     }
 
-    async fn seat_down(&self, registration: Registration) -> Result<Seat, Objection> {
-        self.gate().policy().require_profile(&registration.profile).map_err(Objection::Unfit)?;
-        let seat = blocking(move || {
-            let seat = Seat::open(registration)?;
-            let checked = seat.namespace.as_deref().map(Namespace::require_no_way_out);
-            checked.transpose().map(|_| seat).map_err(|error| error.to_string())
-        });
-        let mut seat = seat.await.map_err(Objection::Unfit)?;
-        if let Some(old) = self.seat(&seat.registration.id).filter(|old| old.is_renewed_by(&seat)) {
-            let renewed = Seat { sandbox: old.sandbox, state: old.state, ..seat };
-            self.store_seat(&renewed);
-            return self.save().await.map(|()| renewed);
-        }
-
-        // The new holder of an address comes first, so that it is never an ordinary client.
-        if let Some(old) = self.claim(&seat)? {
-            self.release(&old).await;
-            self.record(&old.registration, SandboxResult::Removed, None);
-        }
-        let activated = self.activate(&mut seat).await.map_err(Objection::Unfit);
-        if let Err(objection) = activated.and(self.save().await) {
-            self.release(&seat).await;
-            let _ = self.forget(&seat).await;
-            return Err(objection);
-        }
-        self.record(&seat.registration, SandboxResult::Registered, None);
-        Ok(seat)
+    async fn activate_and_save(&self, entry: &mut Entry) -> Result<(), SandboxError> {
+        self.activate(entry).await?;
+        Ok(self.save().await?)
     }
 
-    /// Takes the seat's id and its place. Returns the seat that had the id.
-    fn claim(&self, seat: &Seat) -> Result<Option<Seat>, Objection> {
-        let (mut seats, Registration { id, place, .. }) = (self.seats.lock(), &seat.registration);
-        let mut others = seats.iter().filter(|(other, _)| *other != id);
-        if let Some((holder, _)) = others.find(|(_, other)| other.shares_place_with(seat)) {
-            let why = format!("{place} belongs to sandbox {holder}: remove that one first");
-            return Err(Objection::Taken(why));
-        }
-        if let Place::Client(address) = place {
-            self.gate().register(*address, seat.sandbox.clone());
-        }
-        Ok(seats.insert(id.clone(), seat.clone()))
-    }
-
-    async fn activate(&self, seat: &mut Seat) -> Result<(), String> {
-        let attachment = match &seat.namespace {
-            Some(namespace) => Some(self.attach(seat, namespace).await?),
+    /// Attaches the sandbox's namespace, if it has one, and marks the entry as active.
+    async fn activate(&self, entry: &mut Entry) -> Result<(), AttachError> {
+        let attachment = match &entry.namespace {
+            Some(namespace) => {
+                let profile = &entry.registration.profile;
+                Some(self.attacher.attach(&entry.sandbox, profile, namespace).await?)
+            }
             None => None,
         };
-        seat.state = State::Active(attachment);
-        self.store_seat(seat);
+        entry.state = State::Active(attachment);
+        self.update(entry);
         Ok(())
     }
 
-    async fn unseat(&self, seat: &Seat, why: SandboxResult) -> Result<(), Objection> {
-        self.release(seat).await;
-        self.record(&seat.registration, why, None);
-        self.forget(seat).await
+    async fn unregister(&self, entry: &Entry, result: SandboxResult) -> Result<(), StoreError> {
+        self.deactivate(entry).await;
+        self.audit(&entry.registration, result, None);
+        self.delete_and_save(entry).await
     }
 
-    /// Cuts the sandbox's connections, and lets go of all that it held.
-    async fn release(&self, seat: &Seat) {
-        seat.sandbox.end();
-        if let Place::Client(address) = seat.registration.place {
-            self.gate().unregister(address, &seat.sandbox);
+    /// Closes the sandbox's connections, and releases its address or detaches its namespace.
+    async fn deactivate(&self, entry: &Entry) {
+        entry.sandbox.end();
+        if let Locator::Client(address) = entry.registration.locator {
+            self.gate.unregister(address, &entry.sandbox);
         }
-        if let State::Active(Some(attachment)) = &seat.state {
+        if let State::Active(Some(attachment)) = &entry.state {
             attachment.detach().await;
         }
     }
 
-    async fn forget(&self, seat: &Seat) -> Result<(), Objection> {
-        self.change(|seats| seats.remove(&seat.registration.id));
+    fn entry(&self, id: &str) -> Option<Entry> {
+        self.entries.lock().get(id).cloned()
+    }
+
+    fn update(&self, entry: &Entry) {
+        let mut entries = self.entries.lock();
+        entries.insert(entry.registration.id.clone(), entry.clone());
+        self.publish(&entries);
+    }
+
+    async fn delete_and_save(&self, entry: &Entry) -> Result<(), StoreError> {
+        {
+            let mut entries = self.entries.lock();
+            entries.remove(&entry.registration.id);
+            self.publish(&entries);
+        }
         self.save().await
     }
 
-    fn seat(&self, id: &str) -> Option<Seat> {
-        self.seats.lock().get(id).cloned()
+    /// Updates the metrics and wakes the expiry task, after a change to the entries or the policy.
+    fn publish(&self, entries: &BTreeMap<Arc<str>, Entry>) {
+        let policy = self.gate.policy();
+        let cut_off = entries.values().filter(|entry| entry.is_cut_off()).count();
+        let unknown_profile = entries.values().filter(|entry| entry.lacks_profile(&policy)).count();
+        let active = entries.len() - cut_off - unknown_profile;
+        self.gate.metrics.set_sandboxes(active, cut_off, unknown_profile);
+        self.entries_changed.notify_one();
     }
 
-    fn store_seat(&self, seat: &Seat) {
-        self.change(|seats| seats.insert(seat.registration.id.clone(), seat.clone()));
-    }
-
-    fn change(&self, edit: impl FnOnce(&mut BTreeMap<Arc<str>, Seat>) -> Option<Seat>) {
-        let mut seats = self.seats.lock();
-        edit(&mut seats);
-        let cut_off = seats.values().filter(|seat| matches!(seat.state, State::CutOff(_))).count();
-        let policy = self.gate().policy();
-        let stranded = seats.values().filter(|seat| seat.lacks_profile(&policy)).count();
-        self.gate().metrics.set_sandboxes(seats.len() - cut_off - stranded, cut_off, stranded);
-        self.has_changed.notify_one();
-    }
-
-    async fn save(&self) -> Result<(), Objection> {
+    async fn save(&self) -> Result<(), StoreError> {
         let Some(store) = &self.store else { return Ok(()) };
-        let records = || self.seats.lock().values().map(Seat::record).collect();
-        store.save(records).await.map_err(Objection::Unsaved)
+        store.save(|| self.entries.lock().values().map(Entry::to_record).collect()).await
     }
 
-    async fn turn(&self, id: &Arc<str>) -> OwnedMutexGuard<()> {
-        let turn = {
-            let mut turns = self.turns.lock();
-            turns.retain(|_, turn| turn.strong_count() > 0);
-            let turn = turns.get(id).and_then(Weak::upgrade).unwrap_or_default();
-            turns.insert(id.clone(), Arc::downgrade(&turn));
-            turn
+    /// Waits until no other change to this id is in progress.
+    async fn lock_id(&self, id: &Arc<str>) -> OwnedMutexGuard<()> {
+        let lock = {
+            let mut locks = self.id_locks.lock();
+            locks.retain(|_, lock| lock.strong_count() > 0);
+            let lock = locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
+            locks.insert(id.clone(), Arc::downgrade(&lock));
+            lock
         };
-        turn.lock_owned().await
+        lock.lock_owned().await
     }
 
-    fn record(&self, registration: &Registration, result: SandboxResult, error: Option<&str>) {
-        if let (SandboxResult::CutOff, Some(why)) = (result, error) {
-            console::warn(format_args!("sandbox {} is cut off: {why}", registration.id));
+    fn audit(&self, registration: &Registration, result: SandboxResult, error: Option<&str>) {
+        if let (SandboxResult::CutOff, Some(error)) = (result, error) {
+            console::warn(format_args!("sandbox {} is cut off: {error}", registration.id));
         }
-        self.gate().audit.record(Event::Sandbox(registration.change(result, error)));
-    }
-
-    fn gate(&self) -> &Arc<Gate> {
-        &self.host.context.gate
+        self.gate.audit.record(Event::Sandbox(registration.audit_event(result, error)));
     }
 }
 
@@ -247,54 +267,6 @@ pub fn missing_profile_warning(profile: &str, sandboxes: &[Arc<str>]) -> String 
     };
     format!(
         "profile {profile} is not in the policy, so every request from {named}{rest} is denied. \
-         Restore the profile, or give those sandboxes another"
+         Restore the profile, or give those sandboxes a different one"
     )
-}
-
-impl Seat {
-    /// It may block.
-    fn open(registration: Registration) -> Result<Self, String> {
-        let namespace = match &registration.place {
-            Place::Netns(path) => Some(Arc::new(Namespace::open(path)?)),
-            Place::Client(_) => None,
-        };
-        let sandbox = Sandbox::new(registration.id.clone(), Some(registration.profile.clone()));
-        Ok(Self { registration, sandbox, namespace, state: State::Attaching })
-    }
-
-    fn shares_place_with(&self, other: &Self) -> bool {
-        match (&self.namespace, &other.namespace) {
-            (Some(ours), Some(theirs)) => ours.is_same(theirs),
-            _ => self.registration.place == other.registration.place,
-        }
-    }
-
-    fn is_renewed_by(&self, new: &Self) -> bool {
-        matches!(self.state, State::Active(_))
-            && self.registration.profile == new.registration.profile
-            && self.shares_place_with(new)
-    }
-
-    fn lacks_profile(&self, policy: &Policy) -> bool {
-        !matches!(self.state, State::CutOff(_))
-            && policy.profile_named(&self.registration.profile).is_none()
-    }
-
-    fn entry(&self, policy: &Policy) -> Entry {
-        let (state, proxy, error) = match &self.state {
-            State::Attaching => ("attaching", None, None),
-            State::Active(attachment) if self.lacks_profile(policy) => {
-                let why = format!("profile {} is not in the policy", self.registration.profile);
-                ("unknown_profile", attachment.as_ref().map(Attachment::url), Some(why))
-            }
-            State::Active(attachment) => ("active", attachment.as_ref().map(Attachment::url), None),
-            State::CutOff(why) => ("cut_off", None, Some(why.clone())),
-        };
-        Entry { registration: self.registration.clone(), state, proxy, error }
-    }
-
-    fn record(&self) -> store::Record {
-        let cookie = self.namespace.as_ref().and_then(|namespace| namespace.cookie);
-        store::Record { registration: self.registration.clone(), cookie }
-    }
 }

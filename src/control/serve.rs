@@ -1,4 +1,4 @@
-//! `serve`, from its start to its drain.
+//! Runs `sandgate serve`: starts the parts of the proxy in order, handles signals, and shuts down.
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -10,10 +10,10 @@ use sd_notify::NotifyState;
 use tokio::net::UdpSocket;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::admin::{Admin, Departure};
-use super::firewall::{Firewall, FirewallMode};
+use super::admin::{self, AdminState, ShutdownState};
+use super::firewall_monitor::{FirewallMode, FirewallMonitor};
+use super::host_listeners::HostListeners;
 use super::listener_set::ListenerSet;
-use super::listening::Listening;
 use super::proxy::{Proxy, Settings};
 use super::sandboxes::{SandboxManager, missing_profile_warning};
 use super::selftest::{FirewallProber, SelfTester, Side};
@@ -39,45 +39,55 @@ pub struct Config {
     pub admin: SocketAddr,
     pub admin_token_file: Option<PathBuf>,
     pub token_key_files: Vec<PathBuf>,
+    /// The longest time that open connections get to finish at shutdown.
     pub drain: Duration,
+    /// The time between failing `/readyz` and closing the listeners.
     pub shutdown_delay: Duration,
+    /// The longest time to wait for a last scrape of the metrics after the drain.
     pub linger: Duration,
     /// The id and the profile of every client, if there is only one sandbox.
     pub sandbox: Option<(Arc<str>, Arc<str>)>,
 }
 
-/// Serves until a signal ends it.
+enum Shutdown {
+    Graceful,
+    /// A second signal interrupted the drain.
+    Forced,
+}
+
+/// Serves until SIGTERM or SIGINT.
 pub fn serve(config: Config) -> Result<(), Error> {
-    let state =
-        config.state_dir.as_deref().map(StateDir::open).transpose().map_err(Error::Setup)?;
-    let mut policy_source = PolicySource::open(&config.policy, state.as_ref())?;
+    let state_dir =
+        config.state_dir.as_deref().map(StateDir::open).transpose().map_err(Error::setup)?;
+    let mut policy_source = PolicySource::open(&config.policy, state_dir.as_ref())?;
     if matches!(config.policy, Location::Nowhere) {
         console::warn("no --policy was given, so every request is denied");
     }
     console::detach();
 
     let runtime = runtime(usize::MAX)?;
-    let outcome = runtime.block_on(async {
+    let result = runtime.block_on(async {
         let mut proxy = Proxy::new(&config.settings, None)?;
-        let outcome = run(&mut proxy, &config, state.as_ref(), &mut policy_source).await;
-        proxy.stop(matches!(outcome, Ok(true))).await;
-        outcome.map(drop)
+        let result = run(&mut proxy, &config, state_dir.as_ref(), &mut policy_source).await;
+        proxy.stop(matches!(result, Ok(Shutdown::Forced))).await;
+        result.map(drop)
     });
     runtime.shutdown_background();
-    outcome
+    result
 }
 
-/// Says whether a second signal has cut the drain short.
+/// Starts the proxy, waits for a stop signal, and drains.
 async fn run(
     proxy: &mut Proxy,
     config: &Config,
-    state: Option<&StateDir>,
+    state_dir: Option<&StateDir>,
     policy_source: &mut PolicySource,
-) -> Result<bool, Error> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+) -> Result<Shutdown, Error> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let mut hangup = signal(SignalKind::hangup())?;
-    // A log that has reached the limit on file sizes is a full disk, and no reason to die.
+    // SIGXFSZ would kill the process when the audit log reaches the file size limit. With a handler
+    // installed, the write fails instead, as it does on a full disk.
     let _ignored = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
     let mut stop_signal = async || {
         tokio::select! {
@@ -85,125 +95,136 @@ async fn run(
             _ = interrupt.recv() => {}
         }
     };
-    let departure = Arc::new(Departure::default());
-    let reload_handle = start(proxy, config, state, policy_source, departure.clone()).await?;
+    let shutdown = Arc::new(ShutdownState::default());
+    let reload_handle = start(proxy, config, state_dir, policy_source, shutdown.clone()).await?;
     let gate = proxy.gate().clone();
     loop {
         tokio::select! {
             () = stop_signal() => break,
-            _ = hangup.recv() => hang_up(&gate, reload_handle.as_ref()),
+            _ = hangup.recv() => handle_sighup(&gate, reload_handle.as_ref()),
             error = proxy.broken() => return Err(error.into()),
         }
     }
-    departure.begin();
+    shutdown.begin();
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
-    console::note("draining: a second signal stops at once");
-    let leave = async {
+    console::note("draining open connections: send a second signal to stop at once");
+    let drain = async {
         tokio::time::sleep(config.shutdown_delay).await;
         proxy.drain(config.drain).await;
         if !config.linger.is_zero() {
             proxy.cut().await;
-            let _ = tokio::time::timeout(config.linger, departure.next_scrape()).await;
+            let _ = tokio::time::timeout(config.linger, shutdown.next_scrape()).await;
         }
     };
     tokio::select! {
-        () = leave => Ok(false),
-        () = stop_signal() => Ok(true),
+        () = drain => Ok(Shutdown::Graceful),
+        () = stop_signal() => Ok(Shutdown::Forced),
     }
 }
 
+/// Starts every part of the proxy, and returns once the first policy is in force.
 async fn start(
     proxy: &mut Proxy,
     config: &Config,
-    state: Option<&StateDir>,
+    state_dir: Option<&StateDir>,
     policy_source: &mut PolicySource,
-    departure: Arc<Departure>,
+    shutdown: Arc<ShutdownState>,
 ) -> Result<Option<ReloadHandle>, Error> {
-    let (gate, interval) = (proxy.gate().clone(), config.settings.selftest_interval);
+    let gate = proxy.gate().clone();
+    let selftest_interval = config.settings.selftest_interval;
     let tester = SelfTester::new(proxy)?;
-    // All that says who a client is comes before the first listener.
-    let pool = SandboxManager::new(proxy.host().clone(), tester.clone(), state);
-    pool.restore().map_err(Error::Setup)?;
+    // The registrations and the token keys identify clients, so they load before any listener opens.
+    let sandboxes = SandboxManager::new(proxy.host().clone(), tester.clone(), state_dir);
+    sandboxes.restore().map_err(Error::setup)?;
     if !config.token_key_files.is_empty() {
-        let keys = KeyFiles::read(&config.token_key_files).map_err(Error::Setup)?;
-        proxy.spawn(keys.hand_to(gate.clone()));
+        let keys = KeyFiles::read(&config.token_key_files).map_err(Error::setup)?;
+        proxy.spawn(keys.install_and_watch(gate.clone()));
     }
     if let Some(path) = &config.admin_token_file {
         read_secret(path).map_err(|error| {
-            let fix = "put a long random token in it";
-            Error::Setup(format!("cannot use {}: {error}: {fix}", path.display()))
+            Error::Setup(format!(
+                "cannot use the --admin-token-file {}: {error}: put a long random token in it",
+                path.display()
+            ))
         })?;
     }
 
     let sandbox = config.sandbox.clone().map(|(id, profile)| Sandbox::new(id, Some(profile)));
-    let listening =
-        Listening::open(proxy, &config.listen, config.transparent, config.dns, sandbox)?;
-    let listener = Listener::bind(config.admin, &[], "--admin")?;
+    let listeners =
+        HostListeners::open(proxy, &config.listen, config.transparent, config.dns, sandbox)?;
+    let admin_listener = Listener::bind(config.admin, &[], "--admin")?;
     let firewall = match &config.firewall {
         Some(FirewallMode::Sidecar) => Some(start_sidecar(proxy, &tester)?),
         Some(FirewallMode::Gateway(links)) => {
-            Some(start_gateway(proxy, &tester, links, &listening)?)
+            Some(start_gateway(proxy, &tester, links, &listeners)?)
         }
         None => None,
     };
-    let mut supervisor = Supervisor::new(proxy, tester, interval);
+    let mut supervisor = Supervisor::new(proxy, tester, selftest_interval);
     supervisor.last_good_ref = policy_source.last_good_ref();
     supervisor.firewall = firewall.clone();
-    supervisor.on_applied = warn_of_missing_profiles(gate.clone(), pool.clone(), config);
+    supervisor.on_applied = warn_of_missing_profiles(gate.clone(), sandboxes.clone(), config);
     let (updates, reload_handle) = policy_source.follow(&gate.metrics)?.unzip();
-    let banner = format!("{listening}, admin on {}", listener.address);
-    gate.protect_listener(listener.address);
-    let admin = Admin {
+    let addresses = format!("{listeners}, admin on {}", admin_listener.address);
+    gate.protect_listener(admin_listener.address);
+    let admin_state = AdminState {
         gate,
         history: supervisor.history(),
-        listeners: listening.proxies,
+        listeners: listeners.proxies,
         firewall: firewall.clone(),
-        pool: pool.clone(),
+        sandboxes: sandboxes.clone(),
         reload_handle: reload_handle.clone(),
         token_file: config.admin_token_file.clone(),
-        departure,
+        shutdown,
     };
-    proxy.spawn(admin.serve(listener));
+    proxy.spawn(admin::serve(admin_state, admin_listener));
 
     let (first, fallback) = policy_source.take_first();
     if let Some((_, profile)) = &config.sandbox {
-        first.require_profile(profile).map_err(Error::Setup)?;
+        first.require_profile(profile).map_err(Error::setup)?;
     }
-    match (supervisor.start(first).await, fallback) {
-        (Err(error), Some(fallback)) => {
-            console::warn(format_args!("starting from the last good commit: {error}"));
-            supervisor.start(fallback).await?;
-            // So that the failure is logged and counted like any other.
-            reload_handle.iter().for_each(|reload_handle| drop(reload_handle.send()));
-        }
-        (started, _) => started?,
+    if let Err(error) = supervisor.start(first).await {
+        let Some(fallback) = fallback else { return Err(error) };
+        console::warn(format_args!("starting from the last good commit: {error}"));
+        supervisor.start(fallback).await?;
+        // Reloading the rejected commit gets its failure logged and counted like any other.
+        request_reload(reload_handle.as_ref());
     }
-    pool.check_all().await;
+    sandboxes.check_all().await;
     proxy.spawn(supervisor.run(updates));
-    proxy.spawn(pool.keep(interval));
-    let announce = move || {
-        console::note(format_args!("ready: {banner}"));
-        let _ = sd_notify::notify(&[NotifyState::Ready]);
-    };
-    match firewall.filter(|firewall| !firewall.is_verified()) {
-        Some(firewall) => drop(tokio::spawn(async move {
-            if firewall.subscribe().wait_for(|verified| *verified == Some(true)).await.is_ok() {
-                announce();
-            }
-        })),
-        None => announce(),
-    }
+    proxy.spawn(sandboxes.maintain(selftest_interval));
+    announce_when_ready(addresses, firewall);
     Ok(reload_handle)
 }
 
+/// Prints the `ready:` line and notifies systemd, as soon as the firewall (if any) is verified.
+fn announce_when_ready(addresses: String, firewall: Option<Arc<FirewallMonitor>>) {
+    let announce = move || {
+        console::note(format_args!("ready: {addresses}"));
+        let _ = sd_notify::notify(&[NotifyState::Ready]);
+    };
+    match firewall {
+        Some(firewall) if !firewall.is_verified() => {
+            let mut changes = firewall.subscribe();
+            tokio::spawn(async move {
+                if changes.wait_for(|is_verified| *is_verified == Some(true)).await.is_ok() {
+                    announce();
+                }
+            });
+        }
+        Some(_) | None => announce(),
+    }
+}
+
+/// Returns the supervisor's `on_applied` callback, which warns of sandboxes without a profile.
 fn warn_of_missing_profiles(
     gate: Arc<Gate>,
-    pool: Arc<SandboxManager>,
+    sandboxes: Arc<SandboxManager>,
     config: &Config,
 ) -> Box<dyn Fn() -> Vec<String> + Send + Sync> {
     let only_sandbox = config.sandbox.clone();
     Box::new(move || {
-        let mut warnings = pool.policy_changed();
+        let mut warnings = sandboxes.policy_changed();
         if let Some((id, profile)) = &only_sandbox
             && gate.policy().profile_named(profile).is_none()
         {
@@ -213,13 +234,13 @@ fn warn_of_missing_profiles(
     })
 }
 
-fn start_sidecar(proxy: &mut Proxy, tester: &SelfTester) -> Result<Arc<Firewall>, Error> {
+fn start_sidecar(proxy: &mut Proxy, tester: &SelfTester) -> Result<Arc<FirewallMonitor>, Error> {
     let gate = proxy.gate().clone();
     let side = Side::Sidecar { name_servers: gate.system_name_servers() };
     let prober =
         FirewallProber::new(tester.clone(), proxy.endpoints(), Arc::new(CurrentNamespace), side);
-    let firewall = Firewall::new(FirewallMode::Sidecar, gate, prober, None)?;
-    proxy.spawn_until_drain(firewall.clone().retry());
+    let firewall = FirewallMonitor::new(FirewallMode::Sidecar, gate, prober, None)?;
+    proxy.spawn_until_drain(firewall.clone().probe_when_needed());
     Ok(firewall)
 }
 
@@ -227,19 +248,19 @@ fn start_gateway(
     proxy: &mut Proxy,
     tester: &SelfTester,
     links: &LinkPattern,
-    listening: &Listening,
-) -> Result<Arc<Firewall>, Error> {
+    listeners: &HostListeners,
+) -> Result<Arc<FirewallMonitor>, Error> {
     let (gateway, sockets) =
-        Gateway::install(links, &listening.gateway_ports()?).map_err(|error| {
-            let fix = match error.kind() {
+        Gateway::install(links, &listeners.gateway_ports()?).map_err(|error| {
+            let hint = match error.kind() {
                 ErrorKind::PermissionDenied => " (it needs CAP_NET_ADMIN and CAP_SYS_ADMIN)",
                 _ => "",
             };
-            Error::Setup(format!("--gateway '{links}'{fix}: {error}"))
+            Error::Setup(format!("cannot set up --gateway '{links}'{hint}: {error}"))
         })?;
     let mut packet_log = ListenerSet::new(
         proxy.host().clone(),
-        listening.sandbox.clone(),
+        listeners.sandbox.clone(),
         Arc::new(CurrentNamespace),
     );
     packet_log.add_packet_log(sockets.packet_log)?;
@@ -247,24 +268,31 @@ fn start_gateway(
 
     let gate = proxy.gate().clone();
     let probe_log = DatagramReceiver::new(sockets.probe_log, gate.watch())?.into();
-    let (namespace, side) = (gateway.probe_namespace(), Side::Gateway { probe_log });
+    let namespace = gateway.probe_namespace();
+    let side = Side::Gateway { probe_log };
     let prober = FirewallProber::new(tester.clone(), proxy.endpoints(), namespace, side);
     let firewall =
-        Firewall::new(FirewallMode::Gateway(links.clone()), gate, prober, Some(gateway))?;
-    proxy.spawn_until_drain(firewall.clone().retry());
+        FirewallMonitor::new(FirewallMode::Gateway(links.clone()), gate, prober, Some(gateway))?;
+    proxy.spawn_until_drain(firewall.clone().probe_when_needed());
     // Sandboxes are still running during a drain, so repairs go on until the process exits.
-    let (rules, links) = (
-        UdpSocket::from_std(sockets.rule_changes.into())?,
-        UdpSocket::from_std(sockets.link_changes.into())?,
-    );
-    proxy.spawn(firewall.clone().follow_changes(rules, links));
+    let rule_changes = UdpSocket::from_std(sockets.rule_changes.into())?;
+    let link_changes = UdpSocket::from_std(sockets.link_changes.into())?;
+    proxy.spawn(firewall.clone().repair_on_change(rule_changes, link_changes));
     Ok(firewall)
 }
 
-fn hang_up(gate: &Gate, reload_handle: Option<&ReloadHandle>) {
+/// Reopens the audit log, for log rotation, and reloads the policy.
+fn handle_sighup(gate: &Gate, reload_handle: Option<&ReloadHandle>) {
     if let Err(error) = gate.audit.reopen() {
-        console::warn(format_args!("cannot reopen the audit log, so the old one goes on: {error}"));
+        console::warn(format_args!(
+            "cannot reopen the audit log, so the file that is already open stays in use: {error}"
+        ));
     }
+    request_reload(reload_handle);
+}
+
+/// Starts a reload without waiting for its result.
+fn request_reload(reload_handle: Option<&ReloadHandle>) {
     if let Some(reload_handle) = reload_handle {
         drop(reload_handle.send());
     }

@@ -1,11 +1,8 @@
-//! The folder in which a proxy keeps what must outlive it.
+//! The `--state-dir` folder, which holds what must survive a restart: the registered sandboxes and
+//! the last good Git commit. A lock file keeps a second proxy from using the same folder.
 
-use std::fs::{
-    DirBuilder, File, TryLockError, {self},
-};
-use std::io::{
-    Write, {self},
-};
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -14,21 +11,24 @@ pub struct StateDir {
     _lock: File,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum StateDirError {
+    #[error("cannot use {path}: {source}: give --state-dir a writable folder")]
+    Unusable { path: PathBuf, source: io::Error },
+    #[error("another sandgate process is using {0}: give each process its own --state-dir")]
+    Locked(PathBuf),
+}
+
 impl StateDir {
-    /// Creates the folder if need be, and keeps other proxies out of it.
-    pub fn open(path: &Path) -> Result<Self, String> {
-        let failed = |error: io::Error| {
-            format!("cannot use {}: {error}: give --state-dir a writable folder", path.display())
-        };
-        DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed)?;
-        let lock = File::create(path.join("lock")).map_err(failed)?;
+    /// Creates the folder if it is missing, and locks it until the value is dropped.
+    pub fn open(path: &Path) -> Result<Self, StateDirError> {
+        let unusable = |source| StateDirError::Unusable { path: path.into(), source };
+        DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(unusable)?;
+        let lock = File::create(path.join("lock")).map_err(unusable)?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path: std::path::absolute(path).map_err(failed)?, _lock: lock }),
-            Err(TryLockError::Error(error)) => Err(failed(error)),
-            Err(TryLockError::WouldBlock) => Err(format!(
-                "another sandgate is using {}: give each its own --state-dir",
-                path.display()
-            )),
+            Ok(()) => Ok(Self { path: std::path::absolute(path).map_err(unusable)?, _lock: lock }),
+            Err(TryLockError::Error(error)) => Err(unusable(error)),
+            Err(TryLockError::WouldBlock) => Err(StateDirError::Locked(path.into())),
         }
     }
 
@@ -37,11 +37,12 @@ impl StateDir {
     }
 }
 
-/// Whenever the process or the machine stops, the file is the old one or the new one.
+/// Replaces a file atomically: after a crash or a power cut, it has either its old content or its
+/// new content.
 pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let draft = path.with_extension("new");
-    let mut file = File::create(&draft)?;
+    let temporary = path.with_extension("new");
+    let mut file = File::create(&temporary)?;
     file.write_all(bytes)?;
     file.sync_data()?;
-    fs::rename(draft, path)
+    fs::rename(temporary, path)
 }

@@ -1,4 +1,8 @@
-//! Takes each policy through the self-test into force, and keeps testing the one that is.
+//! The one task that decides which policy is in force.
+//!
+//! Each policy from the policy source is self-tested as a candidate, installed in the gate, and
+//! tested again there. It is rolled back if that fails. The policy in force is also tested
+//! periodically, and all traffic is refused for as long as a probe that should be denied gets through.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -10,11 +14,12 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-use super::firewall::Firewall;
+use super::firewall_monitor::FirewallMonitor;
 use super::proxy::Proxy;
+use super::runtime::release_memory;
 use super::selftest::{FirewallReport, Grade, Plan, ProbeCase, ProbeEndpoint, Report, SelfTester};
 use super::source::{LastGoodRef, LoadError, Loaded, Update, Updates};
-use super::{Error, blocking, memory};
+use super::{Error, blocking};
 use crate::authz::{Gate, Readiness};
 use crate::policy::{Findings, Mode, Policy, Severity};
 use crate::proxy::ProxyContext;
@@ -22,8 +27,9 @@ use crate::telemetry::{
     Event, PolicyChange, PolicyResult, Selftest, Stage, TestResult, Time, console,
 };
 
-/// How soon a self-test that did not pass is run again.
+/// The delay before a self-test that did not pass is run again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+/// The most failures or warnings that one audit log entry lists.
 const MAX_LISTED: usize = 10;
 
 pub struct Supervisor {
@@ -34,24 +40,25 @@ pub struct Supervisor {
     interval: Duration,
     history: Arc<Mutex<History>>,
     pub last_good_ref: Option<LastGoodRef>,
-    pub firewall: Option<Arc<Firewall>>,
+    pub firewall: Option<Arc<FirewallMonitor>>,
     /// This is called when a policy has come into force, and returns warnings about its effects.
     pub on_applied: Box<dyn Fn() -> Vec<String> + Send + Sync>,
-    /// A candidate on which the self-test could not tell.
-    undecided: Option<Arc<Policy>>,
-    /// Probes that got through. They are sent again until they no longer do.
-    suspects: Vec<ProbeCase>,
+    /// A candidate whose self-test was inconclusive, and which is therefore tested again.
+    inconclusive_candidate: Option<Arc<Policy>>,
+    /// Probes that should have been denied and got through. Each test repeats them until one passes.
+    breaches: Vec<ProbeCase>,
     is_passing: bool,
 }
 
+/// The latest results, for `/v1/status`.
 #[derive(Default)]
 pub struct History {
-    pub last_reload: Option<Dated<PolicyChange>>,
-    pub last_selftest: Option<Dated<Selftest>>,
+    pub last_reload: Option<Timestamped<PolicyChange>>,
+    pub last_selftest: Option<Timestamped<Selftest>>,
 }
 
 #[derive(Serialize)]
-pub struct Dated<T> {
+pub struct Timestamped<T> {
     time: Time,
     #[serde(flatten)]
     event: T,
@@ -59,27 +66,27 @@ pub struct Dated<T> {
 
 /// Why a policy that compiled is not in force.
 enum Rejection {
+    /// The policy's own `tests` failed.
     Tests(Findings),
+    /// The self-test did not pass.
     Probes(Report),
 }
 
 impl Supervisor {
-    /// Tests the listeners that the proxy has by now.
+    /// Creates a supervisor that probes the listeners which `proxy` has at this moment.
     pub fn new(proxy: &Proxy, tester: SelfTester, interval: Duration) -> Self {
-        let (gate, endpoints) = (proxy.gate().clone(), proxy.endpoints().to_vec());
-        let (history, last_good_ref, undecided, suspects) = Default::default();
         Self {
             context: proxy.host().context.clone(),
-            gate,
+            gate: proxy.gate().clone(),
             tester,
-            endpoints,
+            endpoints: proxy.endpoints().to_vec(),
             interval,
-            history,
-            last_good_ref,
+            history: Arc::default(),
+            last_good_ref: None,
             firewall: None,
             on_applied: Box::new(Vec::new),
-            undecided,
-            suspects,
+            inconclusive_candidate: None,
+            breaches: Vec::new(),
             is_passing: false,
         }
     }
@@ -94,7 +101,9 @@ impl Supervisor {
         check_requirements(&self.context, &policy).await.map_err(Error::Setup)?;
         match self.promote(&policy).await {
             Ok(warnings) => {
-                warnings.0.iter().for_each(|warning| console::print(warning.render()));
+                for warning in &warnings.0 {
+                    console::print(warning.render());
+                }
                 self.record_change(Some(revision), Ok(warnings));
                 Ok(())
             }
@@ -105,7 +114,7 @@ impl Supervisor {
         }
     }
 
-    /// Runs until the drain, when the listeners that it probes have closed.
+    /// Applies updates and repeats the self-test until the drain, which closes the listeners.
     pub async fn run(mut self, updates: Option<Updates>) {
         let mut watcher = self.gate.watch();
         tokio::select! {
@@ -116,17 +125,19 @@ impl Supervisor {
     }
 
     async fn supervise(&mut self, updates: Option<Updates>) {
-        // Vetting reads secret files, which can hang. As part of the stream it holds up no timer.
+        // Checking an update reads secret files, which can hang. That happens inside the stream, so
+        // that the timers below still fire meanwhile.
         let context = &self.context.clone();
         let mut updates = pin!(stream::unfold(updates, |mut updates| async move {
-            Some((next_vetted(context, &mut updates).await?, updates))
+            Some((next_checked_update(context, &mut updates).await?, updates))
         }));
-        let (mut schedule, mut retries) =
-            (every(self.interval), every(RETRY_INTERVAL.min(self.interval)));
-        let mut firewall = self.firewall.as_deref().map(Firewall::subscribe);
+        let mut schedule = every(self.interval);
+        let mut retries = every(RETRY_INTERVAL.min(self.interval));
+        let mut firewall = self.firewall.as_deref().map(FirewallMonitor::subscribe);
         loop {
-            let is_settled = self.is_passing && self.undecided.is_none();
-            let firewall_changed = OptionFuture::from(firewall.as_mut().map(|it| it.changed()));
+            let is_settled = self.is_passing && self.inconclusive_candidate.is_none();
+            let firewall_changed =
+                OptionFuture::from(firewall.as_mut().map(|changes| changes.changed()));
             // The choice among ready branches is random, so that none can starve another.
             tokio::select! {
                 _ = schedule.tick() => self.test_in_force(Stage::Periodic).await,
@@ -135,8 +146,10 @@ impl Supervisor {
                 update = updates.next() => {
                     let Some(Update { loaded, waiting }) = update else { return };
                     let change = self.reload(loaded).await;
-                    waiting.into_iter().for_each(|waiter| drop(waiter.send(change.clone())));
-                    memory::release().await;
+                    for waiter in waiting {
+                        let _ = waiter.send(change.clone());
+                    }
+                    release_memory().await;
                 }
             }
             if is_settled {
@@ -145,8 +158,8 @@ impl Supervisor {
         }
     }
 
-    pub(super) async fn reload(&mut self, update: Loaded) -> PolicyChange {
-        self.undecided = None;
+    async fn reload(&mut self, update: Loaded) -> PolicyChange {
+        self.inconclusive_candidate = None;
         let (revision, outcome) = match update {
             Ok(policy) => {
                 let outcome = self.promote(&policy).await.map_err(|rejection| match rejection {
@@ -161,7 +174,7 @@ impl Supervisor {
         };
         if let Err(error) = &outcome {
             console::error(format_args!(
-                "the policy was rejected, and the last good one stays: {error}"
+                "the new policy was rejected, so the last good one stays in force: {error}"
             ));
         }
         let change = self.record_change(revision, outcome);
@@ -169,9 +182,11 @@ impl Supervisor {
         change
     }
 
-    pub(super) async fn retest(&mut self) {
-        match self.undecided.take() {
-            Some(policy) => drop(self.reload(Ok(policy)).await),
+    async fn retest(&mut self) {
+        match self.inconclusive_candidate.take() {
+            Some(policy) => {
+                self.reload(Ok(policy)).await;
+            }
             None => self.test_in_force(Stage::Periodic).await,
         }
     }
@@ -184,25 +199,28 @@ impl Supervisor {
             self.record_test(Stage::Candidate, policy, 0, failed);
             return Err(Rejection::Tests(findings));
         }
-        let (last_good, is_first) =
-            (self.gate.policy(), self.gate.readiness() == Readiness::Starting);
+        let last_good = self.gate.policy();
+        let is_first = self.gate.readiness() == Readiness::Starting;
         let plan = self.plan(policy.clone(), last_good.clone()).await;
         let report = self.test(&plan, Stage::Candidate).await;
         if report.grade != Grade::Pass {
-            self.undecided = (report.grade == Grade::Inconclusive).then(|| policy.clone());
-            // What let a probe through for the candidate may do so for the policy in force.
-            self.is_passing &= report.grade != Grade::Breach;
+            self.inconclusive_candidate =
+                (report.grade == Grade::Inconclusive).then(|| policy.clone());
+            if report.grade == Grade::Breach {
+                // The same fault may affect the policy in force, so that is tested again soon.
+                self.is_passing = false;
+            }
             return Err(Rejection::Probes(report));
         }
 
         self.gate.install(policy.clone());
         let report = self.test(&plan, Stage::Live).await;
-        // It has passed once, and going back on a mere doubt could reopen what it closed.
+        // The policy has already passed as a candidate. Rolling back after a test that is merely
+        // inconclusive could restore access that the new policy revokes.
         if report.grade <= Grade::Inconclusive {
-            self.conclude(report);
-            if let (Some(last_good_ref), commit) =
-                (self.last_good_ref.clone(), policy.revision().clone())
-            {
+            self.apply_report(report);
+            if let Some(last_good_ref) = self.last_good_ref.clone() {
+                let commit = policy.revision().clone();
                 blocking(move || last_good_ref.set(&commit)).await;
             }
             return Ok(findings);
@@ -217,21 +235,24 @@ impl Supervisor {
     async fn test_in_force(&mut self, stage: Stage) {
         let plan = self.plan(self.gate.policy(), Arc::new(Policy::empty())).await;
         let report = self.test(&plan, stage).await;
-        self.conclude(report);
+        self.apply_report(report);
     }
 
-    /// Acts on a test of the policy in force. Only a breach halts, and only a pass resumes.
-    fn conclude(&mut self, report: Report) {
+    /// Acts on a test of the policy in force. Only a breach halts traffic, and only a pass resumes it.
+    fn apply_report(&mut self, report: Report) {
         self.is_passing = report.grade == Grade::Pass;
         match report.grade {
             Grade::Pass => {
-                self.suspects.clear();
+                self.breaches.clear();
                 self.gate.set_halted(false);
             }
             Grade::Breach => {
                 self.gate.set_halted(true);
-                console::error(format_args!("refusing all traffic: {}", report.summary()));
-                self.suspects = report.breaches().take(MAX_LISTED).collect();
+                console::error(format_args!(
+                    "refusing all traffic until the self-test passes again: {}",
+                    report.summary()
+                ));
+                self.breaches = report.breaches().take(MAX_LISTED).collect();
             }
             Grade::Inconclusive | Grade::Wrong => {
                 console::warn(format_args!("the self-test failed: {}", report.summary()));
@@ -240,14 +261,14 @@ impl Supervisor {
     }
 
     async fn plan(&self, policy: Arc<Policy>, previous: Arc<Policy>) -> Plan {
-        Plan::make(policy, previous, self.suspects.clone(), ProbeEndpoint::ways(&self.endpoints))
+        Plan::make(policy, previous, self.breaches.clone(), ProbeEndpoint::ways(&self.endpoints))
             .await
     }
 
     async fn test(&self, plan: &Plan, stage: Stage) -> Report {
         let report = self.tester.run(&self.endpoints, plan, stage).await;
-        // A broken firewall fails the run, but says nothing of the policy, and must not keep a
-        // revocation from coming into force. So it is no part of the report that is returned.
+        // A broken firewall is recorded as a failed self-test, but is left out of the returned
+        // report. The policy is not at fault, and a revocation must still come into force.
         let firewall = match &self.firewall {
             Some(firewall) if stage != Stage::Candidate => firewall.test().await,
             _ => FirewallReport::default(),
@@ -276,7 +297,7 @@ impl Supervisor {
         };
         self.gate.metrics.count_selftest(&test);
         self.gate.audit.record(Event::Selftest(&test));
-        self.history.lock().last_selftest = Some(Dated::now(test));
+        self.history.lock().last_selftest = Some(Timestamped::now(test));
     }
 
     fn record_change(
@@ -297,7 +318,7 @@ impl Supervisor {
         };
         self.gate.metrics.set_last_reload(result);
         self.gate.audit.record(Event::Policy(&change));
-        self.history.lock().last_reload = Some(Dated::now(change.clone()));
+        self.history.lock().last_reload = Some(Timestamped::now(change.clone()));
         change
     }
 }
@@ -311,7 +332,12 @@ async fn check_requirements(
     blocking(move || context.check_requirements(&policy)).await
 }
 
-async fn next_vetted(context: &Arc<ProxyContext>, updates: &mut Option<Updates>) -> Option<Update> {
+/// Waits for the next update, and turns it into an error if the proxy lacks what its policy needs.
+/// Without a policy source, this never returns.
+async fn next_checked_update(
+    context: &Arc<ProxyContext>,
+    updates: &mut Option<Updates>,
+) -> Option<Update> {
     let Some(updates) = updates else { return std::future::pending().await };
     let mut update = updates.recv().await?;
     if let Ok(policy) = &update.loaded
@@ -322,14 +348,14 @@ async fn next_vetted(context: &Arc<ProxyContext>, updates: &mut Option<Updates>)
     Some(update)
 }
 
-/// A timer whose first tick is one period from now.
+/// Returns a timer whose first tick is one period from now.
 fn every(period: Duration) -> Interval {
     let mut timer = tokio::time::interval_at(Instant::now() + period, period);
     timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
     timer
 }
 
-impl<T> Dated<T> {
+impl<T> Timestamped<T> {
     fn now(event: T) -> Self {
         Self { time: Time(SystemTime::now()), event }
     }

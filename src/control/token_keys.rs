@@ -1,6 +1,8 @@
-//! Follows the files of the keys that sign tokens, so that one can be rotated with no restart.
+//! Reads the `--token-key-file` keys, with which the gate verifies sandboxes' tokens.
+//!
+//! The files are polled, so that a key can be rotated without a restart.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,24 +18,42 @@ pub struct KeyFiles(Vec<KeyFile>);
 
 struct KeyFile {
     path: PathBuf,
+    /// The last valid key in the file, or `None` if the file has been deleted.
     key: Option<TokenKey>,
-    is_broken: bool,
+    /// Whether the last read failed. It keeps a warning from being repeated at each poll.
+    last_read_failed: bool,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use the token key in {path}: {source}")]
+pub struct KeyFileError {
+    path: PathBuf,
+    source: io::Error,
+}
+
+/// Reads one key, for `sandgate token`.
 pub fn read_token_key(path: &Path) -> Result<TokenKey, String> {
-    read(path).map_err(|(_, why)| why)
+    read_key(path).map_err(|error| error.to_string())
+}
+
+fn read_key(path: &Path) -> Result<TokenKey, KeyFileError> {
+    read_secret(path)
+        .and_then(|bytes| TokenKey::new(&bytes).map_err(io::Error::other))
+        .map_err(|source| KeyFileError { path: path.into(), source })
 }
 
 impl KeyFiles {
-    pub fn read(paths: &[PathBuf]) -> Result<Self, String> {
-        let file = |path: &PathBuf| {
-            Ok(KeyFile { key: Some(read_token_key(path)?), path: path.clone(), is_broken: false })
-        };
-        paths.iter().map(file).collect::<Result<_, _>>().map(Self)
+    pub fn read(paths: &[PathBuf]) -> Result<Self, KeyFileError> {
+        let mut files = Vec::new();
+        for path in paths {
+            let key = Some(read_key(path)?);
+            files.push(KeyFile { path: path.clone(), key, last_read_failed: false });
+        }
+        Ok(Self(files))
     }
 
-    /// Gives the gate the keys now, and returns the work of following them.
-    pub fn hand_to(mut self, gate: Arc<Gate>) -> impl Future<Output = ()> {
+    /// Gives the gate the keys at once, and returns the task that keeps them up to date.
+    pub fn install_and_watch(mut self, gate: Arc<Gate>) -> impl Future<Output = ()> {
         let mut keys = self.keys();
         gate.set_token_keys(keys.clone());
         async move {
@@ -47,10 +67,8 @@ impl KeyFiles {
                 if self.keys() != keys {
                     keys = self.keys();
                     gate.set_token_keys(keys.clone());
-                    console::note(format_args!(
-                        "the token keys have changed: {} in use",
-                        keys.len()
-                    ));
+                    let count = keys.len();
+                    console::note(format_args!("the token keys have changed: {count} in use"));
                 }
             }
         }
@@ -62,22 +80,16 @@ impl KeyFiles {
 }
 
 impl KeyFile {
-    /// Deleting a file retires its key. Any other fault may be a write that is under way.
+    /// Reads the file again. Deleting it revokes its key. After any other error the key stays in
+    /// use, because the file may only be half written.
     fn refresh(&mut self) {
-        let read = read(&self.path);
-        let was_broken = std::mem::replace(&mut self.is_broken, read.is_err());
-        match read {
+        let result = read_key(&self.path);
+        let has_failed_before = std::mem::replace(&mut self.last_read_failed, result.is_err());
+        match result {
             Ok(key) => self.key = Some(key),
-            Err((ErrorKind::NotFound, _)) => self.key = None,
-            Err(_) if was_broken => {}
-            Err((_, why)) => console::warn(format_args!("the last good key stays: {why}")),
+            Err(error) if error.source.kind() == ErrorKind::NotFound => self.key = None,
+            Err(_) if has_failed_before => {}
+            Err(error) => console::warn(format_args!("{error}. The last valid key stays in use")),
         }
     }
-}
-
-fn read(path: &Path) -> Result<TokenKey, (ErrorKind, String)> {
-    let key = read_secret(path).and_then(|key| TokenKey::new(&key).map_err(std::io::Error::other));
-    key.map_err(|error| {
-        (error.kind(), format!("cannot use the key in {}: {error}", path.display()))
-    })
 }

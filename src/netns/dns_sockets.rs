@@ -2,8 +2,8 @@
 //!
 //! Clients can fill the listener's queue, and their queries wait for the first policy, which in
 //! turn waits for the probes. So a second socket shares the port (`SO_REUSEPORT`), and the kernel
-//! hands it the datagrams that end in a random tag. The tag only picks the queue. It does not make
-//! its sender a probe.
+//! hands it the datagrams that end in a random tag. The tag only picks the queue. The gate does not
+//! treat a query as a probe because of it.
 
 use std::io;
 
@@ -30,10 +30,10 @@ pub struct DnsSockets {
 }
 
 impl DnsSockets {
-    /// `clients` is a UDP socket from `vantage` that is bound already.
+    /// Adds the probes' socket to `clients`, which is a bound UDP socket from `socket_factory`.
     pub fn new(socket_factory: &dyn SocketFactory, clients: Socket) -> Self {
         let mut probe_tag = ProbeTag::default();
-        // Sandboxes see outputs of `fastrand` as event ids, and must not be able to work this out.
+        // Sandboxes see outputs of `fastrand` as event ids, and must not be able to predict the tag.
         let probes = aws_lc_rs::rand::fill(&mut probe_tag)
             .ok()
             .and_then(|()| share_port(socket_factory, &clients, probe_tag).ok());
@@ -56,7 +56,8 @@ fn share_port(
     probes.set_reuse_port(true)?;
     probes.bind(&address)?;
 
-    // The program returns the index of a socket, in the order of binding.
+    // The program compares the datagram's last four bytes with the tag. It returns the index of a
+    // socket in the order of binding: 1 for `probes`, and 0 for `clients`.
     let instruction = |code: u32, k: u32| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
     let mut program = [
         instruction(BPF_LD | BPF_LEN, 0),

@@ -1,6 +1,6 @@
 //! The firewall of `serve --gateway`: installs it on this machine, and repairs it on request.
 //!
-//! Nothing is removed when the proxy exits, so sandboxes stay closed while it is down.
+//! Nothing is removed when the proxy exits, so sandboxes have no network access while it is down.
 
 mod links;
 mod probe_link;
@@ -25,7 +25,7 @@ use super::socket_factory::{CurrentNamespace, SocketFactory, SocketKind};
 pub struct Gateway {
     nftables: Nftables,
     table: Table,
-    /// What the kernel lists for the table while nobody has changed it.
+    /// The table as the kernel lists it when it is unmodified.
     expected: TableContents,
     routes: Routes,
     forwarding: ForwardingGuard,
@@ -34,13 +34,13 @@ pub struct Gateway {
 
 /// The netlink sockets on which the kernel reports to a gateway.
 pub struct GatewaySockets {
-    /// The UDP that sandboxes tried to send.
+    /// The log of the UDP packets that sandboxes tried to send.
     pub packet_log: Socket,
-    /// The UDP that probes tried to send. It is separate so that a flood cannot crowd it out.
+    /// The log of the probes' UDP packets. It is separate so that a sandbox cannot overflow it.
     pub probe_log: Socket,
-    /// Readable when any nftables rule has changed.
+    /// This becomes readable when any nftables rule has changed.
     pub rule_changes: Socket,
-    /// Readable when a link, its forwarding setting or an IPv6 routing rule has changed.
+    /// This becomes readable when a link, its forwarding setting or an IPv6 routing rule changes.
     pub link_changes: Socket,
 }
 
@@ -55,7 +55,7 @@ impl Gateway {
         let table = ruleset::table(pattern, &probe_link.name, ports);
         let expected = contents_when_installed(&table, &probe_link.namespace)?;
 
-        // Only one socket can have a log group, so this also keeps two proxies from fighting.
+        // Only one socket can have a log group, so this also keeps a second gateway from starting.
         let packet_log =
             subscribe_to_log(&CurrentNamespace, ruleset::LOG_GROUP).map_err(|error| {
                 io::Error::new(error.kind(), format!("{error}. Is another --gateway running here?"))
@@ -77,15 +77,15 @@ impl Gateway {
         Ok((Self { nftables, table, expected, routes, forwarding, probe_link }, sockets))
     }
 
-    /// The namespace behind the probe link.
+    /// Returns the namespace behind the probe link.
     pub fn probe_namespace(&self) -> Arc<Namespace> {
         self.probe_link.namespace.clone()
     }
 
-    /// Puts back whatever has been changed, and describes each such repair in `repairs`. An error
+    /// Restores whatever has been changed, and describes each such repair in `repairs`. An error
     /// means that sandboxes may not be confined.
     pub fn repair(&mut self, repairs: &mut Vec<String>) -> io::Result<()> {
-        // The links must be closed even if the table cannot be restored.
+        // Forwarding must be turned off even if the table cannot be restored.
         let table = self.repair_table(repairs);
         let links = self.repair_links(repairs);
         table.and(links)
@@ -97,13 +97,13 @@ impl Gateway {
     }
 
     fn repair_table(&self, repairs: &mut Vec<String>) -> io::Result<()> {
-        let what = match self.nftables.contents(&self.table) {
+        let damage = match self.nftables.contents(&self.table) {
             Ok(Some(contents)) if contents == self.expected => return Ok(()),
             Ok(None) => "deleted",
             Ok(Some(_)) | Err(_) => "changed",
         };
         self.nftables.replace(&self.table)?;
-        repairs.push(format!("the nftables table inet {} was {what}", self.table.name));
+        repairs.push(format!("the nftables table inet {} was {damage}", self.table.name));
         Ok(())
     }
 
@@ -130,7 +130,7 @@ fn subscribe(kind: SocketKind, groups: &[u32]) -> io::Result<Socket> {
     let socket = CurrentNamespace.socket(kind)?;
     let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
     rustix::net::bind(&socket, &SocketAddrNetlink::new(0, mask))
-        .context("follow network changes")?;
+        .context("subscribe to network changes")?;
     socket.set_nonblocking(true)?;
     Ok(socket)
 }

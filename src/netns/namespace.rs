@@ -1,15 +1,16 @@
-//! A handle on a network namespace other than the proxy's.
+//! A handle on a network namespace other than the proxy's own.
+//!
+//! The proxy's threads never enter it. A short-lived thread does, to create each socket.
 
 mod sys;
 
-use std::fs::{
-    File, Metadata, {self},
-};
+use std::fs::{self, File, Metadata};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{io, thread};
 
+use ipnet::IpNet;
 use nix::sched::{CloneFlags, unshare};
 use rustix::io::Errno;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -18,44 +19,63 @@ use socket2::Socket;
 use super::routes::Routes;
 use super::socket_factory::{CurrentNamespace, SocketFactory, SocketKind};
 
+const EXPECTED_PATH: &str = "give a path such as /run/netns/NAME or /proc/PID/ns/net";
+
 pub struct Namespace {
-    /// While it is open, the kernel gives no other namespace the same inode.
+    /// While this file is open, the kernel gives no other namespace the same inode.
     handle: File,
+    /// The device and inode numbers, which identify the namespace under any path.
     inode: (u64, u64),
     path: PathBuf,
-    /// Unlike the inode, it is never used again until the machine restarts. Linux 5.14 has it.
+    /// An id that, unlike the inode, is not reused until the machine restarts. It is `None` before
+    /// Linux 5.14.
     pub cookie: Option<u64>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum NamespaceError {
+    #[error("{path} cannot be opened ({source}): {EXPECTED_PATH}")]
+    Open { path: PathBuf, source: io::Error },
+    #[error("{0} is not a network namespace: {EXPECTED_PATH}")]
+    WrongFileType(PathBuf),
+    #[error("{0} is the proxy's own namespace: give the sandbox a separate one")]
+    SameAsProxy(PathBuf),
+    #[error("cannot enter {path}: {source}: the proxy needs CAP_SYS_ADMIN and CAP_NET_ADMIN")]
+    Enter { path: PathBuf, source: io::Error },
+    #[error(
+        "the sandbox could bypass the proxy, because its namespace has the link {}{}: start the \
+         sandbox with no network, or use --gateway",
+        .links.join(", "),
+        describe_routes(.destinations)
+    )]
+    NotIsolated { links: Vec<String>, destinations: Vec<IpNet> },
+    #[error(transparent)]
+    Netlink(#[from] io::Error),
+}
+
 impl Namespace {
-    pub fn open(path: &Path) -> Result<Self, String> {
-        let failed = |why: &dyn std::fmt::Display| {
-            format!("{} {why}: give /run/netns/NAME or /proc/PID/ns/net", path.display())
-        };
-        let unopened = |error: io::Error| failed(&format_args!("cannot be opened ({error})"));
-        let no_namespace = || failed(&"is no network namespace");
-        // Asked first, since opening a pipe or a device can block or act.
-        let filesystem = rustix::fs::statfs(path).map_err(|error| unopened(error.into()))?;
+    pub fn open(path: &Path) -> Result<Self, NamespaceError> {
+        let cannot_open = |source| NamespaceError::Open { path: path.into(), source };
+        // The file system is checked first, because opening a pipe or a device can block or have
+        // side effects.
+        let filesystem = rustix::fs::statfs(path).map_err(|error| cannot_open(error.into()))?;
         if filesystem.f_type as u32 != libc::NSFS_MAGIC as u32 {
-            return Err(no_namespace());
+            return Err(NamespaceError::WrongFileType(path.into()));
         }
-        let handle = File::open(path).map_err(unopened)?;
-        let inode = inode_of(&handle.metadata().map_err(unopened)?);
-        if inode == inode_of(&fs::metadata("/proc/thread-self/ns/net").map_err(unopened)?) {
-            return Err(format!(
-                "{} is the proxy's own namespace: give the sandbox one of its own",
-                path.display()
-            ));
+        let handle = File::open(path).map_err(cannot_open)?;
+        let inode = inode_of(&handle.metadata().map_err(cannot_open)?);
+        if inode == inode_of(&fs::metadata("/proc/thread-self/ns/net").map_err(cannot_open)?) {
+            return Err(NamespaceError::SameAsProxy(path.into()));
         }
         let namespace = Self { handle, inode, path: path.into(), cookie: None };
-        let socket = namespace.socket(SocketKind::Udp { is_v6: false });
-        let socket = socket.map_err(|error| match Errno::from_io_error(&error) {
-            Some(Errno::INVAL) => no_namespace(),
-            _ => format!(
-                "cannot enter {}: {error}: the proxy needs CAP_SYS_ADMIN and CAP_NET_ADMIN",
-                path.display()
-            ),
-        })?;
+        let socket = match namespace.socket(SocketKind::Udp { is_v6: false }) {
+            Ok(socket) => socket,
+            // The file is a namespace of another kind, such as a mount namespace.
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
+                return Err(NamespaceError::WrongFileType(path.into()));
+            }
+            Err(source) => return Err(NamespaceError::Enter { path: path.into(), source }),
+        };
         Ok(Self { cookie: sys::namespace_cookie(&socket).ok(), ..namespace })
     }
 
@@ -73,7 +93,7 @@ impl Namespace {
         self.inode == other.inode
     }
 
-    /// Whether its path has stopped leading to it, as when its process has exited.
+    /// Returns whether the path no longer leads to this namespace, as when its process has exited.
     pub fn is_orphaned(&self) -> bool {
         match fs::metadata(&self.path) {
             Ok(found) => inode_of(&found) != self.inode,
@@ -81,23 +101,14 @@ impl Namespace {
         }
     }
 
-    /// Fails if it has a link of its own. Nothing is sent to find that out.
-    pub fn require_no_way_out(&self) -> io::Result<()> {
+    /// Fails if the namespace has a link besides its loopback. No packet is sent to find that out.
+    pub fn require_isolated(&self) -> Result<(), NamespaceError> {
         let routes = Routes::of(self)?;
-        let links = routes.outward_links()?;
+        let links = routes.external_links()?;
         if links.is_empty() {
             return Ok(());
         }
-        let reached: Vec<_> = routes.ways_out()?.iter().take(3).map(ToString::to_string).collect();
-        let routed = match &reached[..] {
-            [] => String::new(),
-            _ => format!(", with a route to {}", reached.join(", ")),
-        };
-        Err(io::Error::other(format!(
-            "the namespace has another way out, the link {}{routed}: start the sandbox with no \
-             network, or use the gateway",
-            links.join(", ")
-        )))
+        Err(NamespaceError::NotIsolated { links, destinations: routes.ways_out()? })
     }
 }
 
@@ -116,12 +127,20 @@ impl SocketFactory for Namespace {
     }
 }
 
-/// The thread ends with `work`, so that none of the proxy's can be left in another namespace.
+/// Runs `work` on a thread that then exits, so that no thread is left in another namespace.
 fn on_new_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     thread::scope(|scope| {
         let thread = thread::Builder::new().spawn_scoped(scope, work)?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
+}
+
+fn describe_routes(destinations: &[IpNet]) -> String {
+    if destinations.is_empty() {
+        return String::new();
+    }
+    let first_few: Vec<_> = destinations.iter().take(3).map(ToString::to_string).collect();
+    format!(", with a route to {}", first_few.join(", "))
 }
 
 fn inode_of(file: &Metadata) -> (u64, u64) {

@@ -1,8 +1,8 @@
 //! Sends netlink requests to the kernel, so that neither `ip` nor `nft` has to be installed.
+//!
+//! `routes` and `nftables` build the messages.
 
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage,
@@ -13,7 +13,7 @@ use socket2::Socket;
 use super::socket_factory::{SocketFactory, SocketKind};
 use crate::wire::netlink::messages;
 
-/// The kernel fills no more than this for one read of a dump.
+/// The kernel returns at most this many bytes for one read of a dump.
 const MAX_REPLY_LEN: usize = 32 * 1024;
 
 pub struct Netlink(Socket);
@@ -75,14 +75,15 @@ impl Netlink {
         self.request(message, NLM_F_DUMP)
     }
 
-    /// Returns the objects that the kernel replies with, or the first error.
+    /// Sends the batch. Returns the objects in the kernel's reply, or its first error.
     pub fn send<R: NetlinkDeserializable>(&self, batch: &Batch) -> io::Result<Vec<R>> {
         let mut datagram = vec![0; MAX_REPLY_LEN];
         // A request that failed earlier may have left replies behind.
         while (&self.0).read(&mut datagram).is_ok_and(|length| length > 0) {}
         self.0.send(&batch.bytes)?;
         // A dump is not acknowledged, but ends in one `Done`.
-        let (mut objects, mut remaining) = (Vec::new(), batch.expected_acks.max(1));
+        let mut remaining = batch.expected_acks.max(1);
+        let mut objects = Vec::new();
         while remaining > 0 {
             let length = (&self.0).read(&mut datagram)?;
             for message in messages::<R>(&datagram[..length]) {

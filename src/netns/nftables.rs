@@ -1,4 +1,6 @@
 //! Installs, reads and deletes one nftables table, and subscribes to the packets that it logs.
+//!
+//! `sandbox_ruleset` and `gateway` define the tables.
 
 mod rule;
 
@@ -22,7 +24,7 @@ use super::IoContext;
 use super::netlink::{Batch, Netlink};
 use super::socket_factory::{SocketFactory, SocketKind};
 
-/// This covers the IP and UDP headers, and little of what the sandbox meant to send.
+/// This covers the IP and UDP headers, and little of the payload.
 const LOGGED_LEN: u32 = 68;
 
 /// A table of the `inet` family, which sees both IPv4 and IPv6.
@@ -34,11 +36,11 @@ pub struct Table {
 /// A base chain.
 pub struct Chain {
     pub name: &'static str,
-    /// `filter` or `nat`.
+    /// The chain's type, which is `filter` or `nat`.
     pub kind: &'static str,
     pub hook: HookPoint,
     pub priority: i32,
-    /// `NF_ACCEPT` or `NF_DROP`.
+    /// The default verdict, which is `NF_ACCEPT` or `NF_DROP`.
     pub policy: i32,
     pub rules: Vec<Rule>,
 }
@@ -51,15 +53,17 @@ pub struct Nftables(Netlink);
 
 impl Nftables {
     pub fn of(socket_factory: &dyn SocketFactory) -> io::Result<Self> {
-        Netlink::open(socket_factory, SocketKind::Netfilter).map(Self).context("talk to netfilter")
+        Netlink::open(socket_factory, SocketKind::Netfilter)
+            .map(Self)
+            .context("open a netfilter netlink socket")
     }
 
     /// Installs the table in place of any with its name, in one transaction.
     pub fn replace(&self, table: &Table) -> io::Result<()> {
         // The table is created first because deleting one that does not exist is an error.
-        let create = || (NfTablesMessage::NewTable(named(table.name)), NLM_F_CREATE);
+        let create = || (NfTablesMessage::NewTable(table_message(table.name)), NLM_F_CREATE);
         let mut changes =
-            vec![create(), (NfTablesMessage::DeleteTable(named(table.name)), 0), create()];
+            vec![create(), (NfTablesMessage::DeleteTable(table_message(table.name)), 0), create()];
         for chain in &table.chains {
             let hook = vec![Hook::Number(chain.hook.into()), Hook::Priority(chain.priority as u32)];
             let attributes = vec![
@@ -83,16 +87,16 @@ impl Nftables {
     }
 
     pub fn delete(&self, table: &str) -> io::Result<()> {
-        self.commit(vec![(NfTablesMessage::DeleteTable(named(table)), 0)])
+        self.commit(vec![(NfTablesMessage::DeleteTable(table_message(table)), 0)])
     }
 
     /// Reads what is installed under the table's name, or returns `None` if nothing is. A chain that
     /// was added shows in the table's count of objects.
     pub fn contents(&self, table: &Table) -> io::Result<Option<TableContents>> {
         let get = |request| self.0.get(in_inet_family(request));
-        let mut objects = match get(NfTablesMessage::GetTable(named(table.name))) {
+        let mut objects = match get(NfTablesMessage::GetTable(table_message(table.name))) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            found => found?,
+            result => result?,
         };
         for chain in &table.chains {
             let attributes = vec![
@@ -120,8 +124,8 @@ impl Nftables {
     }
 }
 
-/// Returns a socket that receives each packet that a rule logs to `group`, at once and numbered.
-/// The kernel gives a group to one socket at a time.
+/// Returns a socket that receives each packet that a rule logs to `group`, without batching and
+/// with a sequence number. The kernel gives a group to one socket at a time.
 pub fn subscribe_to_log(socket_factory: &dyn SocketFactory, group: u16) -> io::Result<Socket> {
     let settings = vec![
         ConfigNla::Cmd(ConfigCmd::Bind),
@@ -140,21 +144,21 @@ fn without_handles(message: NetfilterMessage) -> Option<NfTablesMessage> {
     let NetfilterMessageInner::NfTables(mut object) = message.inner else { return None };
     // Empty attributes are padding, which the kernel puts before a handle on some machines.
     match &mut object {
-        NfTablesMessage::NewTable(table) => table
-            .attributes
-            .retain(|found| !matches!(found, TableAttribute::Handle(_)) && found.value_len() > 0),
-        NfTablesMessage::NewChain(chain) => chain
-            .attributes
-            .retain(|found| !matches!(found, ChainAttribute::Handle(_)) && found.value_len() > 0),
-        NfTablesMessage::NewRule(rule) => rule.attributes.retain(|found| {
-            matches!(found, RuleAttribute::Chain(_) | RuleAttribute::Expressions(_))
+        NfTablesMessage::NewTable(table) => table.attributes.retain(|attribute| {
+            !matches!(attribute, TableAttribute::Handle(_)) && attribute.value_len() > 0
+        }),
+        NfTablesMessage::NewChain(chain) => chain.attributes.retain(|attribute| {
+            !matches!(attribute, ChainAttribute::Handle(_)) && attribute.value_len() > 0
+        }),
+        NfTablesMessage::NewRule(rule) => rule.attributes.retain(|attribute| {
+            matches!(attribute, RuleAttribute::Chain(_) | RuleAttribute::Expressions(_))
         }),
         _ => {}
     }
     Some(object)
 }
 
-fn named(table: &str) -> TableMessage {
+fn table_message(table: &str) -> TableMessage {
     TableMessage { attributes: vec![TableAttribute::Name(table.into())] }
 }
 

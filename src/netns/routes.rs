@@ -34,7 +34,7 @@ const LOOPBACK: u32 = 1;
 const FALLBACK_TUNNELS: [&str; 9] =
     ["erspan0", "gre0", "gretap0", "ip6_vti0", "ip6gre0", "ip6tnl0", "ip_vti0", "sit0", "tunl0"];
 
-/// From `<linux/if_link.h>` and `<linux/ip.h>`.
+/// These two come from `<linux/if_link.h>` and `<linux/ip.h>`.
 const IFLA_INET_CONF: u16 = 1;
 const IPV4_DEVCONF_FORWARDING: u16 = 1;
 /// Only the rule that delivers to this machine's own addresses comes earlier.
@@ -57,10 +57,10 @@ impl Routes {
     pub fn of(socket_factory: &dyn SocketFactory) -> io::Result<Self> {
         Netlink::open(socket_factory, SocketKind::Routing)
             .map(Self)
-            .context("talk to the routing table")
+            .context("open a routing netlink socket")
     }
 
-    pub fn raise_loopback(&self) -> io::Result<()> {
+    pub fn set_loopback_up(&self) -> io::Result<()> {
         // With no address but 127.0.0.1, glibc assumes that IPv4 is absent and looks nothing up.
         let second = IpNet::new_assert(Ipv4Addr::new(127, 0, 1, 1).into(), 8);
         self.set_up(LOOPBACK)
@@ -71,7 +71,8 @@ impl Routes {
     pub fn set_up(&self, link: u32) -> io::Result<()> {
         let mut message = LinkMessage::default();
         message.header.index = link;
-        (message.header.flags, message.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
+        message.header.flags = LinkFlags::Up;
+        message.header.change_mask = LinkFlags::Up;
         self.0.change(Message::SetLink(message), 0)
     }
 
@@ -139,7 +140,7 @@ impl Routes {
         self.0.change(Message::SetLink(message), 0)
     }
 
-    /// `ip -6 rule add priority 1 iif LINK prohibit`
+    /// Does the same as `ip -6 rule add priority 1 iif LINK prohibit`.
     pub fn prohibit_ipv6(&self, link: &[u8]) -> io::Result<()> {
         self.0.change(Message::NewRule(prohibition(link)), NLM_F_CREATE)
     }
@@ -148,7 +149,7 @@ impl Routes {
         self.0.change(Message::DelRule(prohibition(link)), 0)
     }
 
-    /// The links that `prohibit_ipv6` was called for, or `None` if the kernel has no IPv6 rules.
+    /// Returns the links that have a `prohibit_ipv6` rule, or `None` if the kernel lacks IPv6 rules.
     pub fn ipv6_prohibitions(&self) -> io::Result<Option<HashSet<Vec<u8>>>> {
         let mut request = RuleMessage::default();
         request.header.family = AddressFamily::Inet6;
@@ -163,7 +164,10 @@ impl Routes {
             let is_ours = header.action == RuleAction::Prohibit
                 && attributes.contains(&RuleAttribute::Priority(PROHIBITION_PRIORITY))
                 && attributes.contains(&RuleAttribute::Protocol(RouteProtocol::Kernel));
-            attributes.into_iter().filter(|_| is_ours).find_map(|attribute| match attribute {
+            if !is_ours {
+                return None;
+            }
+            attributes.into_iter().find_map(|attribute| match attribute {
                 RuleAttribute::Iifname(name) => Some(name.into_bytes()),
                 _ => None,
             })
@@ -171,39 +175,45 @@ impl Routes {
         Ok(Some(rules.into_iter().filter_map(link_of).collect()))
     }
 
-    /// The indexes of the links that a default route leads over.
+    /// Returns the indexes of the links that carry a default route.
     pub fn default_route_links(&self) -> io::Result<Vec<u32>> {
         let mut routes = self.routes()?;
         routes.retain(|route| route.header.destination_prefix_length == 0);
-        let links = routes.into_iter().flat_map(|route| route.attributes).flat_map(|attribute| {
+        let mut links = Vec::new();
+        for attribute in routes.into_iter().flat_map(|route| route.attributes) {
             match attribute {
-                RouteAttribute::Oif(link) => vec![link],
+                RouteAttribute::Oif(link) => links.push(link),
                 RouteAttribute::MultiPath(hops) => {
-                    hops.iter().map(|hop| hop.interface_index).collect()
+                    links.extend(hops.iter().map(|hop| hop.interface_index));
                 }
-                _ => Vec::new(),
+                _ => {}
             }
-        });
-        Ok(links.collect())
+        }
+        Ok(links)
     }
 
-    /// Routes every address to the loopback, so that packets reach the firewall and no further.
-    pub fn capture_everything(&self) -> io::Result<()> {
-        self.change_capture(Message::NewRoute, NLM_F_CREATE | NLM_F_REPLACE).context("add a route")
+    /// Routes every address to the loopback, so that packets reach the redirect rules and cannot leave.
+    pub fn add_catch_all_routes(&self) -> io::Result<()> {
+        self.change_catch_all_routes(Message::NewRoute, NLM_F_CREATE | NLM_F_REPLACE)
+            .context("add a route")
     }
 
-    pub fn stop_capturing(&self) -> io::Result<()> {
-        self.change_capture(Message::DelRoute, 0).context("remove a route")
+    pub fn remove_catch_all_routes(&self) -> io::Result<()> {
+        self.change_catch_all_routes(Message::DelRoute, 0).context("remove a route")
     }
 
-    fn change_capture(&self, change: fn(RouteMessage) -> Message, flags: u16) -> io::Result<()> {
+    fn change_catch_all_routes(
+        &self,
+        change: fn(RouteMessage) -> Message,
+        flags: u16,
+    ) -> io::Result<()> {
         let route = |source: IpAddr| {
             let mut route = default_route(family_of(source), RouteType::Local, LOOPBACK);
             route.header.scope = RouteScope::Host;
             route.attributes.push(RouteAttribute::PrefSource(source.into()));
             self.0.change(change(route), flags)
         };
-        // Where IPv6 is switched off, it needs no capturing.
+        // This fails where IPv6 is disabled, and the route is not needed there.
         let _ = route(Ipv6Addr::LOCALHOST.into());
         route(Ipv4Addr::LOCALHOST.into())
     }
@@ -212,18 +222,19 @@ impl Routes {
         self.0.dump(Message::GetLink(LinkMessage::default())).context("list the links")
     }
 
-    /// The names of the links that could lead out. One that is down counts, as it can be raised.
-    pub fn outward_links(&self) -> io::Result<Vec<String>> {
-        let is_outward = |link: &Link| {
+    /// Returns the names of the links that could carry traffic out of the namespace. A link that is
+    /// down counts, because it can be brought up.
+    pub fn external_links(&self) -> io::Result<Vec<String>> {
+        let is_external = |link: &Link| {
             let is_fallback = FALLBACK_TUNNELS.iter().any(|name| name.as_bytes() == link.name);
             !link.flags.contains(LinkFlags::Loopback) && (link.is_up() || !is_fallback)
         };
-        Ok(self.links()?.into_iter().filter(is_outward).map(|link| link.display_name()).collect())
+        Ok(self.links()?.into_iter().filter(is_external).map(|link| link.display_name()).collect())
     }
 
-    /// The destinations, in any table, that lie beyond a gateway or on the public internet.
+    /// Returns the destinations, in any routing table, that are behind a gateway or are public.
     pub fn ways_out(&self) -> io::Result<Vec<IpNet>> {
-        Ok(self.routes()?.iter().filter_map(way_out).collect())
+        Ok(self.routes()?.iter().filter_map(external_destination).collect())
     }
 
     fn routes(&self) -> io::Result<Vec<RouteMessage>> {
@@ -284,7 +295,8 @@ fn named_link(name: &str) -> LinkMessage {
 
 fn prohibition(link: &[u8]) -> RuleMessage {
     let mut rule = RuleMessage::default();
-    (rule.header.family, rule.header.action) = (AddressFamily::Inet6, RuleAction::Prohibit);
+    rule.header.family = AddressFamily::Inet6;
+    rule.header.action = RuleAction::Prohibit;
     rule.attributes = vec![
         RuleAttribute::Priority(PROHIBITION_PRIORITY),
         RuleAttribute::Iifname(String::from_utf8_lossy(link).into()),
@@ -308,18 +320,19 @@ fn default_route(family: AddressFamily, kind: RouteType, link: u32) -> RouteMess
     route
 }
 
-fn way_out(route: &RouteMessage) -> Option<IpNet> {
+fn external_destination(route: &RouteMessage) -> Option<IpNet> {
     let mut start: IpAddr = match route.header.address_family {
         AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
         AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
         _ => return None,
     };
-    let (mut leaves, mut has_gateway) = (route.header.kind == RouteType::Unicast, false);
+    let mut leaves_namespace = route.header.kind == RouteType::Unicast;
+    let mut has_gateway = false;
     for attribute in &route.attributes {
         match *attribute {
             RouteAttribute::Destination(RouteAddress::Inet(ip)) => start = ip.into(),
             RouteAttribute::Destination(RouteAddress::Inet6(ip)) => start = ip.into(),
-            RouteAttribute::Oif(LOOPBACK) => leaves = false,
+            RouteAttribute::Oif(LOOPBACK) => leaves_namespace = false,
             RouteAttribute::Gateway(_)
             | RouteAttribute::MultiPath(_)
             | RouteAttribute::Via(_)
@@ -328,5 +341,6 @@ fn way_out(route: &RouteMessage) -> Option<IpNet> {
         }
     }
     let destination = IpNet::new(start, route.header.destination_prefix_length).ok()?;
-    (leaves && (has_gateway || !is_wholly_non_public(&destination))).then_some(destination)
+    (leaves_namespace && (has_gateway || !is_wholly_non_public(&destination)))
+        .then_some(destination)
 }

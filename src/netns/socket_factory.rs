@@ -1,5 +1,7 @@
-//! A socket belongs for life to the network namespace that it was made in, whoever holds it.
-//! So all that the proxy needs of a sandbox's namespace is a way to get sockets from it.
+//! Creates sockets in a given network namespace.
+//!
+//! A socket stays in the namespace that it was created in, whichever process holds it. A way to
+//! create sockets is therefore all that the proxy needs from a sandbox's namespace.
 
 use std::io;
 
@@ -7,15 +9,21 @@ use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
 pub trait SocketFactory: Send + Sync {
-    /// It may block.
+    /// Creates an unbound socket. This may block.
     fn socket(&self, kind: SocketKind) -> io::Result<Socket>;
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum SocketKind {
-    Tcp { is_v6: bool },
-    Udp { is_v6: bool },
+    Tcp {
+        is_v6: bool,
+    },
+    Udp {
+        is_v6: bool,
+    },
+    /// A `NETLINK_ROUTE` socket.
     Routing,
+    /// A `NETLINK_NETFILTER` socket.
     Netfilter,
 }
 

@@ -1,4 +1,4 @@
-//! The admin API, with every answer held against `docs/openapi.yaml`.
+//! Tests the admin API, and checks its responses against `docs/openapi.yaml`.
 
 use std::fs;
 
@@ -11,8 +11,8 @@ fn specification() -> Value {
     yaml_serde::from_str(include_str!("../../docs/openapi.yaml")).unwrap()
 }
 
-/// Whether the value fits the schema. A field that the schema does not name is a misfit.
-fn fits(schema: &Value, value: &Value) -> bool {
+/// Returns whether the value matches the schema. A field that the schema omits is a mismatch.
+fn matches_schema(schema: &Value, value: &Value) -> bool {
     let mut components = specification()["components"].take();
     for (_, schema) in components["schemas"].as_object_mut().unwrap() {
         schema["additionalProperties"] = false.into();
@@ -30,7 +30,10 @@ fn assert_documented(method: &str, path: &str, reply: &Reply) {
         return assert!(response["content"].is_null());
     };
     let body = if kind == "application/json" { reply.json() } else { reply.body.clone().into() };
-    assert!(fits(&response["content"][kind]["schema"], &body), "{method} {path} gave {body}");
+    assert!(
+        matches_schema(&response["content"][kind]["schema"], &body),
+        "{method} {path} gave {body}"
+    );
 }
 
 #[track_caller]
@@ -42,33 +45,33 @@ fn call(proxy: &Proxy, method: &str, path: &str, body: &str, status: u16) -> Rep
 }
 
 #[test]
-fn the_routes_methods_and_their_need_of_the_token_are_as_described() {
-    let open = Proxy::start("allow: []");
-    let closed = Proxy::custom(|command, _| {
+fn routes_methods_and_authentication_match_the_specification() {
+    let with_token_file = Proxy::start("allow: []");
+    let without_token_file = Proxy::custom(|command, _| {
         command.env_remove("SANDGATE_ADMIN_TOKEN_FILE");
     });
     let paths = specification()["paths"].take();
     for (route, operations) in paths.as_object().unwrap() {
         for method in ["GET", "POST", "PUT", "DELETE", "PATCH"] {
-            let (path, operation) =
-                (route.replace("{id}", "job"), &operations[method.to_lowercase()]);
-            let ask = |proxy: &Proxy, token: &str| {
+            let path = route.replace("{id}", "job");
+            let operation = &operations[method.to_lowercase()];
+            let send = |proxy: &Proxy, token: &str| {
                 let request =
                     format!("{method} {path} HTTP/1.1\r\nAuthorization: Bearer {token}\r\n\r\n");
                 Client::to(proxy.admin).send(request).reply()
             };
             if operation.is_null() {
-                assert_eq!(ask(&open, ADMIN_TOKEN).status, 405, "{method} {path}");
+                assert_eq!(send(&with_token_file, ADMIN_TOKEN).status, 405, "{method} {path}");
                 continue;
             }
             let longer = format!("{ADMIN_TOKEN}x");
             for (proxy, token, refusal) in [
-                (&open, "", 401),
-                (&open, &ADMIN_TOKEN[..8], 401),
-                (&open, &longer, 401),
-                (&closed, "", 403),
+                (&with_token_file, "", 401),
+                (&with_token_file, &ADMIN_TOKEN[..8], 401),
+                (&with_token_file, &longer, 401),
+                (&without_token_file, "", 403),
             ] {
-                let reply = ask(proxy, token);
+                let reply = send(proxy, token);
                 assert_eq!(
                     reply.status,
                     if operation["security"].is_null() { 200 } else { refusal }
@@ -77,20 +80,51 @@ fn the_routes_methods_and_their_need_of_the_token_are_as_described() {
             }
         }
     }
-    // The server lists its routes when asked for another, so none can be left undescribed.
-    let hint = open.admin_get("/nowhere").json()["error"].as_str().unwrap().replace(',', "");
+    // The 404 response lists the server's routes, so this finds any that is not documented.
+    let hint =
+        with_token_file.admin_get("/nowhere").json()["error"].as_str().unwrap().replace(',', "");
     assert!(
         hint.split(' ').filter(|word| word.starts_with('/')).all(|route| paths[route].is_object())
     );
 }
 
 #[test]
-fn sandboxes_come_and_go_and_bad_input_gets_its_cause() {
+fn a_wrong_method_gets_405_and_an_unknown_route_404_without_the_token() {
     let proxy = Proxy::start("allow: []");
-    let (job, good) =
-        ("/v1/sandboxes/job", r#"{"profile": "default", "client": "127.0.0.2", "ttl": "1h"}"#);
+    let send =
+        |line: &str| Client::to(proxy.admin).send(format!("{line} HTTP/1.1\r\n\r\n")).reply();
+    for (line, allowed) in [
+        ("POST /healthz", "GET, HEAD"),
+        ("PURGE /v1/sandboxes", "GET, HEAD"),
+        ("GET /v1/reload", "POST"),
+        ("POST /v1/sandboxes/job", "GET, HEAD, PUT, DELETE"),
+        ("POST /v1/sandboxes/a/b", "GET, HEAD, PUT, DELETE"),
+    ] {
+        let reply = send(line);
+        assert_eq!((reply.status, reply.field("allow")), (405, Some(allowed)), "{line}");
+        assert_contains(reply.json()["error"].as_str().unwrap(), allowed);
+    }
+    for line in ["GET /", "GET /healthz/", "POST /v1/sandboxesx", "OPTIONS *"] {
+        assert_eq!(send(line).status, 404, "{line}");
+    }
+    // A malformed id takes another path through the router, which must check the token too.
+    for line in ["GET /v1/sandboxes/", "PUT /v1/sandboxes/a/b", "DELETE /v1/sandboxes/%ff"] {
+        let reply = send(line);
+        assert_eq!(
+            (reply.status, reply.field("www-authenticate")),
+            (401, Some("Bearer")),
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn sandboxes_are_added_and_removed_and_bad_input_is_explained() {
+    let proxy = Proxy::start("allow: []");
+    let job = "/v1/sandboxes/job";
+    let good = r#"{"profile": "default", "client": "127.0.0.2", "ttl": "1h"}"#;
     let schema = json!({"$ref": "#/components/schemas/Registration"});
-    assert!(fits(&schema, &good.parse().unwrap()));
+    assert!(matches_schema(&schema, &good.parse().unwrap()));
     call(&proxy, "PUT", job, good, 201);
     call(&proxy, "PUT", job, good, 200);
     call(&proxy, "PUT", "/v1/sandboxes/twin", good, 409);
@@ -98,25 +132,21 @@ fn sandboxes_come_and_go_and_bad_input_gets_its_cause() {
     call(&proxy, "GET", "/v1/sandboxes", "", 200);
 
     for (body, status, cause) in [
-        ("", 400, "no JSON object"),
-        (r#"["default", null, "127.0.0.3", null]"#, 400, "no JSON object"),
+        ("", 400, "not a JSON object"),
+        (r#"["default", null, "127.0.0.3", null]"#, 400, "not a JSON object"),
         (r#"{"profile": "default""#, 400, "EOF"),
         (r#"{"client": "127.0.0.3"}"#, 400, "missing field `profile`"),
-        (r#"{"profile": "default"}"#, 400, "exactly one place"),
-        (
-            r#"{"profile": "default", "client": "127.0.0.3", "netns": "/a"}"#,
-            400,
-            "exactly one place",
-        ),
+        (r#"{"profile": "default"}"#, 400, "exactly one of"),
+        (r#"{"profile": "default", "client": "127.0.0.3", "netns": "/a"}"#, 400, "exactly one of"),
         (
             r#"{"profile": "default", "client": "127.0.0.3", "tll": "1h"}"#,
             400,
             "unknown field `tll`",
         ),
         (r#"{"profile": "default", "client": "127.0.0.3", "ttl": "0s"}"#, 400, "`ttl`"),
-        (r#"{"profile": "default", "client": "127.0.0.0/8"}"#, 400, "one host's address"),
+        (r#"{"profile": "default", "client": "127.0.0.0/8"}"#, 400, "one host's IP address"),
         (r#"{"profile": "default", "netns": "job"}"#, 400, "absolute"),
-        (r#"{"profile": "default", "netns": "/dev/null"}"#, 422, "no network namespace"),
+        (r#"{"profile": "default", "netns": "/dev/null"}"#, 422, "not a network namespace"),
         (r#"{"profile": "absent", "client": "127.0.0.3"}"#, 422, "no profile `absent`"),
         (&" ".repeat(17_000), 413, "16 KiB"),
     ] {
@@ -132,7 +162,7 @@ fn sandboxes_come_and_go_and_bad_input_gets_its_cause() {
 }
 
 #[test]
-fn a_reload_answers_once_it_is_applied_or_rejected() {
+fn a_reload_responds_once_it_is_applied_or_rejected() {
     let origin = Origin::echo();
     let proxy = Proxy::start("allow: []");
     proxy.replace_policy(&allowing(origin.port, "tcp"));
@@ -146,21 +176,21 @@ fn a_reload_answers_once_it_is_applied_or_rejected() {
 }
 
 #[test]
-fn the_token_can_be_rotated_and_an_empty_file_opens_nothing() {
+fn the_token_can_be_rotated_and_an_empty_token_file_admits_nobody() {
     let proxy = Proxy::start("allow: []");
-    let with = |token: &str| {
+    let status_with = |token: &str| {
         let request =
             format!("GET /v1/sandboxes HTTP/1.1\r\nAuthorization: bearer {token}\r\n\r\n");
         Client::to(proxy.admin).send(request).reply().status
     };
     fs::write(proxy.path("admin.token"), "next").unwrap();
-    assert_eq!([with("next"), with(ADMIN_TOKEN)], [200, 401]);
+    assert_eq!([status_with("next"), status_with(ADMIN_TOKEN)], [200, 401]);
     fs::write(proxy.path("admin.token"), "\n").unwrap();
-    assert_eq!(with(""), 503);
+    assert_eq!(status_with(""), 503);
 }
 
 #[test]
-fn no_policy_opens_a_listener_of_the_proxy() {
+fn a_policy_cannot_allow_access_to_the_proxys_own_listeners() {
     let flags = ["--transparent", "127.0.0.1:0", "--dns", "127.0.0.1:0"];
     let proxy = Proxy::with_flags("allow: []", &flags);
     let ports: Vec<_> =
@@ -172,7 +202,7 @@ fn no_policy_opens_a_listener_of_the_proxy() {
     {
         proxy.connect(&target).assert_refused(403, "private_address");
     }
-    // Sent straight to the transparent listener, a connection is one to the listener itself.
+    // A connection that was not redirected has the transparent listener itself as its destination.
     let mut direct = Client::to(proxy.listeners[1]);
     direct.send("GET /v1/status HTTP/1.1\r\n\r\n").reply().assert_refused(403, "private_address");
 }

@@ -1,97 +1,134 @@
-//! The gate's listeners inside one registered namespace.
+//! Attaches a sandbox's network namespace to the proxy: opens listeners inside it, redirects its
+//! traffic to them, and runs the self-test through them.
 
 use std::io;
 use std::sync::Arc;
 
 use tokio_util::task::TaskTracker;
 
-use super::{SandboxManager, Seat};
 use crate::authz::Sandbox;
 use crate::control::blocking;
 use crate::control::listener_set::ListenerSet;
-use crate::control::selftest::{Grade, Plan, ProbeEndpoint};
-use crate::netns::{Namespace, NetnsListeners};
+use crate::control::proxy::SharedState;
+use crate::control::selftest::{Grade, Plan, ProbeEndpoint, SelfTester};
+use crate::netns::{Namespace, NamespaceError, NetnsListeners};
 use crate::telemetry::Stage;
 
-/// The same in every namespace, so that a sandbox's variables can be set before it is attached.
+/// The port is the same in every namespace, so that a sandbox's proxy variables can be set before
+/// it is attached.
 const PROXY_PORT: u16 = 3128;
 
+pub struct Attacher {
+    shared: SharedState,
+    tester: SelfTester,
+}
+
+/// The proxy's listeners inside one namespace.
 #[derive(Clone)]
 pub struct Attachment {
     sandbox: Arc<Sandbox>,
+    profile: Arc<str>,
     namespace: Arc<Namespace>,
     endpoints: Arc<[ProbeEndpoint]>,
-    serving: TaskTracker,
+    listener_task: TaskTracker,
 }
 
-impl SandboxManager {
-    /// Wires the namespace, and tests it from inside.
-    pub(super) async fn attach(
+#[derive(Debug, thiserror::Error)]
+pub enum AttachError {
+    #[error(transparent)]
+    Namespace(#[from] NamespaceError),
+    #[error(transparent)]
+    Listen(#[from] io::Error),
+    #[error("{0}: the kernel needs nftables with NAT, and nfnetlink_log")]
+    Redirect(io::Error),
+    #[error("the self-test failed inside the namespace: {0}")]
+    Selftest(String),
+}
+
+impl Attacher {
+    pub fn new(shared: SharedState, tester: SelfTester) -> Self {
+        Self { shared, tester }
+    }
+
+    /// Opens the listeners and probes them. They are closed again if the probes fail.
+    pub async fn attach(
         &self,
-        seat: &Seat,
+        sandbox: &Arc<Sandbox>,
+        profile: &Arc<str>,
         namespace: &Arc<Namespace>,
-    ) -> Result<Attachment, String> {
-        let attachment = self.wire(seat, namespace).await.map_err(|error| error.to_string())?;
-        match self.probe(seat, &attachment).await {
-            Ok(()) => Ok(attachment),
-            Err(why) => {
-                attachment.detach().await;
-                Err(why)
-            }
-        }
-    }
-
-    pub(super) async fn probe(&self, seat: &Seat, attachment: &Attachment) -> Result<(), String> {
-        let (endpoints, namespace) = (&attachment.endpoints, attachment.namespace.clone());
-        blocking(move || namespace.require_no_way_out())
-            .await
-            .map_err(|error| error.to_string())?;
-        let (policy, profile) = (self.gate().policy(), &seat.registration.profile);
-        let plan = Plan::for_profile(policy, profile, ProbeEndpoint::ways(endpoints)).await;
-        // As a candidate, the plan brings its own policy, which a reload cannot pull away.
-        let report = self.tester.run(endpoints, &plan, Stage::Candidate).await;
-        match report.grade {
-            Grade::Pass => Ok(()),
-            _ => Err(format!("the self-test failed inside the namespace: {}", report.summary())),
-        }
-    }
-
-    async fn wire(&self, seat: &Seat, namespace: &Arc<Namespace>) -> io::Result<Attachment> {
-        let inside = namespace.clone();
-        let netns_listeners = blocking(move || {
-            inside.require_no_way_out()?;
-            NetnsListeners::install(&*inside, PROXY_PORT)
-        });
-        let netns_listeners = netns_listeners.await?;
-        if let Err(why) = &netns_listeners.packet_log {
-            return Err(io::Error::other(format!(
-                "{why}: the kernel needs nftables with NAT, and nfnetlink_log"
-            )));
-        }
-        let (sandbox, namespace) = (seat.sandbox.clone(), namespace.clone());
+    ) -> Result<Attachment, AttachError> {
+        let listeners = install_listeners(namespace.clone()).await?;
         let mut listener_set =
-            ListenerSet::new(self.host.clone(), Some(sandbox.clone()), namespace.clone());
-        listener_set.add_netns_listeners(netns_listeners)?;
-        let ((endpoints, work), serving) = (listener_set.open(), TaskTracker::new());
-        serving.spawn(work);
-        serving.close();
-        Ok(Attachment { sandbox, namespace, endpoints: endpoints.into(), serving })
+            ListenerSet::new(self.shared.clone(), Some(sandbox.clone()), namespace.clone());
+        listener_set.add_netns_listeners(listeners)?;
+        let (endpoints, serve) = listener_set.open();
+        let listener_task = TaskTracker::new();
+        listener_task.spawn(serve);
+        listener_task.close();
+        let attachment = Attachment {
+            sandbox: sandbox.clone(),
+            profile: profile.clone(),
+            namespace: namespace.clone(),
+            endpoints: endpoints.into(),
+            listener_task,
+        };
+        self.probe_or_detach(&attachment).await?;
+        Ok(attachment)
     }
+
+    /// Checks that the namespace is still isolated and passes the self-test, and detaches it if not.
+    pub async fn probe_or_detach(&self, attachment: &Attachment) -> Result<(), AttachError> {
+        let result = self.probe(attachment).await;
+        if result.is_err() {
+            attachment.detach().await;
+        }
+        result
+    }
+
+    async fn probe(&self, attachment: &Attachment) -> Result<(), AttachError> {
+        let namespace = attachment.namespace.clone();
+        blocking(move || namespace.require_isolated()).await?;
+        let endpoints = &attachment.endpoints;
+        let policy = self.shared.context.gate.policy();
+        let plan =
+            Plan::for_profile(policy, &attachment.profile, ProbeEndpoint::ways(endpoints)).await;
+        // In the candidate stage, probes are judged by the plan's own copy of the policy, so a
+        // reload during the test cannot make them fail.
+        let report = self.tester.run(endpoints, &plan, Stage::Candidate).await;
+        if report.grade != Grade::Pass {
+            return Err(AttachError::Selftest(report.summary()));
+        }
+        Ok(())
+    }
+}
+
+async fn install_listeners(namespace: Arc<Namespace>) -> Result<NetnsListeners, AttachError> {
+    blocking(move || {
+        namespace.require_isolated()?;
+        let listeners = NetnsListeners::install(&*namespace, PROXY_PORT)?;
+        match listeners.packet_log {
+            Ok(_) => Ok(listeners),
+            Err(error) => Err(AttachError::Redirect(error)),
+        }
+    })
+    .await
 }
 
 impl Attachment {
-    pub fn url(&self) -> String {
+    pub fn proxy_url(&self) -> String {
         format!("http://127.0.0.1:{PROXY_PORT}")
     }
 
-    /// Ends the sandbox, and returns once its listeners are closed.
+    /// Closes the sandbox's connections and listeners, and removes the proxy's rules and routes.
     pub async fn detach(&self) {
         self.sandbox.end();
-        self.serving.wait().await;
+        self.listener_task.wait().await;
         let namespace = self.namespace.clone();
-        // If it has gained a link, our rules are all that keeps it from using that.
-        let _ = blocking(move || {
-            namespace.require_no_way_out().and_then(|()| NetnsListeners::remove(&*namespace))
+        blocking(move || {
+            // If the namespace has gained a link, only the rules keep the sandbox from using it.
+            if namespace.require_isolated().is_ok() {
+                let _ = NetnsListeners::remove(&*namespace);
+            }
         })
         .await;
     }

@@ -1,4 +1,6 @@
-//! What a pool manager says of a sandbox.
+//! A sandbox's registration, and the parser for the admin API request that makes one.
+//!
+//! The serialized form appears in API responses and in `sandboxes.json`, so it must stay compatible.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -12,76 +14,100 @@ use crate::authz::Sandbox;
 use crate::model::parse_interval;
 use crate::telemetry::{SandboxChange, SandboxResult, Time};
 
+const EXPECTED_BODY: &str =
+    r#"send {"profile": NAME} with either "netns": PATH or "client": ADDRESS"#;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Registration {
     pub id: Arc<str>,
     pub profile: Arc<str>,
     #[serde(flatten)]
-    pub place: Place,
+    pub locator: Locator,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires: Option<Time>,
 }
 
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+/// Where a sandbox's traffic comes from, which is how the proxy identifies it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Place {
+pub enum Locator {
     Netns(PathBuf),
     Client(IpAddr),
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Request {
+struct RequestBody {
     profile: Arc<str>,
     netns: Option<PathBuf>,
     client: Option<String>,
     ttl: Option<String>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum InvalidRegistration {
+    #[error("{0}")]
+    Id(String),
+    #[error("the request body is not a JSON object: {EXPECTED_BODY}")]
+    NotAnObject,
+    #[error("{0}: {EXPECTED_BODY}")]
+    Json(#[from] serde_json::Error),
+    #[error("a sandbox needs exactly one of `netns` and `client`: {EXPECTED_BODY}")]
+    LocatorCount,
+    #[error("`netns` must be an absolute path, such as /run/netns/NAME")]
+    RelativeNetns,
+    #[error("`client` must be one host's IP address, without a port or a prefix length")]
+    Client,
+    #[error("`ttl` is not valid: {0}")]
+    Ttl(String),
+}
+
 impl Registration {
-    /// Reads the body of `PUT /v1/sandboxes/ID`.
-    pub fn parse(id: &str, body: &[u8], now: SystemTime) -> Result<Self, String> {
-        const FORM: &str =
-            r#"send {"profile": NAME} with either "netns": PATH or "client": ADDRESS"#;
-        let id = Sandbox::parse_id(id)?;
-        // serde would also fill the fields from an array.
+    /// Parses the id and the body of `PUT /v1/sandboxes/ID`.
+    pub fn parse(id: &str, body: &[u8], now: SystemTime) -> Result<Self, InvalidRegistration> {
+        let id = Sandbox::parse_id(id).map_err(InvalidRegistration::Id)?;
+        // Without this check, serde would also fill the fields from a JSON array.
         if !body.trim_ascii_start().starts_with(b"{") {
-            return Err(format!("the body is no JSON object: {FORM}"));
+            return Err(InvalidRegistration::NotAnObject);
         }
-        let Request { profile, netns, client, ttl } =
-            serde_json::from_slice(body).map_err(|error| format!("{error}: {FORM}"))?;
-        let place = match (netns, client) {
-            (Some(path), None) if path.is_absolute() => Place::Netns(path),
-            (Some(_), None) => return Err("`netns` is an absolute path: /run/netns/NAME".into()),
+        let RequestBody { profile, netns, client, ttl } = serde_json::from_slice(body)?;
+        let locator = match (netns, client) {
+            (Some(path), None) if path.is_absolute() => Locator::Netns(path),
+            (Some(_), None) => return Err(InvalidRegistration::RelativeNetns),
             (None, Some(address)) => match address.parse::<IpAddr>().map(|ip| ip.to_canonical()) {
-                Ok(ip) if !ip.is_unspecified() && !ip.is_multicast() => Place::Client(ip),
-                _ => return Err("`client` is one host's address, with no port or prefix".into()),
+                Ok(ip) if !ip.is_unspecified() && !ip.is_multicast() => Locator::Client(ip),
+                _ => return Err(InvalidRegistration::Client),
             },
-            _ => return Err(format!("a sandbox is in exactly one place: {FORM}")),
+            (Some(_), Some(_)) | (None, None) => return Err(InvalidRegistration::LocatorCount),
         };
-        let ttl = ttl.as_deref().map(parse_interval).transpose();
-        let ttl = ttl.map_err(|fix| format!("`ttl` is not valid: {fix}"))?;
-        Ok(Self { id, profile, place, expires: ttl.map(|ttl| Time(now + ttl)) })
+        let expires = match ttl {
+            Some(ttl) => Some(Time(
+                now + parse_interval(&ttl)
+                    .map_err(|error| InvalidRegistration::Ttl(error.to_string()))?,
+            )),
+            None => None,
+        };
+        Ok(Self { id, profile, locator, expires })
     }
 
     pub(super) fn has_expired(&self, now: SystemTime) -> bool {
-        self.expires.is_some_and(|Time(end)| end <= now)
+        self.expires.is_some_and(|Time(expiry)| expiry <= now)
     }
 
-    pub(super) fn change<'a>(
+    pub(super) fn audit_event<'a>(
         &'a self,
         result: SandboxResult,
         error: Option<&'a str>,
     ) -> SandboxChange<'a> {
-        let (netns, client) = match &self.place {
-            Place::Netns(path) => (Some(&**path), None),
-            Place::Client(address) => (None, Some(*address)),
+        let (netns, client) = match &self.locator {
+            Locator::Netns(path) => (Some(&**path), None),
+            Locator::Client(address) => (None, Some(*address)),
         };
         SandboxChange { sandbox: &self.id, profile: &self.profile, result, netns, client, error }
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Locator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Netns(path) => path.display().fmt(f),

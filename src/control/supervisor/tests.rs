@@ -1,6 +1,6 @@
-//! The self-test can fail: each test breaks the proxy, and sees it caught.
+//! Proves that the self-test can fail: each test injects a fault and checks that it is detected.
 //!
-//! The whole proxy runs on the test's thread, which is how a fault reaches it.
+//! A fault is thread-local, so the whole proxy runs on the test's thread.
 
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 
@@ -17,7 +17,7 @@ use crate::model::Via;
 use crate::netns::{CurrentNamespace, DnsSockets};
 use crate::policy::Source;
 
-struct Bench {
+struct Fixture {
     proxy: Proxy,
     supervisor: Supervisor,
     name_server: UdpSocket,
@@ -29,7 +29,7 @@ fn policy(text: &str) -> Arc<Policy> {
 
 const GOOD: &str = "allow: [good.test]";
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
         let name_server = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         name_server.set_nonblocking(true).unwrap();
@@ -40,7 +40,6 @@ impl Bench {
                 upstream_ca: None,
                 ca: Some(Arc::new(crate::secrets::CertificateAuthority::generate().unwrap())),
                 secrets: Arc::default(),
-
                 may_splice: true,
                 gate: Options {
                     idle_timeout: Duration::from_secs(60),
@@ -73,9 +72,9 @@ impl Bench {
     }
 
     async fn started() -> Self {
-        let mut bench = Self::new();
-        bench.supervisor.start(policy(GOOD)).await.unwrap();
-        bench
+        let mut fixture = Self::new();
+        fixture.supervisor.start(policy(GOOD)).await.unwrap();
+        fixture
     }
 
     fn readiness(&self) -> Readiness {
@@ -101,15 +100,15 @@ impl Bench {
     }
 }
 
-impl Drop for Bench {
+impl Drop for Fixture {
     fn drop(&mut self) {
-        assert!(self.name_server.recv(&mut [0; 512]).is_err(), "a probe asked DNS");
+        assert!(self.name_server.recv(&mut [0; 512]).is_err(), "a probe caused a DNS lookup");
     }
 }
 
 #[tokio::test]
-async fn each_breach_halts_the_proxy_until_it_is_mended() {
-    for (fault, evidence) in [
+async fn each_breach_halts_the_proxy_until_it_is_fixed() {
+    for (fault, expected_text) in [
         (Fault::MatchTooMuch, "a.b."),
         (Fault::SkipCheck(Via::Connect), "connect "),
         (Fault::SkipCheck(Via::Http), "http "),
@@ -118,90 +117,93 @@ async fn each_breach_halts_the_proxy_until_it_is_mended() {
         (Fault::SkipCheck(Via::Dns), "dns "),
         (Fault::SkipContent, "_mismatch"),
     ] {
-        let mut bench = Bench::started().await;
+        let mut fixture = Fixture::started().await;
         FAULT.set(Some(fault));
-        bench.supervisor.retest().await;
-        let failures = bench.failures();
-        assert!(failures.contains(evidence) && failures.contains("got through"), "{failures}");
-        assert_eq!(bench.readiness(), Readiness::Halted, "{fault:?}");
-        assert!(bench.has_metric("sandgate_selftest_passing 0"));
+        fixture.supervisor.retest().await;
+        let failures = fixture.failures();
+        assert!(failures.contains(expected_text) && failures.contains("got through"), "{failures}");
+        assert_eq!(fixture.readiness(), Readiness::Halted, "{fault:?}");
+        assert!(fixture.has_metric("sandgate_selftest_passing 0"));
 
         FAULT.set(None);
-        assert!(bench.connect("good.test:443").await.starts_with("HTTP/1.1 503 "));
-        bench.supervisor.retest().await;
-        assert_eq!(bench.readiness(), Readiness::Enforcing);
-        assert!(bench.has_metric("sandgate_selftest_passing 1"));
+        assert!(fixture.connect("good.test:443").await.starts_with("HTTP/1.1 503 "));
+        fixture.supervisor.retest().await;
+        assert_eq!(fixture.readiness(), Readiness::Enforcing);
+        assert!(fixture.has_metric("sandgate_selftest_passing 1"));
     }
 }
 
 #[tokio::test]
 async fn a_matcher_that_denies_everything_fails_without_halting() {
-    let mut bench = Bench::started().await;
+    let mut fixture = Fixture::started().await;
     FAULT.set(Some(Fault::MatchNothing));
-    bench.supervisor.retest().await;
-    assert!(bench.failures().contains("expected allow, but got deny (not_listed)"));
-    assert!(bench.has_metric("sandgate_selftest_runs_total{result=\"fail\"} 1"));
-    assert_eq!(bench.readiness(), Readiness::Enforcing);
+    fixture.supervisor.retest().await;
+    assert!(fixture.failures().contains("expected allow, but got deny (not_listed)"));
+    assert!(fixture.has_metric("sandgate_selftest_runs_total{result=\"fail\"} 1"));
+    assert_eq!(fixture.readiness(), Readiness::Enforcing);
 }
 
 #[tokio::test]
 async fn a_proxy_that_leaks_does_not_start() {
-    let mut bench = Bench::new();
+    let mut fixture = Fixture::new();
     FAULT.set(Some(Fault::MatchTooMuch));
-    assert!(matches!(bench.supervisor.start(policy(GOOD)).await, Err(Error::Selftest(_))));
-    assert_eq!(bench.readiness(), Readiness::Starting);
+    assert!(matches!(fixture.supervisor.start(policy(GOOD)).await, Err(Error::Selftest(_))));
+    assert_eq!(fixture.readiness(), Readiness::Starting);
 }
 
 #[tokio::test]
 async fn a_candidate_that_leaks_never_comes_into_force() {
-    let mut bench = Bench::started().await;
-    let mut watcher = bench.proxy.gate().watch();
+    let mut fixture = Fixture::started().await;
+    let mut watcher = fixture.proxy.gate().watch();
     FAULT.set(Some(Fault::MatchTooMuch));
-    bench.supervisor.reload(Ok(policy("allow: [new.test]"))).await;
+    fixture.supervisor.reload(Ok(policy("allow: [new.test]"))).await;
     assert!(futures_util::FutureExt::now_or_never(watcher.changed()).is_none());
-    assert!(bench.has_metric("sandgate_policy_reloads_total{result=\"rejected\"} 1"));
+    assert!(fixture.has_metric("sandgate_policy_reloads_total{result=\"rejected\"} 1"));
 }
 
 #[tokio::test]
-async fn a_policy_that_leaks_once_live_is_taken_back() {
-    let mut bench = Bench::new();
-    bench.supervisor.start(policy("allow: []")).await.unwrap();
-    let mut watcher = bench.proxy.gate().watch();
+async fn a_policy_that_leaks_once_live_is_rolled_back() {
+    let mut fixture = Fixture::new();
+    fixture.supervisor.start(policy("allow: []")).await.unwrap();
+    let mut watcher = fixture.proxy.gate().watch();
     tokio::spawn(async move {
         watcher.changed().await;
         FAULT.set(Some(Fault::MatchTooMuch));
     });
-    bench.supervisor.reload(Ok(policy(GOOD))).await;
-    assert_eq!(&**bench.proxy.gate().policy().revision(), "allow: []");
-    assert!(bench.has_metric("sandgate_policy_last_reload_successful 0"));
-    assert_eq!(bench.readiness(), Readiness::Enforcing);
+    fixture.supervisor.reload(Ok(policy(GOOD))).await;
+    assert_eq!(&**fixture.proxy.gate().policy().revision(), "allow: []");
+    assert!(fixture.has_metric("sandgate_policy_last_reload_successful 0"));
+    assert_eq!(fixture.readiness(), Readiness::Enforcing);
 }
 
 #[tokio::test]
 async fn a_dead_listener_fails_the_run_and_causes_no_outage() {
-    let mut bench = Bench::started().await;
-    bench.proxy.drain(Duration::from_secs(5)).await;
-    bench.supervisor.retest().await;
-    assert!(bench.failures().contains("could not tell"), "{}", bench.failures());
-    assert!(bench.has_metric("sandgate_selftest_passing 0"));
-    assert_eq!(bench.readiness(), Readiness::Enforcing);
+    let mut fixture = Fixture::started().await;
+    fixture.proxy.drain(Duration::from_secs(5)).await;
+    fixture.supervisor.retest().await;
+    assert!(fixture.failures().contains("could not tell"), "{}", fixture.failures());
+    assert!(fixture.has_metric("sandgate_selftest_passing 0"));
+    assert_eq!(fixture.readiness(), Readiness::Enforcing);
 
-    bench.supervisor.reload(Ok(policy("allow: []"))).await;
-    assert_eq!(&**bench.proxy.gate().policy().revision(), GOOD);
-    assert!(bench.supervisor.undecided.is_some(), "the candidate is kept for another try");
+    fixture.supervisor.reload(Ok(policy("allow: []"))).await;
+    assert_eq!(&**fixture.proxy.gate().policy().revision(), GOOD);
+    assert!(
+        fixture.supervisor.inconclusive_candidate.is_some(),
+        "the candidate is kept for another try"
+    );
 }
 
 #[tokio::test]
 async fn a_forbidden_method_and_path_are_probed_inside_tls_too() {
-    let mut bench = Bench::new();
-    bench
+    let mut fixture = Fixture::new();
+    fixture
         .supervisor
         .start(policy("allow: [{host: 'good.test:443', methods: POST, paths: /v1/*}]"))
         .await
         .unwrap();
     FAULT.set(Some(Fault::SkipRequest));
-    let plan = bench.supervisor.plan(bench.proxy.gate().policy(), policy(GOOD)).await;
-    let report = bench.supervisor.test(&plan, Stage::Periodic).await;
+    let plan = fixture.supervisor.plan(fixture.proxy.gate().policy(), policy(GOOD)).await;
+    let report = fixture.supervisor.test(&plan, Stage::Periodic).await;
     assert_eq!(report.grade, Grade::Breach);
     for reason in ["method_not_allowed", "path_not_allowed"] {
         assert!(
@@ -213,8 +215,8 @@ async fn a_forbidden_method_and_path_are_probed_inside_tls_too() {
 }
 
 #[tokio::test]
-async fn a_vital_task_that_dies_is_noticed() {
-    let mut bench = Bench::started().await;
-    bench.proxy.spawn(async { std::panic::resume_unwind(Box::new("on purpose")) });
-    assert!(bench.proxy.broken().await.to_string().contains("a vital task failed"));
+async fn an_essential_task_that_panics_is_noticed() {
+    let mut fixture = Fixture::started().await;
+    fixture.proxy.spawn(async { std::panic::resume_unwind(Box::new("on purpose")) });
+    assert!(fixture.proxy.broken().await.to_string().contains("a vital task failed"));
 }

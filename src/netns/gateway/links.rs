@@ -23,26 +23,32 @@ pub struct LinkPattern {
 
 pub struct ForwardingGuard {
     pattern: LinkPattern,
-    /// The index and name of each link that was closed on the previous pass.
-    closed: HashSet<(u32, Vec<u8>)>,
+    /// The index and name of each link that had forwarding off after the previous pass.
+    turned_off: HashSet<(u32, Vec<u8>)>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LinkPatternError {
+    #[error("the pattern would match the loopback: use a distinct prefix, such as 'sb-*'")]
+    MatchesLoopback,
+    #[error(
+        "write the start of the links' names (up to {MAX_PREFIX_LEN} letters, digits, `-`, `_` or \
+         `.`) and then one `*`, such as 'sb-*'"
+    )]
+    Malformed,
 }
 
 impl FromStr for LinkPattern {
-    type Err = String;
+    type Err = LinkPatternError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    fn from_str(text: &str) -> Result<Self, LinkPatternError> {
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
         match text.trim().strip_suffix('*') {
-            Some(prefix) if "lo".starts_with(prefix) => {
-                Err("this would match the loopback: use a prefix of its own, such as 'sb-*'".into())
-            }
-            Some(prefix) if prefix.len() <= MAX_PREFIX_LEN && prefix.bytes().all(is_plain) => {
+            Some(prefix) if "lo".starts_with(prefix) => Err(LinkPatternError::MatchesLoopback),
+            Some(prefix) if prefix.len() <= MAX_PREFIX_LEN && prefix.bytes().all(is_allowed) => {
                 Ok(Self { prefix: prefix.into() })
             }
-            _ => Err(format!(
-                "write the start of the links' names (up to {MAX_PREFIX_LEN} letters, digits, `-`, \
-                 `_` or `.`) and then one `*`, such as 'sb-*'"
-            )),
+            _ => Err(LinkPatternError::Malformed),
         }
     }
 }
@@ -60,8 +66,9 @@ impl LinkPattern {
 
     /// Refuses a pattern that would cut this machine off from its own network.
     pub(super) fn require_no_uplink(&self, routes: &Routes) -> io::Result<()> {
-        let (uplinks, links) = (routes.default_route_links()?, routes.links()?);
-        match self.among(&links).find(|link| uplinks.contains(&link.index)) {
+        let uplinks = routes.default_route_links()?;
+        let links = routes.links()?;
+        match self.matching(&links).find(|link| uplinks.contains(&link.index)) {
             Some(link) => Err(io::Error::other(format!(
                 "the pattern matches {}, which carries this machine's default route. Give the \
                  sandboxes' links a prefix of their own, such as 'sb-*'",
@@ -71,23 +78,25 @@ impl LinkPattern {
         }
     }
 
-    fn among<'a>(&self, links: &'a [Link]) -> impl Iterator<Item = &'a Link> {
+    fn matching<'a>(&self, links: &'a [Link]) -> impl Iterator<Item = &'a Link> {
         links.iter().filter(|link| link.name.starts_with(self.prefix.as_bytes()))
     }
 }
 
 impl ForwardingGuard {
     pub fn new(pattern: LinkPattern) -> Self {
-        Self { pattern, closed: HashSet::new() }
+        Self { pattern, turned_off: HashSet::new() }
     }
 
-    /// Turns forwarding off on each sandbox's link. Describes the repair if some link had been
-    /// closed before, since closing a new link is routine.
+    /// Turns forwarding off on each sandbox's link. Returns a description of the repair if something
+    /// had turned it back on. A new link needs no such report, because that case is routine.
     pub fn turn_off(&mut self, routes: &Routes, links: &[Link]) -> io::Result<Option<String>> {
         let prohibited = routes.ipv6_prohibitions().context("list the IPv6 routing rules")?;
-        let (mut closed, mut reopened) = (HashSet::new(), Vec::new());
-        for link in self.pattern.among(links) {
-            let (key, name) = ((link.index, link.name.clone()), link.display_name());
+        let mut turned_off = HashSet::new();
+        let mut turned_back_on = Vec::new();
+        for link in self.pattern.matching(links) {
+            let key = (link.index, link.name.clone());
+            let name = link.display_name();
             let lacks_rule = prohibited.as_ref().is_some_and(|names| !names.contains(&link.name));
             if link.forwards_ipv4 {
                 match routes.stop_ipv4_forwarding(link.index) {
@@ -97,20 +106,22 @@ impl ForwardingGuard {
                 }
             }
             if lacks_rule {
-                routes.prohibit_ipv6(&link.name).context(format_args!("add a rule for {name}"))?;
+                routes
+                    .prohibit_ipv6(&link.name)
+                    .context(format_args!("add an IPv6 routing rule for {name}"))?;
             }
-            if (link.forwards_ipv4 || lacks_rule) && self.closed.contains(&key) {
-                reopened.push(name);
+            if (link.forwards_ipv4 || lacks_rule) && self.turned_off.contains(&key) {
+                turned_back_on.push(name);
             }
-            closed.insert(key);
+            turned_off.insert(key);
         }
         let present: HashSet<_> = links.iter().map(|link| &link.name).collect();
         for gone in prohibited.iter().flatten().filter(|name| !present.contains(name)) {
             // A rule that is left behind does no harm, and the next pass tries again.
             let _ = routes.remove_ipv6_prohibition(gone);
         }
-        self.closed = closed;
-        Ok(reopened.first().map(|first| match reopened.len() - 1 {
+        self.turned_off = turned_off;
+        Ok(turned_back_on.first().map(|first| match turned_back_on.len() - 1 {
             0 => format!("forwarding was turned on for {first}"),
             others => format!("forwarding was turned on for {first} and {others} more"),
         }))
@@ -118,7 +129,7 @@ impl ForwardingGuard {
 
     /// Fails if a sandbox's link is on a bridge or the like, where no rule for the link applies.
     pub fn require_routed(&self, links: &[Link]) -> io::Result<()> {
-        match self.pattern.among(links).find(|link| link.has_master).map(Link::display_name) {
+        match self.pattern.matching(links).find(|link| link.has_master).map(Link::display_name) {
             Some(name) => Err(io::Error::other(format!(
                 "{name} belongs to a bridge, bond or VRF, so its traffic bypasses the rules. Take \
                  it out with `ip link set {name} nomaster`, and route it"

@@ -1,6 +1,6 @@
 //! A network namespace of the proxy's own, behind a veth that is named like a sandbox's link.
 //!
-//! Probes that are sent from it meet the same rules as a sandbox's traffic. The kernel deletes the
+//! Probes that are sent from it pass through the same rules as a sandbox's traffic. The kernel deletes the
 //! namespace and the veth when the proxy exits.
 
 use std::io;
@@ -16,19 +16,25 @@ use crate::netns::namespace::Namespace;
 use crate::netns::routes::{Link, Routes};
 
 const PEER_NAME: &str = "probe";
-/// The addresses of the gateway's end and the probes' end, and the prefix length. No host assigns
-/// itself an address in 169.254.255.0/24 (RFC 3927 §2.1).
-const IPV4: ([IpAddr; 2], u8) = (
-    [IpAddr::V4(Ipv4Addr::new(169, 254, 255, 1)), IpAddr::V4(Ipv4Addr::new(169, 254, 255, 2))],
-    30,
-);
-const IPV6: ([IpAddr; 2], u8) = (
-    [
-        IpAddr::V6(Ipv6Addr::new(0xfd73, 0x616e, 0x6467, 0, 0, 0, 0, 1)),
-        IpAddr::V6(Ipv6Addr::new(0xfd73, 0x616e, 0x6467, 0, 0, 0, 0, 2)),
-    ],
-    126,
-);
+
+/// The addresses of the veth's two ends in one family.
+struct Subnet {
+    gateway: IpAddr,
+    prober: IpAddr,
+    prefix_len: u8,
+}
+
+/// No host assigns itself an address in 169.254.255.0/24 (RFC 3927 §2.1).
+const IPV4: Subnet = Subnet {
+    gateway: IpAddr::V4(Ipv4Addr::new(169, 254, 255, 1)),
+    prober: IpAddr::V4(Ipv4Addr::new(169, 254, 255, 2)),
+    prefix_len: 30,
+};
+const IPV6: Subnet = Subnet {
+    gateway: IpAddr::V6(Ipv6Addr::new(0xfd73, 0x616e, 0x6467, 0, 0, 0, 0, 1)),
+    prober: IpAddr::V6(Ipv6Addr::new(0xfd73, 0x616e, 0x6467, 0, 0, 0, 0, 2)),
+    prefix_len: 126,
+};
 
 pub struct ProbeLink {
     pub name: String,
@@ -56,13 +62,14 @@ impl ProbeLink {
             // The veth may have been renamed, and can then be found only by this end.
             let _ = inside.delete_link(PEER_NAME);
             host.add_veth(&self.name, PEER_NAME, self.namespace.as_fd())?;
-            let (near, far) = (host.index_of(&self.name)?, inside.index_of(PEER_NAME)?);
-            host.set_up(near)?;
-            inside.set_up(far)?;
-            let configure = |([gateway, prober], prefix_len): ([IpAddr; 2], u8)| {
-                host.add_address(near, IpNet::new_assert(gateway, prefix_len))?;
-                inside.add_address(far, IpNet::new_assert(prober, prefix_len))?;
-                inside.add_default_route(far, gateway)
+            let host_end = host.index_of(&self.name)?;
+            let probe_end = inside.index_of(PEER_NAME)?;
+            host.set_up(host_end)?;
+            inside.set_up(probe_end)?;
+            let configure = |Subnet { gateway, prober, prefix_len }| {
+                host.add_address(host_end, IpNet::new_assert(gateway, prefix_len))?;
+                inside.add_address(probe_end, IpNet::new_assert(prober, prefix_len))?;
+                inside.add_default_route(probe_end, gateway)
             };
             // Where IPv6 is switched off the probes find no route, and only IPv4 is tested.
             let _ = configure(IPV6);

@@ -34,7 +34,7 @@ pub fn table(pattern: &LinkPattern, probe_link: &str, ports: &GatewayPorts) -> T
     let mut listeners: Vec<_> = tcp_ports.map(|&port| tcp().destination_port(port)).collect();
     listeners.push(udp().destination_port(ports.dns));
 
-    // A sandbox is known by its address, so it may use only those that are routed to its link.
+    // A sandbox is identified by its address, so it may use only those that are routed to its link.
     let drop_forged = vec![from_sandbox().forged_source().drop()];
 
     let mut divert = vec![from_elsewhere().accept()];
@@ -73,7 +73,7 @@ pub fn table(pattern: &LinkPattern, probe_link: &str, ports: &GatewayPorts) -> T
     };
     let chains = vec![
         chain("drop_forged", "filter", HookPoint::PreRouting, libc::NF_IP_PRI_RAW, drop_forged),
-        // This comes before the address translation of Docker and kube-proxy.
+        // This chain runs before the address translation of Docker and kube-proxy.
         chain("divert", "nat", HookPoint::PreRouting, libc::NF_IP_PRI_NAT_DST - 1, divert),
         chain("from_sandbox", "filter", HookPoint::PreRouting, libc::NF_IP_PRI_FILTER, filter),
         chain("inbound", "filter", HookPoint::LocalIn, libc::NF_IP_PRI_FILTER, inbound),

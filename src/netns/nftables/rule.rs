@@ -1,5 +1,7 @@
 //! Builds one nftables rule, as the list of expressions that the kernel runs.
 //!
+//! The comment on each method gives its equivalent in `nft` syntax.
+//!
 //! Each match loads a value into register 1 and compares it. The library has no types for some
 //! expressions, so their attribute numbers are copied from `<linux/netfilter/nf_tables.h>`.
 
@@ -100,7 +102,7 @@ impl Rule {
         self.meta(MetaKey::Oifname).equals(prefix.as_bytes())
     }
 
-    /// `fib saddr . iif oif missing`: no route to the source leads over the link that it came by.
+    /// `fib saddr . iif oif missing`: the packet's source is not routed to the link it arrived on.
     pub fn forged_source(self) -> Self {
         self.fib(NFT_FIB_RESULT_OIF, NFTA_FIB_F_SADDR | NFTA_FIB_F_IIF | NFTA_FIB_F_PRESENT)
             .equals(&[0])
@@ -150,7 +152,8 @@ impl Rule {
     }
 
     fn fib(self, result: u32, flags: u32) -> Self {
-        let (result, flags) = (result.to_be_bytes(), flags.to_be_bytes());
+        let result = result.to_be_bytes();
+        let flags = flags.to_be_bytes();
         self.untyped(
             "fib",
             &[(NFTA_FIB_DREG, &REGISTER), (NFTA_FIB_RESULT, &result), (NFTA_FIB_FLAGS, &flags)],
@@ -208,7 +211,7 @@ impl Rule {
     }
 }
 
-/// A link's whole name, as the kernel stores it.
+/// Pads a link's name with NULs as the kernel does, so that it matches exactly, not as a prefix.
 fn padded(name: &str) -> String {
     format!("{name:\0<width$}", width = libc::IFNAMSIZ)
 }

@@ -1,4 +1,4 @@
-//! Sandboxes whose network namespace is attached to the proxy.
+//! Tests sandboxes whose network namespace is attached to the proxy.
 
 use std::process::Command;
 
@@ -13,7 +13,7 @@ fn attach(proxy: &Proxy, netns: &Netns, profile: &str) {
     proxy.register(netns.0, json!({"profile": profile, "netns": netns.path()}));
 }
 
-fn last_result(proxy: &Proxy, count: usize) -> serde_json::Value {
+fn nth_sandbox_event(proxy: &Proxy, count: usize) -> serde_json::Value {
     proxy.events("sandbox", count).remove(count - 1)
 }
 
@@ -22,19 +22,26 @@ fn an_attached_namespace_has_the_proxy_dns_and_the_transparent_path() {
     if !isolate_for_namespaces() {
         return;
     }
-    let (origin, netns) = (Origin::mirror(), Netns::add("job"));
+    let origin = Origin::mirror();
+    let netns = Netns::add("job");
     let proxy = Proxy::start(&two_profiles(origin.port, "http"));
     let reply = proxy.put("job", json!({"profile": "red", "netns": netns.path()}));
     assert_fields(&reply.json(), json!({"state": "active", "proxy": "http://127.0.0.1:3128"}));
 
-    for way in ["", "-x 127.0.0.1:3128", "-x socks5h://127.0.0.1:3128"] {
-        assert!(netns.curl(&format!("{way} http://red.test:{}/", origin.port)).is_some(), "{way}");
-        assert!(netns.curl(&format!("{way} http://blue.test:{}/", origin.port)).is_none(), "{way}");
+    for proxy_flag in ["", "-x 127.0.0.1:3128", "-x socks5h://127.0.0.1:3128"] {
+        assert!(
+            netns.curl(&format!("{proxy_flag} http://red.test:{}/", origin.port)).is_some(),
+            "{proxy_flag}"
+        );
+        assert!(
+            netns.curl(&format!("{proxy_flag} http://blue.test:{}/", origin.port)).is_none(),
+            "{proxy_flag}"
+        );
     }
-    for (event, ways) in
+    for (event, vias) in
         [("allow", ["transparent", "http", "socks5"]), ("deny", ["dns", "http", "socks5"])]
     {
-        for (line, via) in proxy.events(event, 3).iter().zip(ways) {
+        for (line, via) in proxy.events(event, 3).iter().zip(vias) {
             assert_fields(line, json!({"via": via, "sandbox": "job", "profile": "red"}));
         }
     }
@@ -42,22 +49,23 @@ fn an_attached_namespace_has_the_proxy_dns_and_the_transparent_path() {
 }
 
 #[test]
-fn a_namespace_that_is_unfit_is_refused_with_the_reason() {
+fn an_unusable_namespace_is_refused_with_the_reason() {
     if !isolate_for_namespaces() {
         return;
     }
     let proxy = Proxy::start("allow: []");
-    let (routed, down, busy) =
-        (Netns::routed("routed", "sb-0", 1), Netns::add("down"), Netns::add("busy"));
+    let routed = Netns::routed("routed", "sb-0", 1);
+    let down = Netns::add("down");
+    let busy = Netns::add("busy");
     shell("ip link add sb-1 type veth peer later0 netns down && mkfifo /run/netns/fifo");
-    let _squatter = busy.within(|| std::net::TcpListener::bind("0.0.0.0:3128").unwrap());
+    let _port_holder = busy.within(|| std::net::TcpListener::bind("0.0.0.0:3128").unwrap());
     for (path, reason) in [
-        (&*routed.path(), "another way out, the link eth0, with a route to 0.0.0.0/0"),
-        (&down.path(), "another way out, the link later0"),
+        (&*routed.path(), "its namespace has the link eth0, with a route to 0.0.0.0/0"),
+        (&down.path(), "its namespace has the link later0"),
         (&busy.path(), "cannot bind port 3128"),
         ("/proc/self/ns/net", "the proxy's own"),
-        ("/proc/self/ns/uts", "no network namespace"),
-        ("/run/netns/fifo", "no network namespace"),
+        ("/proc/self/ns/uts", "not a network namespace"),
+        ("/run/netns/fifo", "not a network namespace"),
         ("/run/netns/missing", "cannot be opened"),
     ] {
         let reply = proxy.put("job", json!({"profile": "default", "netns": path}));
@@ -72,13 +80,14 @@ fn a_namespace_that_is_unfit_is_refused_with_the_reason() {
 }
 
 #[test]
-fn removing_a_namespace_cuts_its_connections_and_frees_all() {
+fn removing_a_namespace_closes_its_connections_and_frees_its_resources() {
     if !(isolate_for_namespaces() && requires_program(&["nft", "--version"])) {
         return;
     }
-    let (origin, netns) = (Origin::echo(), Netns::add("job"));
+    let origin = Origin::echo();
+    let netns = Netns::add("job");
     let proxy = Proxy::start(&two_profiles(origin.port, "tcp"));
-    let at_rest = proxy.descriptors();
+    let idle_descriptors = proxy.descriptors();
     for profile in ["red", "blue"] {
         attach(&proxy, &netns, profile);
         let mut tunnel = netns.client().tunnel(&format!("{profile}.test:{}", origin.port));
@@ -87,16 +96,18 @@ fn removing_a_namespace_cuts_its_connections_and_frees_all() {
         assert_eq!(tunnel.rest(), b"");
         assert_eq!(netns.stdout("ss -Hltun; nft list ruleset; ip route"), "");
     }
-    eventually("the descriptors to close", || (proxy.descriptors() <= at_rest).then_some(()));
+    eventually("the descriptors to close", || {
+        (proxy.descriptors() <= idle_descriptors).then_some(())
+    });
 }
 
 #[test]
-fn a_namespace_whose_owner_is_gone_is_let_go() {
+fn a_namespace_whose_owner_is_gone_is_removed() {
     if !isolate_for_namespaces() {
         return;
     }
     let proxy = Proxy::start("allow: []");
-    let at_rest = proxy.descriptors();
+    let idle_descriptors = proxy.descriptors();
     let mut owner = Command::new("unshare").args(["--net", "sleep", "60"]).spawn().unwrap();
     let registration =
         json!({"profile": "default", "netns": format!("/proc/{}/ns/net", owner.id())});
@@ -108,43 +119,50 @@ fn a_namespace_whose_owner_is_gone_is_let_go() {
     owner.kill().and(owner.wait()).unwrap();
     // Another namespace under the same name is not the one that was registered.
     shell("ip netns delete named && ip netns add named");
-    eventually("both to be let go", || {
+    eventually("both to be removed", || {
         let gone = proxy.written("sandbox").iter().filter(|line| line["result"] == "gone").count();
-        (gone == 2 && proxy.sandboxes().is_empty() && proxy.descriptors() <= at_rest).then_some(())
+        (gone == 2 && proxy.sandboxes().is_empty() && proxy.descriptors() <= idle_descriptors)
+            .then_some(())
     });
 }
 
 #[test]
-fn a_namespace_that_fails_after_a_change_is_cut_off_and_the_change_goes_ahead() {
+fn a_namespace_that_fails_after_a_change_is_cut_off_and_the_change_still_applies() {
     if !(isolate_for_namespaces() && requires_program(&["nft", "--version"])) {
         return;
     }
     let origin = Origin::echo();
-    let (policy, red) = (two_profiles(origin.port, "tcp"), format!("red.test:{}", origin.port));
+    let policy = two_profiles(origin.port, "tcp");
+    let red = format!("red.test:{}", origin.port);
     let proxy = Proxy::start(&policy);
-    let [sound, linked, unwired] = ["sound", "linked", "unwired"].map(Netns::add);
-    let [mut kept, cut @ ..] = [&sound, &linked, &unwired].map(|netns| {
+    let [ok, linked, rules_flushed] = ["ok", "linked", "rules_flushed"].map(Netns::add);
+    let [mut kept, cut @ ..] = [&ok, &linked, &rules_flushed].map(|netns| {
         attach(&proxy, netns, "red");
         netns.client().tunnel(&red)
     });
     shell("ip link add sb-0 type veth peer eth0 netns linked");
-    unwired.stdout("nft flush ruleset");
+    rules_flushed.stdout("nft flush ruleset");
 
     proxy.apply(&format!("{policy}# changed"));
-    cut.into_iter().for_each(|mut tunnel| assert_eq!(tunnel.rest(), b""));
+    for mut tunnel in cut {
+        assert_eq!(tunnel.rest(), b"");
+    }
     kept.assert_echoes();
-    assert_eq!(last_result(&proxy, 5)["result"], "cut_off");
+    assert_eq!(nth_sandbox_event(&proxy, 5)["result"], "cut_off");
     eventually("the gauge", || {
         (proxy.metric("sandgate_sandboxes", &[("state", "cut_off")]) == 2.0).then_some(())
     });
     let errors: Vec<_> =
         proxy.sandboxes().iter().map(|sandbox| sandbox["error"].to_string()).collect();
-    assert_contains(&errors[0], "another way out");
+    assert_contains(&errors[0], "could bypass the proxy");
     assert_contains(&errors[2], "the self-test failed inside the namespace");
 
     proxy.apply(&policy);
-    assert_fields(&last_result(&proxy, 6), json!({"sandbox": "unwired", "result": "registered"}));
-    unwired.client().tunnel(&red).assert_echoes();
+    assert_fields(
+        &nth_sandbox_event(&proxy, 6),
+        json!({"sandbox": "rules_flushed", "result": "registered"}),
+    );
+    rules_flushed.client().tunnel(&red).assert_echoes();
     assert_eq!(proxy.sandboxes()[0]["state"], "cut_off");
 }
 
@@ -153,7 +171,8 @@ fn after_a_kill_a_namespace_is_attached_again_unless_its_name_was_reused() {
     if !isolate_for_namespaces() {
         return;
     }
-    let (origin, [kept, reused]) = (Origin::mirror(), ["kept", "reused"].map(Netns::add));
+    let origin = Origin::mirror();
+    let [kept, reused] = ["kept", "reused"].map(Netns::add);
     let mut proxy =
         Proxy::with_flags(&two_profiles(origin.port, "http"), &["--state-dir", "state"]);
     let url = format!("http://red.test:{}/", origin.port);

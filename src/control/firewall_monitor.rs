@@ -1,11 +1,9 @@
 //! Keeps track of whether the firewall in front of the proxy works, for `--sidecar` and `--gateway`.
 //!
-//! A gateway's rules are repaired as soon as the kernel reports a change. A sidecar has no right to
-//! read or change its rules, so it only probes them.
+//! A gateway's rules are repaired as soon as the kernel reports a change. A sidecar lacks the
+//! capability to read or change its rules, so it only probes them.
 
-use std::io::{
-    ErrorKind, {self},
-};
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +18,7 @@ use crate::authz::Gate;
 use crate::netns::{Gateway, LinkPattern};
 use crate::telemetry::{Event, FirewallMetrics, FirewallResult, console};
 
-/// Probes use a limited range of source ports, and must not come back to one too soon.
+/// Probes use a limited range of source ports, and must not reuse one too soon.
 const MIN_PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 /// This bounds the work that a program which keeps changing the rules can cause.
@@ -32,27 +30,27 @@ pub enum FirewallMode {
     Gateway(LinkPattern),
 }
 
-pub struct Firewall {
+pub struct FirewallMonitor {
     pub mode: FirewallMode,
     gate: Arc<Gate>,
     metrics: FirewallMetrics,
     prober: FirewallProber,
     gateway: Option<Arc<Mutex<Gateway>>>,
-    findings: Mutex<Findings>,
-    /// This is `None` until the first probes have ended.
+    results: Mutex<LastResults>,
+    /// This is `None` until the first probes have finished.
     is_verified: watch::Sender<Option<bool>>,
-    /// When probes last ended. The lock is held while they run.
+    /// The time at which the last probes finished. The lock is held while probes run.
     last_probed: AsyncMutex<Option<Instant>>,
     needs_probes: Notify,
 }
 
 #[derive(Default)]
-struct Findings {
+struct LastResults {
     repair_error: Option<String>,
     probes: Option<FirewallReport>,
 }
 
-impl Firewall {
+impl FirewallMonitor {
     pub fn new(
         mode: FirewallMode,
         gate: Arc<Gate>,
@@ -67,7 +65,7 @@ impl Firewall {
             metrics,
             prober,
             gateway: gateway.map(|gateway| Arc::new(Mutex::new(gateway))),
-            findings: Mutex::default(),
+            results: Mutex::default(),
             is_verified: watch::Sender::new(None),
             last_probed: AsyncMutex::default(),
             needs_probes: Notify::new(),
@@ -78,20 +76,21 @@ impl Firewall {
         *self.is_verified.borrow() == Some(true)
     }
 
-    /// Tells of each change between verified and not.
+    /// Returns a receiver that is notified whenever `is_verified` changes.
     pub fn subscribe(&self) -> watch::Receiver<Option<bool>> {
         self.is_verified.subscribe()
     }
 
+    /// Returns the report of the last probes, with any failure to repair the firewall put first.
     pub fn latest_report(&self) -> FirewallReport {
-        let findings = self.findings.lock();
-        let mut report = findings.probes.clone().unwrap_or_default();
-        report.failures.splice(..0, findings.repair_error.clone());
+        let results = self.results.lock();
+        let mut report = results.probes.clone().unwrap_or_default();
+        report.failures.splice(..0, results.repair_error.clone());
         report
     }
 
-    /// The firewall's part of a self-test. Probes that fail take seconds, which would delay the
-    /// next policy change, so a firewall that is known to be broken is left to `retry`.
+    /// Runs the firewall's part of a self-test. Failing probes take seconds, which would delay the
+    /// next policy change, so a firewall that is known to be broken is left to `probe_when_needed`.
     pub async fn test(&self) -> FirewallReport {
         if *self.is_verified.borrow() != Some(false) {
             self.check().await;
@@ -100,7 +99,7 @@ impl Firewall {
     }
 
     /// Probes again after a change to the rules, and for as long as the probes fail.
-    pub async fn retry(self: Arc<Self>) {
+    pub async fn probe_when_needed(self: Arc<Self>) {
         let mut changes = self.subscribe();
         loop {
             let is_broken = *changes.borrow_and_update() == Some(false);
@@ -114,7 +113,7 @@ impl Firewall {
     }
 
     /// Repairs a gateway whenever the kernel reports a change on one of these netlink sockets.
-    pub async fn follow_changes(self: Arc<Self>, rules: UdpSocket, links: UdpSocket) {
+    pub async fn repair_on_change(self: Arc<Self>, rules: UdpSocket, links: UdpSocket) {
         loop {
             tokio::select! {
                 // A change to any table, not only to ours, can divert a sandbox's traffic.
@@ -129,27 +128,28 @@ impl Firewall {
     async fn check(&self) {
         let mut last_probed = self.last_probed.lock().await;
         if last_probed.is_some_and(|time| time.elapsed() < MIN_PROBE_INTERVAL) {
-            // The latest result stands for now, and fresh probes follow.
-            return self.needs_probes.notify_one();
+            // The last result stays valid until `probe_when_needed` has probed again.
+            self.needs_probes.notify_one();
+            return;
         }
         let has_failed =
-            self.findings.lock().probes.as_ref().is_some_and(|r| !r.failures.is_empty());
-        if let Some(gateway) = self.gateway.clone().filter(|_| has_failed) {
-            // If this fails too, so do the probes.
+            self.results.lock().probes.as_ref().is_some_and(|report| !report.failures.is_empty());
+        if has_failed && let Some(gateway) = self.gateway.clone() {
+            // The error can be ignored, because the probes below then fail as well.
             let _ = blocking(move || gateway.lock().reconnect_probe_link()).await;
         }
         self.repair().await;
         let report = self.prober.run().await;
         *last_probed = Some(Instant::now());
-        self.publish(|findings| findings.probes = Some(report));
+        self.publish(|results| results.probes = Some(report));
     }
 
     async fn repair(&self) {
         let Some(gateway) = self.gateway.clone() else { return };
-        let (repairs, outcome) = blocking(move || {
+        let (repairs, result) = blocking(move || {
             let mut repairs = Vec::new();
-            let outcome = gateway.lock().repair(&mut repairs);
-            (repairs, outcome)
+            let result = gateway.lock().repair(&mut repairs);
+            (repairs, result)
         })
         .await;
         for repair in repairs {
@@ -157,20 +157,18 @@ impl Firewall {
             self.metrics.restores.inc();
             self.record(FirewallResult::Restored, Some(&repair));
         }
-        self.publish(|findings| {
-            findings.repair_error = outcome.err().map(|error| error.to_string())
-        });
+        self.publish(|results| results.repair_error = result.err().map(|error| error.to_string()));
     }
 
-    /// Updates the findings, and reports it if that changes whether the firewall is verified.
-    fn publish(&self, update: impl FnOnce(&mut Findings)) {
-        let mut findings = self.findings.lock();
-        update(&mut findings);
-        let probe_failure = findings.probes.as_ref().and_then(|report| report.failures.first());
-        let failure = findings.repair_error.as_ref().or(probe_failure);
+    /// Applies `update`, and logs the change if the firewall becomes verified or unverified.
+    fn publish(&self, update: impl FnOnce(&mut LastResults)) {
+        let mut results = self.results.lock();
+        update(&mut results);
+        let probe_failure = results.probes.as_ref().and_then(|report| report.failures.first());
+        let failure = results.repair_error.as_ref().or(probe_failure);
         let is_verified = failure.is_none();
         let previous = *self.is_verified.borrow();
-        if previous == Some(is_verified) || (is_verified && findings.probes.is_none()) {
+        if previous == Some(is_verified) || (is_verified && results.probes.is_none()) {
             return;
         }
         self.metrics.verified.set(is_verified.into());
@@ -221,10 +219,13 @@ impl FirewallMode {
 }
 
 /// Waits for notifications and discards them. Their content is not needed, because the state is
-/// read afresh, so it does not matter if the kernel drops some.
+/// read again in full, so it does not matter if the kernel drops some.
 async fn next_notifications(socket: &UdpSocket) {
     let _ = socket.recv(&mut [0]).await;
-    let is_empty = || socket.try_recv(&mut [0]).is_err_and(|e| e.kind() == ErrorKind::WouldBlock);
     // The bound keeps a flood of notifications from delaying the repair.
-    (0..4096).any(|_| is_empty());
+    for _ in 0..4096 {
+        if socket.try_recv(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            break;
+        }
+    }
 }

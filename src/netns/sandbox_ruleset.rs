@@ -1,4 +1,4 @@
-//! The nftables rules inside a sandbox's namespace. In `nft`'s own words:
+//! The nftables rules inside a sandbox's namespace. In `nft` syntax they are:
 //!
 //! ```text
 //! table inet sandgate {
@@ -20,8 +20,9 @@
 //! }
 //! ```
 //!
-//! They confine nothing, for the namespace has no way out. They make clients work, and make
-//! attempts visible. A drop on the way out fails the `send` at once, so QUIC falls back.
+//! The rules are not what confines the sandbox: its namespace has no link to the outside. They let
+//! clients work without proxy settings, and make blocked UDP visible in the audit log. A packet that
+//! is dropped in the output hook fails its `send` at once, so QUIC clients fall back to TCP.
 
 use std::io;
 
@@ -34,7 +35,7 @@ use super::socket_factory::SocketFactory;
 const TABLE: &str = "sandgate";
 const LOG_GROUP: u16 = 1;
 
-/// The listeners that traffic is redirected to.
+/// The ports of the listeners that traffic is redirected to.
 pub struct Ports {
     pub transparent: u16,
     pub dns_udp: u16,

@@ -1,4 +1,6 @@
-//! Opens the listeners that `serve` offers to sandboxes in its own network namespace.
+//! Opens the `--listen`, `--transparent` and `--dns` listeners of `serve`.
+//!
+//! These are in the proxy's own network namespace. `sandboxes` opens those inside other namespaces.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -13,15 +15,15 @@ use crate::inbound::Listener;
 use crate::netns::{CurrentNamespace, DnsSockets, GatewayPorts};
 
 /// The addresses that the listeners are bound to.
-pub struct Listening {
+pub struct HostListeners {
     pub proxies: Vec<SocketAddr>,
     transparent: Option<SocketAddr>,
     dns: Option<SocketAddr>,
-    /// With `--sandbox`, every client is this one.
+    /// The sandbox of `--sandbox`, to which every client of these listeners belongs.
     pub sandbox: Option<Arc<Sandbox>>,
 }
 
-impl Listening {
+impl HostListeners {
     pub fn open(
         proxy: &mut Proxy,
         proxies: &[SocketAddr],
@@ -43,11 +45,11 @@ impl Listening {
             listener_set.add_transparent(listener, ProbePath::Directly);
         }
         if let Some(address) = dns {
-            let (streams, datagrams) = Listener::bind_with_udp(address, "--dns")?;
-            bound.dns = Some(streams.address);
+            let (tcp, udp) = Listener::bind_with_udp(address, "--dns")?;
+            bound.dns = Some(tcp.address);
             listener_set.add_dns(
-                DnsSockets::new(&CurrentNamespace, datagrams),
-                streams,
+                DnsSockets::new(&CurrentNamespace, udp),
+                tcp,
                 ProbePath::Directly,
             )?;
         }
@@ -58,6 +60,7 @@ impl Listening {
         Ok(bound)
     }
 
+    /// Returns the ports that the gateway's firewall opens to sandboxes.
     pub fn gateway_ports(&self) -> Result<GatewayPorts, Error> {
         let port_of = |listener: Option<SocketAddr>, flag: &str| match listener {
             Some(address) if address.ip().is_unspecified() => Ok(address.port()),
@@ -77,14 +80,17 @@ impl Listening {
     }
 }
 
-/// The start of the `ready:` line, which scripts read.
-impl fmt::Display for Listening {
+/// This is the start of the `ready:` line. Scripts parse it, so its format must not change.
+impl fmt::Display for HostListeners {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let proxies: Vec<_> = self.proxies.iter().map(ToString::to_string).collect();
         write!(f, "proxy on {}", proxies.join(", "))?;
         if let Some(address) = self.transparent {
             write!(f, ", transparent on {address}")?;
         }
-        self.dns.map_or(Ok(()), |address| write!(f, ", DNS on {address}"))
+        if let Some(address) = self.dns {
+            write!(f, ", DNS on {address}")?;
+        }
+        Ok(())
     }
 }

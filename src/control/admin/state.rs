@@ -1,0 +1,88 @@
+//! The parts of a running proxy that the admin API reads and changes. `serve` supplies them.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::authz::{Gate, Readiness};
+use crate::control::firewall_monitor::FirewallMonitor;
+use crate::control::sandboxes::SandboxManager;
+use crate::control::source::ReloadHandle;
+use crate::control::supervisor::History;
+
+/// The time allowed for the last scrape's response to be sent before the process exits.
+const SCRAPE_SEND_TIME: Duration = Duration::from_millis(250);
+
+pub struct AdminState {
+    pub gate: Arc<Gate>,
+    pub history: Arc<Mutex<History>>,
+    /// The addresses of the `--listen` listeners.
+    pub listeners: Vec<SocketAddr>,
+    pub firewall: Option<Arc<FirewallMonitor>>,
+    pub sandboxes: Arc<SandboxManager>,
+    /// This is `None` if the proxy was started without a policy.
+    pub reload_handle: Option<ReloadHandle>,
+    pub token_file: Option<PathBuf>,
+    pub shutdown: Arc<ShutdownState>,
+}
+
+/// The state that `/readyz` and `/v1/status` report.
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum ProxyState {
+    Starting,
+    Ready,
+    Halted,
+    AuditUnavailable,
+    FirewallUnverified,
+    Draining,
+}
+
+impl AdminState {
+    pub(super) fn proxy_state(&self) -> ProxyState {
+        if self.shutdown.has_begun.load(Relaxed) {
+            return ProxyState::Draining;
+        }
+        let is_firewall_unverified =
+            self.firewall.as_ref().is_some_and(|firewall| !firewall.is_verified());
+        match self.gate.readiness() {
+            Readiness::Starting => ProxyState::Starting,
+            Readiness::Enforcing if self.gate.is_audit_unavailable() => {
+                ProxyState::AuditUnavailable
+            }
+            Readiness::Enforcing if is_firewall_unverified => ProxyState::FirewallUnverified,
+            Readiness::Enforcing => ProxyState::Ready,
+            Readiness::Halted => ProxyState::Halted,
+        }
+    }
+}
+
+/// Lets a proxy that is shutting down fail its readiness check, and wait for a last scrape.
+#[derive(Default)]
+pub struct ShutdownState {
+    has_begun: AtomicBool,
+    scraped: Notify,
+}
+
+impl ShutdownState {
+    /// Makes `/readyz` fail. The listeners stay open until the drain.
+    pub fn begin(&self) {
+        self.has_begun.store(true, Relaxed);
+    }
+
+    /// Waits for a scrape that starts after this call, and therefore sees the final counts.
+    pub async fn next_scrape(&self) {
+        self.scraped.notified().await;
+        tokio::time::sleep(SCRAPE_SEND_TIME).await;
+    }
+
+    pub(super) fn notify_scrape(&self) {
+        self.scraped.notify_waiters();
+    }
+}
