@@ -2,7 +2,11 @@ openapi: 3.1.0
 info:
   title: sandgate admin API
   version: "1"
-  description: Later versions may add routes, fields and values.
+  description: >-
+    Health checks, metrics, policy reloads and sandbox registration for `sandgate serve`, on its
+    --admin address. Every GET route also accepts HEAD. An unknown route gets 404, and an unsupported
+    method gets 405 with an Allow header. Later versions may add routes, fields and enum values, so
+    clients should ignore those that they do not know.
 servers:
   - url: http://127.0.0.1:9128
 
@@ -19,46 +23,46 @@ x-content:
 paths:
   /metrics:
     get:
-      summary: Prometheus metrics
+      summary: Get the metrics
       responses:
-        "200": {description: The metrics., content: *text}
+        "200": {description: The metrics in the Prometheus text format., content: *text}
   /healthz:
     get:
-      summary: Whether the process serves
+      summary: Check that the process is alive
       responses:
-        "200": {description: It does., content: *text}
+        "200": {description: The process is running., content: *text}
   /readyz:
     get:
-      summary: Whether a policy that passed its self-test is in force
+      summary: Check that the proxy is ready for traffic
       responses:
-        "200": {description: One is., content: *text}
-        "503": {description: "The proxy is starting, halted or draining, lacks a log that it requires, or fails its firewall probes.", content: *text}
+        "200": {description: A policy that passed the self-test is in force., content: *text}
+        "503": {description: "The proxy is not ready. The body is its state, as in /v1/status.", content: *text}
   /v1/status:
     get:
-      summary: The version, the revision, and the last reload and self-test
+      summary: Get the proxy's state, its policy revision, and the last reload and self-test
       responses:
         "200":
-          description: The status.
+          description: The proxy's status.
           content:
             application/json: {schema: {$ref: "#/components/schemas/Status"}}
   /v1/reload:
     post:
-      summary: Load the policy now, and wait until it is applied or rejected
+      summary: Reload the policy now, and wait until it is applied or rejected
       security: [{token: []}]
       responses:
-        "200": {description: It is applied., content: *change}
-        "422": {description: "It is rejected, and the last good policy stays.", content: *change}
+        "200": {description: The new policy is in force., content: *change}
+        "422": {description: "The new policy was rejected. The last good policy stays in force.", content: *change}
         "401": {description: "The bearer token is missing or wrong.", content: *problem}
-        "403": {description: "The proxy has no --admin-token-file.", content: *problem}
-        "409": {description: "It conflicts with the state of the proxy.", content: *problem}
-        "503": {description: "The proxy is starting or draining, or cannot answer yet.", content: *problem}
+        "403": {description: "The route is disabled, because the proxy was started without --admin-token-file.", content: *problem}
+        "409": {description: "The proxy was started without a policy, so there is nothing to reload.", content: *problem}
+        "503": {description: "The proxy is starting or draining, cannot read its token file, or did not finish the reload in 90 seconds.", content: *problem}
   /v1/sandboxes:
     get:
       summary: List the registered sandboxes
       security: [{token: []}]
       responses:
         "200":
-          description: The sandboxes, by id.
+          description: The sandboxes, sorted by id.
           content:
             application/json:
               schema:
@@ -67,67 +71,71 @@ paths:
                 properties:
                   sandboxes: {type: array, items: {$ref: "#/components/schemas/Sandbox"}}
         "401": {description: "The bearer token is missing or wrong.", content: *problem}
-        "403": {description: "The proxy has no --admin-token-file.", content: *problem}
+        "403": {description: "The route is disabled, because the proxy was started without --admin-token-file.", content: *problem}
   /v1/sandboxes/{id}:
     parameters:
       - {name: id, in: path, required: true, schema: {$ref: "#/components/schemas/Id"}}
     get:
-      summary: Show one sandbox
+      summary: Get one sandbox
       security: [{token: []}]
       responses:
         "200": {description: The sandbox., content: *sandbox}
         "401": {description: "The bearer token is missing or wrong.", content: *problem}
-        "403": {description: "The proxy has no --admin-token-file.", content: *problem}
+        "403": {description: "The route is disabled, because the proxy was started without --admin-token-file.", content: *problem}
         "404": {description: "No sandbox has that id.", content: *problem}
     put:
       summary: Register a sandbox, or renew or replace the one with this id
-      description: With a namespace, it answers once the self-test has passed from inside it.
+      description: >-
+        Sending the same profile and the same namespace or address again renews the sandbox: only its
+        expiry time changes. Any other change replaces the sandbox and closes its connections. For a
+        new namespace, the response comes after the self-test has passed from inside it.
       security: [{token: []}]
       requestBody:
         required: true
         content:
           application/json: {schema: {$ref: "#/components/schemas/Registration"}}
       responses:
-        "200": {description: It is renewed or replaced., content: *sandbox}
-        "201": {description: It is registered., content: *sandbox}
-        "400": {description: "The request is malformed.", content: *problem}
+        "200": {description: The existing sandbox was renewed or replaced., content: *sandbox}
+        "201": {description: A new sandbox was registered., content: *sandbox}
+        "400": {description: "The id or the request body is not valid.", content: *problem}
         "401": {description: "The bearer token is missing or wrong.", content: *problem}
-        "403": {description: "The proxy has no --admin-token-file.", content: *problem}
-        "409": {description: "It conflicts with the state of the proxy.", content: *problem}
-        "413": {description: "The body is over 16 KiB.", content: *problem}
-        "422": {description: "The profile is unknown, or the namespace cannot be used.", content: *problem}
-        "500": {description: "The change could not be saved.", content: *problem}
-        "503": {description: "The proxy is starting or draining, or cannot answer yet.", content: *problem}
+        "403": {description: "The route is disabled, because the proxy was started without --admin-token-file.", content: *problem}
+        "409": {description: "Another sandbox already has this namespace or address.", content: *problem}
+        "413": {description: "The request body is larger than 16 KiB.", content: *problem}
+        "422": {description: "The profile is not in the policy, or the namespace cannot be used.", content: *problem}
+        "500": {description: "The registration could not be saved in --state-dir.", content: *problem}
+        "503": {description: "The proxy is starting or draining, or cannot read its token file.", content: *problem}
     delete:
-      summary: Remove a sandbox, and cut its connections
+      summary: Remove a sandbox, and close its connections
       security: [{token: []}]
       responses:
-        "204": {description: It is removed.}
+        "204": {description: The sandbox was removed.}
         "401": {description: "The bearer token is missing or wrong.", content: *problem}
-        "403": {description: "The proxy has no --admin-token-file.", content: *problem}
+        "403": {description: "The route is disabled, because the proxy was started without --admin-token-file.", content: *problem}
         "404": {description: "No sandbox has that id.", content: *problem}
-        "500": {description: "The change could not be saved.", content: *problem}
+        "500": {description: "The sandbox was removed, but the change could not be saved in --state-dir. The proxy keeps trying.", content: *problem}
 
 components:
   securitySchemes:
-    token: {type: http, scheme: bearer, description: The content of --admin-token-file.}
+    token: {type: http, scheme: bearer, description: The content of the file that --admin-token-file names.}
   schemas:
     Id: {type: string, pattern: "^[A-Za-z0-9][A-Za-z0-9_.:@-]{0,252}$"}
     Problem:
       type: object
       required: [error]
       properties:
-        error: {type: string, description: "The cause, and the fix."}
+        error: {type: string, description: "What went wrong, and how to fix it. The wording may change between versions."}
     Registration:
       type: object
+      description: Give exactly one of `netns` and `client`.
       required: [profile]
       oneOf: [{required: [netns]}, {required: [client]}]
       additionalProperties: false
       properties:
-        profile: {type: string}
-        netns: {type: string, pattern: ^/, examples: [/run/netns/job-81, /proc/4242/ns/net]}
-        client: {type: string, examples: [10.20.0.7]}
-        ttl: {type: string, examples: [90s, 1h]}
+        profile: {type: string, description: The policy profile that applies to the sandbox.}
+        netns: {type: string, description: The path of the sandbox's network namespace., pattern: ^/, examples: [/run/netns/job-81, /proc/4242/ns/net]}
+        client: {type: string, description: The IP address that the sandbox connects from., examples: [10.20.0.7]}
+        ttl: {type: string, description: The time until the sandbox is removed. By default it does not expire., examples: [90s, 1h]}
     Sandbox:
       type: object
       required: [id, profile, state]
@@ -137,18 +145,23 @@ components:
         netns: {type: string}
         client: {type: string}
         expires: {type: string, format: date-time}
-        state: {enum: [attaching, active, cut_off, unknown_profile]}
+        state:
+          enum: [attaching, active, cut_off, unknown_profile]
+          description: >-
+            `attaching`: the proxy is still setting the sandbox up. `cut_off`: its namespace failed a
+            check, and has no access until it passes one. `unknown_profile`: its profile is no longer
+            in the policy, so every request is denied.
         proxy: {type: string, description: The proxy's URL inside the namespace.}
-        error: {type: string, description: Why it is cut off or has no profile.}
+        error: {type: string, description: The reason for the state `cut_off` or `unknown_profile`.}
     PolicyChange:
       type: object
       required: [result, in_force]
       properties:
         time: {type: string, format: date-time}
         result: {enum: [applied, rejected]}
-        revision: {type: string}
-        in_force: {type: string}
-        error: {type: string}
+        revision: {type: string, description: The revision that was loaded.}
+        in_force: {type: string, description: The revision that is in force after this reload.}
+        error: {type: string, description: Why the policy was rejected.}
         warnings: {type: array, items: {type: string}}
     Selftest:
       type: object
@@ -158,23 +171,29 @@ components:
         result: {enum: [pass, fail]}
         stage: {enum: [candidate, live, periodic]}
         revision: {type: string}
-        probes: {type: integer}
-        failed: {type: array, items: {type: string}}
-        not_enforcing: {type: array, items: {type: string}}
+        probes: {type: integer, description: The number of probes that were sent.}
+        failed: {type: array, description: The first ten failures., items: {type: string}}
+        not_enforcing: {type: array, description: The profiles that are in observe mode., items: {type: string}}
     Status:
       type: object
       required: [version, state, revision, listeners, firewall, last_reload, last_selftest]
       properties:
         version: {type: string}
-        state: {enum: [starting, ready, halted, audit_unavailable, firewall_unverified, draining]}
-        revision: {type: [string, "null"]}
-        listeners: {type: array, items: {type: string}}
+        state:
+          enum: [starting, ready, halted, audit_unavailable, firewall_unverified, draining]
+          description: >-
+            `starting`: no policy is in force yet. `halted`: a self-test probe that should have been
+            denied got through, so all traffic is refused. `audit_unavailable`: the audit log is
+            required and cannot be written. `firewall_unverified`: the firewall of --sidecar or
+            --gateway has not passed its probes. `draining`: the proxy is shutting down.
+        revision: {type: [string, "null"], description: The revision in force. It is null while the proxy is starting.}
+        listeners: {type: array, description: The addresses of --listen., items: {type: string}}
         firewall:
           type: object
           required: [mode, verified, detail]
           properties:
             mode: {enum: [none, sidecar, gateway]}
-            verified: {type: [boolean, "null"], description: It is null if no firewall is tested.}
+            verified: {type: [boolean, "null"], description: Whether the firewall passed its probes. It is null when the mode is `none`.}
             detail: {type: string}
         last_reload: {oneOf: [{$ref: "#/components/schemas/PolicyChange"}, {type: "null"}]}
         last_selftest: {oneOf: [{$ref: "#/components/schemas/Selftest"}, {type: "null"}]}
