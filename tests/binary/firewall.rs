@@ -1,4 +1,4 @@
-//! The self-test through a real firewall: `serve --gateway` and `serve --sidecar`.
+//! Tests the self-test through a real firewall: `serve --gateway` and `serve --sidecar`.
 
 mod gateway;
 mod sidecar;
@@ -15,7 +15,8 @@ fn can_have_firewall() -> bool {
     isolate_for_namespaces() && requires_program(&["nft", "--version"]) && requires_ipv6()
 }
 
-/// Waits for every signal to show a failure, and returns the status's account of it.
+/// Waits for a failed self-test, checks that `/readyz` and the metrics show it, and returns the
+/// firewall's `detail` from `/v1/status`.
 #[track_caller]
 fn await_unverified(proxy: &Proxy) -> String {
     eventually("a failed self-test", || {
@@ -39,7 +40,7 @@ fn await_verified(proxy: &Proxy) {
 }
 
 #[test]
-fn a_proxy_that_tests_no_firewall_says_so() {
+fn a_proxy_that_tests_no_firewall_reports_that_in_its_status() {
     let proxy = Proxy::start("allow: []");
     let firewall = proxy.status()["firewall"].take();
     assert_fields(&firewall, json!({"mode": "none", "verified": null}));

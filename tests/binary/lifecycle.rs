@@ -1,4 +1,4 @@
-//! Starting and stopping.
+//! Tests how `serve` starts, drains and stops.
 
 use std::net::{TcpListener, TcpStream};
 
@@ -22,7 +22,7 @@ fn the_starter_policy_serves() {
 }
 
 #[test]
-fn what_keeps_it_from_starting_is_named_with_its_fix() {
+fn a_start_up_error_names_its_cause_and_its_fix() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let taken = taken.local_addr().unwrap().to_string();
     let folder = tempfile::tempdir().unwrap();
@@ -61,7 +61,8 @@ fn what_keeps_it_from_starting_is_named_with_its_fix() {
 fn sigterm_goes_unready_and_lets_open_connections_finish() {
     let origin = Origin::echo();
     let mut proxy = Proxy::start(&allowing(origin.port, "tcp"));
-    let (_idle, mut client) = (proxy.client(), proxy.tunnel(&origin.target()));
+    let _idle = proxy.client();
+    let mut client = proxy.tunnel(&origin.target());
     proxy.signal(Signal::TERM);
     eventually("the listener to close", || TcpStream::connect(proxy.address).err());
     assert_eq!(["/readyz", "/healthz"].map(|route| proxy.admin_get(route).status), [503, 200]);
@@ -78,24 +79,27 @@ fn the_drain_ends_at_its_deadline_or_on_a_second_signal() {
         let mut proxy = Proxy::with_flags(&allowing(origin.port, "tcp"), &["--drain", drain]);
         let mut client = proxy.tunnel(&origin.target());
         client.assert_echoes();
-        signals.iter().for_each(|&signal| proxy.signal(signal));
+        for &signal in signals {
+            proxy.signal(signal);
+        }
         assert!(proxy.exit_status().success());
         assert_fields(&proxy.event("close"), json!({"reason": "shutdown"}));
     }
 }
 
 #[test]
-fn systemd_hears_when_it_is_ready_and_when_it_stops() {
-    let mut manager = None;
+fn systemd_is_notified_of_readiness_and_of_stopping() {
+    let mut systemd = None;
     let proxy = Proxy::custom(|command, folder| {
-        manager = std::os::unix::net::UnixDatagram::bind(folder.join("notify")).ok();
+        systemd = std::os::unix::net::UnixDatagram::bind(folder.join("notify")).ok();
         command.env("NOTIFY_SOCKET", folder.join("notify"));
     });
-    let (manager, mut message) = (manager.unwrap(), [0; 64]);
-    manager.set_read_timeout(Some(PATIENCE)).unwrap();
+    let systemd = systemd.unwrap();
+    let mut message = [0; 64];
+    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
     proxy.signal(Signal::TERM);
     for expected in ["READY=1\n", "STOPPING=1\n"] {
-        let length = manager.recv(&mut message).unwrap();
+        let length = systemd.recv(&mut message).unwrap();
         assert_eq!(&message[..length], expected.as_bytes());
     }
 }
@@ -124,12 +128,9 @@ fn a_sidecar_lingers_until_its_denials_are_scraped() {
     let flags = ["--linger", "1h", "--sandbox", "pod-7", "--profile", "build"];
     let mut proxy = Proxy::with_flags("profiles: {build: {}}", &flags);
     proxy.client_from("127.0.0.2").connect("bad.test:443");
-    assert_fields(
-        &proxy.event("deny"),
-        serde_json::json!({"sandbox": "pod-7", "profile": "build"}),
-    );
+    assert_fields(&proxy.event("deny"), json!({"sandbox": "pod-7", "profile": "build"}));
     proxy.signal(Signal::TERM);
-    eventually("the listener to close", || std::net::TcpStream::connect(proxy.address).err());
+    eventually("the listener to close", || TcpStream::connect(proxy.address).err());
     std::thread::sleep(std::time::Duration::from_secs(1));
     assert_eq!(proxy.metric("sandgate_denied_total", &[("profile", "build")]), 1.0);
     assert!(proxy.exit_status().success());

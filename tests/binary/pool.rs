@@ -1,4 +1,4 @@
-//! One proxy for many sandboxes.
+//! Tests one proxy that serves a pool of registered sandboxes.
 
 mod addresses;
 mod gateway;
@@ -6,8 +6,9 @@ mod namespaces;
 
 use crate::support::*;
 
-/// Profiles `red` and `blue`, each with a host of its own name on one port.
+/// Returns a policy in which profile `red` allows `red.test` and profile `blue` allows `blue.test`.
 fn two_profiles(port: u16, protocol: &str) -> String {
-    let (red, blue) = (rule("red.test", port, protocol), rule("blue.test", port, protocol));
+    let red = rule("red.test", port, protocol);
+    let blue = rule("blue.test", port, protocol);
     format!("allow: []\nprofiles:\n  red: {{allow: [{red}]}}\n  blue: {{allow: [{blue}]}}\n")
 }

@@ -1,4 +1,4 @@
-//! Signed credentials.
+//! Tests the signed tokens with which a sandbox identifies itself to the proxy.
 
 use std::fs;
 use std::process::Command;
@@ -12,6 +12,7 @@ use crate::support::*;
 pub const KEY: &str = "a key for the tests, long enough to be used";
 const OTHER_KEY: &str = "another key for the tests, just as long as that";
 
+/// Makes a token with `sandgate token`.
 pub fn token(key: &str, id: &str, profile: &str, ttl: &str) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, format!("{key}\n")).unwrap();
@@ -22,7 +23,7 @@ pub fn token(key: &str, id: &str, profile: &str, ttl: &str) -> String {
     String::from_utf8(output.stdout).unwrap().trim().into()
 }
 
-/// As a pool manager would make it, with no code of ours.
+/// Makes a token without any of sandgate's code, as a pool manager would.
 fn foreign_token(algorithm: &str, claims: &Value) -> String {
     use aws_lc_rs::hmac;
     let encode = |json: &Value| BASE64_URL_SAFE_NO_PAD.encode(json.to_string());
@@ -32,6 +33,7 @@ fn foreign_token(algorithm: &str, claims: &Value) -> String {
     format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
 }
 
+/// Starts a proxy with two key files, `current` and `previous`, that both hold `KEY`.
 pub fn start(port: u16, protocol: &str) -> Proxy {
     let rule = rule("good.test", port, protocol);
     Proxy::custom(|command, folder| {
@@ -47,21 +49,22 @@ pub fn start(port: u16, protocol: &str) -> Proxy {
     })
 }
 
-fn field(password: &str) -> String {
+fn auth_header(password: &str) -> String {
     format!("Proxy-Authorization: Basic {}\r\n", BASE64_STANDARD.encode(format!("any:{password}")))
 }
 
 fn connect(client: &mut Client, target: &str, password: &str) -> Reply {
-    client.send(format!("CONNECT {target} HTTP/1.1\r\n{}\r\n", field(password))).reply()
+    client.send(format!("CONNECT {target} HTTP/1.1\r\n{}\r\n", auth_header(password))).reply()
 }
 
 #[test]
 fn a_token_works_on_any_replica_and_names_the_sandbox() {
-    let (origin, token) = (Origin::mirror(), token(KEY, "job-81", "build", "1h"));
+    let origin = Origin::mirror();
+    let token = token(KEY, "job-81", "build", "1h");
     for proxy in [start(origin.port, "http"), start(origin.port, "http")] {
-        let (mut client, get) =
-            (proxy.client(), format!("GET http://{}/ HTTP/1.1\r\n", origin.target()));
-        let reply = client.send(format!("{get}{}\r\n", field(&token))).reply();
+        let mut client = proxy.client();
+        let get = format!("GET http://{}/ HTTP/1.1\r\n", origin.target());
+        let reply = client.send(format!("{get}{}\r\n", auth_header(&token))).reply();
         assert_eq!(reply.status, 200);
         assert!(!reply.body.to_lowercase().contains("authorization"));
         assert_fields(&proxy.event("allow"), json!({"sandbox": "job-81", "profile": "build"}));
@@ -78,10 +81,10 @@ fn a_token_works_on_any_replica_and_names_the_sandbox() {
 fn a_bad_token_never_falls_through_to_the_clients_address() {
     let origin = Origin::echo();
     let proxy = start(origin.port, "tcp");
-    let ask =
+    let connect_with =
         |password: &str| connect(&mut proxy.client_from("127.0.0.2"), &origin.target(), password);
     let good = json!({"sub": "job", "profile": "build", "aud": ["sandgate"], "exp": 32503680000.5});
-    let but = |name: &str, value: Value| {
+    let with_claim = |name: &str, value: Value| {
         let mut claims = good.clone();
         claims[name] = value;
         claims.as_object_mut().unwrap().retain(|_, value| !value.is_null());
@@ -89,19 +92,21 @@ fn a_bad_token_never_falls_through_to_the_clients_address() {
     };
     let unsigned = foreign_token("none", &good).rsplit_once('.').unwrap().0.to_owned() + ".";
     let mut bad = vec![String::new(), "junk".into(), unsigned, foreign_token("HS512", &good)];
-    bad.extend(["sub", "profile", "aud", "exp"].map(|name| but(name, Value::Null)));
+    bad.extend(["sub", "profile", "aud", "exp"].map(|name| with_claim(name, Value::Null)));
     bad.extend([
         token(OTHER_KEY, "job", "build", "1h"),
-        but("aud", json!("other")),
-        but("exp", json!(1)),
-        but("exp", json!(1e300)),
-        but("nbf", json!(32503670000u64)),
-        but("profile", json!("a\r\nb")),
+        with_claim("aud", json!("other")),
+        with_claim("exp", json!(1)),
+        with_claim("exp", json!(1e300)),
+        with_claim("nbf", json!(32503670000u64)),
+        with_claim("profile", json!("a\r\nb")),
     ]);
-    bad.iter().for_each(|token| ask(token).assert_refused(407, "credential_invalid"));
-    ask(&but("profile", json!("absent"))).assert_refused(403, "unknown_profile");
+    for token in &bad {
+        connect_with(token).assert_refused(407, "credential_invalid");
+    }
+    connect_with(&with_claim("profile", json!("absent"))).assert_refused(403, "unknown_profile");
     assert_eq!(origin.connections(), 0);
-    assert_eq!(ask(&foreign_token("HS256", &good)).status, 200);
+    assert_eq!(connect_with(&foreign_token("HS256", &good)).status, 200);
     proxy.client_from("127.0.0.2").tunnel(&origin.target()).assert_echoes();
 }
 
@@ -109,7 +114,8 @@ fn a_bad_token_never_falls_through_to_the_clients_address() {
 fn a_token_stops_working_at_its_expiry_in_open_connections_too() {
     let origin = Origin::echo();
     let proxy = start(origin.port, "tcp");
-    let (token, mut client) = (token(KEY, "job", "build", "3s"), proxy.client());
+    let token = token(KEY, "job", "build", "3s");
+    let mut client = proxy.client();
     assert_eq!(connect(&mut client, &origin.target(), &token).status, 200);
     client.assert_echoes();
     assert_eq!(client.rest(), b"");
@@ -154,7 +160,7 @@ fn a_short_key_is_refused() {
 }
 
 #[test]
-fn real_git_comes_back_after_the_challenge_and_clones() {
+fn real_git_retries_after_the_challenge_and_clones() {
     if !requires_program(&["git", "--version"]) {
         return;
     }
@@ -170,6 +176,6 @@ fn real_git_comes_back_after_the_challenge_and_clones() {
     assert!(proxy.metric("sandgate_denied_total", &[("reason", "credential_required")]) > 0.0);
     assert!(
         !proxy.admin_get("/metrics").body.contains("good.test"),
-        "a challenge is no denied host"
+        "a challenge must not count as a denied host"
     );
 }

@@ -1,4 +1,4 @@
-//! `serve --gateway`, on a host that forwards, between sandboxes and an outside network.
+//! Tests `serve --gateway` on a host that forwards packets between sandboxes and an outside network.
 
 use std::io::{ErrorKind, Write};
 use std::net::{TcpListener, UdpSocket};
@@ -26,7 +26,9 @@ struct Network {
 impl Network {
     #[track_caller]
     fn new() -> Option<Self> {
-        can_have_firewall().then_some(())?;
+        if !can_have_firewall() {
+            return None;
+        }
         shell("echo 1 | tee /proc/sys/net/ipv4/ip_forward /proc/sys/net/ipv6/conf/all/forwarding");
         let sandbox = Netns::routed("sandbox", "sb-1", 1);
         let outside = Netns::routed("outside", "up-3", 3);
@@ -34,18 +36,20 @@ impl Network {
             outside.within(|| (serve_http(), UdpSocket::bind("[::]:443").unwrap()));
         udp_server.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
         let network = Self { sandbox, outside, server, udp_server };
-        // The way out is open to begin with, so that finding it closed means something.
+        // Traffic gets out at first, which shows that it is the proxy's firewall that blocks it later.
         eventually("forwarding", || (network.leaks(&network.sandbox) == 4).then_some(()));
         Some(network)
     }
 
-    /// How many of TCP and UDP, in IPv4 and IPv6, get from a sandbox to the outside.
+    /// Counts how many of four attempts (TCP and UDP, over IPv4 and IPv6) reach the outside network.
     fn leaks(&self, sandbox: &Netns) -> usize {
         let leaks = OUTSIDE.map(|host| {
             let before = self.server.connections();
             sandbox.run(&format!("curl -gsm 1 http://{host}:8080/"));
             // The payload is unique because a datagram from an earlier call can arrive late.
-            let (to, payload, mut buffer) = (format!("{host}:443"), fastrand::u64(..), [0; 8]);
+            let payload = fastrand::u64(..);
+            let to = format!("{host}:443");
+            let mut buffer = [0; 8];
             sandbox.within(|| {
                 UdpSocket::bind("[::]:0").unwrap().send_to(&payload.to_be_bytes(), to).unwrap()
             });
@@ -71,10 +75,12 @@ fn restores(proxy: &Proxy) -> f64 {
 }
 
 #[test]
-fn it_installs_a_firewall_that_leaves_no_way_but_the_proxy() {
+fn it_installs_a_firewall_that_blocks_everything_except_the_proxy() {
     let Some(network) = Network::new() else { return };
-    let (sandbox, neighbour) = (&network.sandbox, Netns::routed("neighbour", "sb-2", 2));
-    let (origin, servers) = (Origin::mirror(), [neighbour.within(serve_http), serve_http()]);
+    let sandbox = &network.sandbox;
+    let neighbour = Netns::routed("neighbour", "sb-2", 2);
+    let origin = Origin::mirror();
+    let servers = [neighbour.within(serve_http), serve_http()];
     let proxy = gateway(&allowing(origin.port, "http"));
     await_verified(&proxy);
     assert_fields(&proxy.status()["firewall"], json!({"mode": "gateway", "verified": true}));
@@ -82,8 +88,8 @@ fn it_installs_a_firewall_that_leaves_no_way_but_the_proxy() {
     assert_eq!(proxy.metric("sandgate_requests_total", &[]), 0.0, "probes are not traffic");
     proxy.register("job", json!({"profile": "default", "client": "10.200.1.2"}));
 
-    for way in ["", "-x 10.200.1.1:3128"] {
-        assert!(sandbox.curl(&format!("{way} http://{}/", origin.target())).is_some());
+    for proxy_flag in ["", "-x 10.200.1.1:3128"] {
+        assert!(sandbox.curl(&format!("{proxy_flag} http://{}/", origin.target())).is_some());
     }
     assert_eq!(network.leaks(sandbox), 0);
     let denials = proxy.events("deny", 4);
@@ -106,7 +112,7 @@ fn it_installs_a_firewall_that_leaves_no_way_but_the_proxy() {
     assert_eq!(from_outside.status.code(), Some(28));
     shell("curl -fsS --noproxy '*' http://10.200.2.2:8080/");
 
-    // A forged query would be logged under the neighbour's name.
+    // A query with a forged source would be logged under the neighbour's name.
     sandbox.stdout("ip address add 10.200.2.2/32 dev eth0");
     for source in ["10.200.2.2:0", "10.200.1.2:0"] {
         sandbox
@@ -135,7 +141,7 @@ fn dns_works_on_a_link_with_several_addresses_in_both_families() {
 }
 
 #[test]
-fn whatever_is_done_to_the_firewall_is_undone_logged_and_counted() {
+fn each_change_to_the_firewall_is_repaired_logged_and_counted() {
     let Some(network) = Network::new() else { return };
     let origin = Origin::mirror();
     let proxy = gateway(&allowing(origin.port, "http"));
@@ -173,11 +179,11 @@ fn whatever_is_done_to_the_firewall_is_undone_logged_and_counted() {
     assert_eq!(network.leaks(&network.sandbox), 0);
     assert!(network.sandbox.curl(&format!("http://{}/", origin.target())).is_some());
 
-    // Other tables, new links and a lost probe link are no damage to the firewall.
+    // Other tables, new links and a lost probe link do not count as repairs.
     let before = restores(&proxy);
     shell("nft add table inet other; ip link delete sb-sandgate");
     Netns::routed("late", "sb-4", 4);
-    eventually("the new link to be closed", || {
+    eventually("the new link's IPv6 rule", || {
         let rules = shell("ip -6 rule");
         (rules.contains("iif sb-4") && shell("ip link").contains("sb-sandgate")).then_some(())
     });
@@ -188,11 +194,11 @@ fn whatever_is_done_to_the_firewall_is_undone_logged_and_counted() {
 }
 
 #[test]
-fn sandboxes_stay_closed_when_the_proxy_is_down_and_the_rules_are_then_flushed() {
+fn sandboxes_stay_offline_when_the_proxy_is_down_and_the_rules_are_then_flushed() {
     let Some(network) = Network::new() else { return };
     let mut proxy = gateway("allow: []");
     let late = Netns::routed("late", "sb-2", 2);
-    eventually("the new link to be closed", || {
+    eventually("the new link's IPv6 rule", || {
         shell("ip -6 rule").contains("iif sb-2").then_some(())
     });
     proxy.restart_after(|_| {
@@ -270,7 +276,7 @@ fn a_way_around_the_rules_fails_the_self_test() {
 }
 
 #[test]
-fn it_does_not_start_where_it_would_do_harm_or_lacks_the_right() {
+fn it_does_not_start_on_an_uplink_without_capabilities_or_beside_another_gateway() {
     let Some(_network) = Network::new() else { return };
     let refusal = |wrapper: &str, pattern: &str| {
         let output = Command::new("sh")

@@ -1,6 +1,6 @@
-//! `serve --sidecar`, in a network namespace that stands for its pod.
+//! Tests `serve --sidecar` in a network namespace that acts as its pod.
 //!
-//! The test is root, which the ruleset exempts in place of the image's user.
+//! The proxy runs as root here, so the ruleset is edited to exempt root instead of the image's user.
 
 use super::{LISTENERS, await_unverified, await_verified, can_have_firewall};
 use crate::support::netns::Netns;
@@ -9,7 +9,8 @@ use crate::support::*;
 const RULESET: &str = include_str!("../../../deploy/nftables/sidecar.nft");
 const AS_SANDBOX: &str = "setpriv --reuid 1000 --regid 1000 --clear-groups";
 
-/// Gives the test's own namespace default routes, to a node that leads nowhere.
+/// Gives the test's own namespace default routes to a node with no other network. Returns false if
+/// the test must be skipped.
 fn become_pod() -> bool {
     let is_pod = can_have_firewall();
     if is_pod {
@@ -19,7 +20,7 @@ fn become_pod() -> bool {
     is_pod
 }
 
-/// The command that loads the shipped ruleset, with `wrong` in place of `right`.
+/// Returns the shell command that loads the shipped ruleset, with `wrong` in place of `right`.
 fn load(right: &str, wrong: &str) -> String {
     let ruleset = RULESET.replace("PROXY_USER = 65532", "PROXY_USER = 0");
     assert!(ruleset.contains(right), "the ruleset has no `{right}`");
@@ -27,7 +28,8 @@ fn load(right: &str, wrong: &str) -> String {
 }
 
 fn sidecar(script: &str) -> Proxy {
-    // The rules close the usual admin port to a user that they do not exempt, as some tests are.
+    // The rules block the usual admin port for users that they do not exempt, and some of these
+    // tests run as such a user.
     Proxy::unready(script, "127.0.0.1:9129", &[&LISTENERS[..], &["--sidecar"]].concat())
 }
 
@@ -40,7 +42,8 @@ fn with_the_shipped_rules_it_is_ready_until_they_are_lost() {
     let flags = [&LISTENERS[..], &["--sidecar", "--selftest-interval", "1s"]].concat();
     let proxy = Proxy::after_script(&load("", ""), &allowing(origin.port, "http"), &flags);
     await_verified(&proxy);
-    // Three name servers by two transports, nine by TCP, two by UDP, and the exemption.
+    // There are six DNS probes (three name servers, two transports), nine TCP probes, two UDP
+    // probes, and one that checks that the proxy's own traffic is exempt.
     assert_contains(proxy.status()["firewall"]["detail"].as_str().unwrap(), "18 probes");
     shell(&format!("{AS_SANDBOX} curl -fsS --noproxy '*' http://{}/", origin.target()));
     assert_eq!(proxy.metric("sandgate_requests_total", &[]), 1.0, "probes are not traffic");

@@ -1,4 +1,4 @@
-//! Sandboxes that are registered by their address, and the state folder.
+//! Tests sandboxes that are registered by their address, and their storage in the state folder.
 
 use std::fs;
 
@@ -7,6 +7,7 @@ use serde_json::json;
 use super::two_profiles;
 use crate::support::*;
 
+/// Returns a proxy with a state folder, and a target that only the profile `red` allows.
 fn start() -> (Proxy, String) {
     let origin = Origin::echo();
     let proxy = Proxy::with_flags(&two_profiles(origin.port, "tcp"), &["--state-dir", "state"]);
@@ -14,18 +15,18 @@ fn start() -> (Proxy, String) {
 }
 
 #[test]
-fn an_address_has_its_profile_until_it_is_removed_and_then_is_an_ordinary_client() {
+fn an_address_has_its_profile_until_it_is_removed_and_then_is_unregistered() {
     let (proxy, red) = start();
     proxy.register("job-1", json!({"profile": "red", "client": "127.0.0.2"}));
     let mut tunnel = proxy.client_from("127.0.0.2").tunnel(&red);
     tunnel.assert_echoes();
-    let mut silent = proxy.client_from("127.0.0.2");
+    let mut idle_client = proxy.client_from("127.0.0.2");
     proxy.client_from("127.0.0.3").connect(&red).assert_refused(403, "not_listed");
     assert_fields(&proxy.event("allow"), json!({"sandbox": "job-1", "profile": "red"}));
     assert_eq!(proxy.metric("sandgate_sandboxes", &[("state", "active")]), 1.0);
 
     assert_eq!(proxy.api("DELETE", "/v1/sandboxes/job-1", "").status, 204);
-    assert_eq!((tunnel.rest(), silent.rest()), (vec![], vec![]));
+    assert_eq!((tunnel.rest(), idle_client.rest()), (vec![], vec![]));
     assert_fields(&proxy.event("close"), json!({"sandbox": "job-1", "reason": "revoked"}));
     proxy.client_from("127.0.0.2").connect(&red).assert_refused(403, "not_listed");
     assert_fields(
@@ -44,9 +45,9 @@ fn the_same_registration_renews_and_another_profile_replaces() {
     assert_eq!(proxy.put("job", registration("red")).status, 200);
     tunnel.assert_echoes();
 
-    let taken = proxy.put("other", json!({"profile": "blue", "client": "::ffff:127.0.0.2"}));
-    assert_eq!(taken.status, 409);
-    assert_contains(&taken.body, "belongs to sandbox job");
+    let conflict = proxy.put("other", json!({"profile": "blue", "client": "::ffff:127.0.0.2"}));
+    assert_eq!(conflict.status, 409);
+    assert_contains(&conflict.body, "belongs to sandbox job");
     assert_eq!(proxy.put("job", registration("blue")).status, 200);
     assert_eq!(tunnel.rest(), b"");
     proxy.client_from("127.0.0.2").connect(&red).assert_refused(403, "not_listed");
@@ -108,7 +109,7 @@ fn a_state_file_of_format_1_opens() {
 }
 
 #[test]
-fn a_state_folder_that_cannot_be_used_stops_the_start_and_is_left_as_it_was() {
+fn a_state_folder_that_cannot_be_used_stops_the_start_and_is_not_modified() {
     let (proxy, _) = start();
     let serve = |folder: &str| {
         let flags =
@@ -128,17 +129,19 @@ fn a_state_folder_that_cannot_be_used_stops_the_start_and_is_left_as_it_was() {
 }
 
 #[test]
-fn what_cannot_be_saved_is_not_registered_and_a_removal_is_saved_once_it_can_be() {
+fn a_failed_save_refuses_a_registration_and_is_retried_for_a_removal() {
     let (proxy, red) = start();
     proxy.register("old", json!({"profile": "red", "client": "127.0.0.3"}));
-    eventually("the draft's name", || fs::create_dir(proxy.path("state/sandboxes.new")).ok());
+    eventually("the temporary file's name to be free", || {
+        fs::create_dir(proxy.path("state/sandboxes.new")).ok()
+    });
     assert_eq!(proxy.put("job", json!({"profile": "red", "client": "127.0.0.2"})).status, 500);
     assert_eq!(proxy.api("DELETE", "/v1/sandboxes/old", "").status, 500);
     for address in ["127.0.0.2", "127.0.0.3"] {
         proxy.client_from(address).connect(&red).assert_refused(403, "not_listed");
     }
     fs::remove_dir(proxy.path("state/sandboxes.new")).unwrap();
-    eventually("the file to catch up", || {
+    eventually("the removal to be saved", || {
         (!fs::read_to_string(proxy.path("state/sandboxes.json")).unwrap().contains("old"))
             .then_some(())
     });
@@ -163,9 +166,9 @@ fn the_sandbox_command_adds_lists_and_removes() {
         ("add job-2 --profile red", "--netns"),
         ("rm job-2", "no sandbox has that id"),
     ] {
-        let (status, said) = sandbox(line);
+        let (status, output) = sandbox(line);
         assert_eq!(status, 2);
-        assert_contains(&said, cause);
+        assert_contains(&output, cause);
     }
     assert_eq!(sandbox("rm job-1"), (0, String::new()));
     assert!(proxy.sandboxes().is_empty());

@@ -1,4 +1,5 @@
-//! The ruleset in `deploy/nftables`, and all three kinds of sandbox side by side.
+//! Tests the static ruleset in `deploy/nftables`, and a pool that identifies its sandboxes in all
+//! three ways: by namespace, by address and by token.
 
 use std::net::{TcpListener, UdpSocket};
 use std::time::Duration;
@@ -20,7 +21,7 @@ fn can_be_gateway() -> bool {
 }
 
 #[test]
-fn by_each_route_no_sandbox_gets_anothers_access_or_denials() {
+fn no_sandbox_gets_anothers_access_or_denials_however_it_is_identified() {
     if !can_be_gateway() {
         return;
     }
@@ -45,34 +46,36 @@ fn by_each_route_no_sandbox_gets_anothers_access_or_denials() {
             json!({"profile": profile, "client": format!("10.200.{number}.2")}),
         );
         let bearer = Netns::routed(bearer, &format!("sb-{}", number + 1), number + 1);
-        let using =
+        let proxy_flag_for =
             |id, profile| format!("-x http://x:{}@10.200.1.1:3128", token(KEY, id, profile, "1h"));
 
-        // A namespace or a registered address outranks a token, even a good one.
-        let borrowed = format!("-x http://x:{}@", token(KEY, "stolen", other, "1h"));
+        // A namespace or a registered address takes precedence over a token, even a valid one.
+        let other_token = format!("-x http://x:{}@", token(KEY, "stolen", other, "1h"));
         for (netns, address) in [(&attached, "127.0.0.1"), (&routed, "10.200.1.1")] {
             let url = format!("http://{other}.test:{}/", origin.port);
-            assert!(netns.curl(&format!("{borrowed}{address}:3128 {url}")).is_none());
+            assert!(netns.curl(&format!("{other_token}{address}:3128 {url}")).is_none());
         }
         assert!(bearer.curl(&format!("http://{profile}.test:{}/", origin.port)).is_none());
-        let with_token = using(bearer.0, profile);
+        let with_token = proxy_flag_for(bearer.0, profile);
         sandboxes.extend(
             [(attached, String::new()), (routed, String::new()), (bearer, with_token)]
                 .map(|s| (s, profile, other)),
         );
     }
 
-    for ((netns, way), profile, other) in &sandboxes {
+    for ((netns, proxy_flag), profile, other) in &sandboxes {
         assert!(
-            netns.curl(&format!("{way} http://{profile}.test:{}/", origin.port)).is_some(),
+            netns.curl(&format!("{proxy_flag} http://{profile}.test:{}/", origin.port)).is_some(),
             "{}",
             netns.0
         );
-        assert!(netns.curl(&format!("{way} http://{other}.test:{}/", origin.port)).is_none());
-        assert!(netns.curl(&format!("{way} http://{}.example.com/", netns.0)).is_none());
+        assert!(
+            netns.curl(&format!("{proxy_flag} http://{other}.test:{}/", origin.port)).is_none()
+        );
+        assert!(netns.curl(&format!("{proxy_flag} http://{}.example.com/", netns.0)).is_none());
     }
-    for ((netns, way), profile, other) in &sandboxes {
-        let report = netns.curl(&format!("{way} http://sandgate.internal/denials")).unwrap();
+    for ((netns, proxy_flag), profile, other) in &sandboxes {
+        let report = netns.curl(&format!("{proxy_flag} http://sandgate.internal/denials")).unwrap();
         let report: Value = serde_json::from_str(&report).unwrap();
         assert_fields(&report, json!({"sandbox": netns.0, "profile": profile}));
         let mut hosts: Vec<_> =
@@ -89,7 +92,7 @@ fn by_each_route_no_sandbox_gets_anothers_access_or_denials() {
 }
 
 #[test]
-fn the_ruleset_leaves_no_way_but_the_proxy() {
+fn the_static_ruleset_blocks_everything_except_the_proxy() {
     if !can_be_gateway() {
         return;
     }
@@ -113,7 +116,7 @@ fn the_ruleset_leaves_no_way_but_the_proxy() {
         });
         listener.recv(&mut [0; 8]).is_ok()
     };
-    // Without the ruleset each of these works, so that their failing below means something.
+    // Without the ruleset each of these works, which shows that it is the ruleset that blocks them below.
     assert!(urls.iter().all(|url| sandbox.curl(url).is_some()) && udp_arrives());
     let reached = || servers.each_ref().map(Origin::connections);
     let before = reached();
@@ -127,7 +130,7 @@ fn the_ruleset_leaves_no_way_but_the_proxy() {
     assert_eq!(hosts, ["10.200.2.2", "fd00:2::2", "10.200.3.2", "fd00:3::2", "10.200.1.1"]);
     assert!(outside.run("curl -m 1 -x 10.200.3.1:3128 http://red.test/").status.code() == Some(28));
 
-    // A forged question would be logged under the neighbour's name.
+    // A query with a forged source would be logged under the neighbour's name.
     sandbox.stdout("ip address add 10.200.2.2/32 dev eth0");
     for source in ["10.200.2.2:0", "10.200.1.2:0"] {
         sandbox

@@ -1,4 +1,5 @@
-//! Network namespaces that stand for sandboxes, inside a test that has isolated itself.
+//! Named network namespaces that act as sandboxes. A test calls `isolate_for_namespaces` first, so
+//! that it changes nothing on the host.
 
 use std::fs::File;
 use std::net::TcpStream;
@@ -8,9 +9,11 @@ use nix::sched::{CloneFlags, setns};
 
 use super::{Client, isolate, requires_program, shell, text_of};
 
+/// A namespace under `/run/netns`, by its name.
 pub struct Netns(pub &'static str);
 
-/// Isolates the test, with room for namespaces and a `resolv.conf` that names nobody.
+/// Isolates the test, and gives it a private `/run/netns` and a `resolv.conf` whose name server does
+/// not exist. Returns false if the test must be skipped.
 #[track_caller]
 pub fn isolate_for_namespaces() -> bool {
     let is_isolated = requires_program(&["curl", "--version"]) && isolate();
@@ -30,7 +33,8 @@ impl Netns {
         Self(name)
     }
 
-    /// Behind a veth, at `10.200.N.2` and `fd00:N::2`, with the test's own network as its router.
+    /// Adds a namespace behind the veth `link`, with the addresses `10.200.NUMBER.2` and
+    /// `fd00:NUMBER::2`. The test's own namespace is its router.
     pub fn routed(name: &'static str, link: &str, number: u8) -> Self {
         let netns = Self::add(name);
         shell(&format!(
@@ -66,13 +70,13 @@ impl Netns {
         String::from_utf8(output.stdout).unwrap()
     }
 
-    /// The body, if curl succeeds.
+    /// Runs curl in the namespace, and returns the response body if it succeeds.
     pub fn curl(&self, arguments: &str) -> Option<String> {
         let output = self.run(&format!("curl -fsS -m 10 {arguments}"));
         output.status.success().then(|| text_of(&output))
     }
 
-    /// Sockets that `work` makes belong to the namespace.
+    /// Runs `work` on a thread inside the namespace, so that the sockets it creates belong there.
     pub fn within<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let enter = || {
             setns(File::open(self.path()).unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
@@ -81,7 +85,7 @@ impl Netns {
         std::thread::scope(|scope| scope.spawn(enter).join().unwrap())
     }
 
-    /// A client of the proxy that is attached to it.
+    /// Connects to the proxy's listener inside the namespace, which must be attached.
     pub fn client(&self) -> Client {
         Client::over(self.within(|| TcpStream::connect("127.0.0.1:3128").unwrap()))
     }
