@@ -1,4 +1,16 @@
-//! Tools that read a policy or an audit log.
+//! Offline tools for writing and reviewing policies. They do no I/O: `cli` reads the files, and
+//! `policy` makes every decision.
+//!
+//! | module | job |
+//! | --- | --- |
+//! | `lint` | Finds rules that are valid but probably mistakes, for `check`. |
+//! | `diff` | Finds the access that a policy change opens and closes. |
+//! | `replay` | Finds the logged traffic that a policy change would affect. |
+//! | `learn` | Proposes rules from audit records. |
+//! | `import` | Converts the allowlists of other proxies. |
+//! | `draft` | Writes the YAML that `learn` and `import` print. |
+//! | `audit_record` | Defines the input of `learn` and `replay`. |
+//! | `name_sets`, `address_ranges` | Pick a few hosts that represent everything a pattern matches. |
 
 mod address_ranges;
 mod audit_record;
@@ -12,7 +24,7 @@ mod replay;
 
 pub use audit_record::AuditRecord;
 pub use learn::Learner;
-pub use replay::{Impact, Replay};
+pub use replay::{Effect, Impact, Replay};
 
 #[cfg(test)]
 mod tests;

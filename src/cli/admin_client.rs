@@ -1,4 +1,4 @@
-//! Calls the admin API of a running proxy.
+//! A client for the admin API of a running proxy. The commands `sandbox` and `health` use it.
 
 use std::error::Error;
 use std::net::{IpAddr, Ipv4Addr};
@@ -18,40 +18,60 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct AdminClient {
-    /// The proxy's admin listener
+    /// Address of the proxy's admin API, as given to `serve --admin`
     #[arg(long, global = true, value_name = "ADDR", env = "SANDGATE_ADMIN")]
     #[arg(default_value = "127.0.0.1:9128", value_parser = parse_address)]
     admin: Target,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum AdminError {
+    #[error("the admin token must be one line of text")]
+    InvalidToken,
+    #[error(
+        "cannot reach the admin API at {address}: {cause}. Check that the proxy is running, and \
+         that --admin is its admin address"
+    )]
+    Unreachable { address: Target, cause: Box<dyn Error> },
+    /// The proxy rejected the request with this message.
+    #[error("{0}")]
+    Rejected(String),
+    #[error("the admin API at {address} answered {status}")]
+    Status { address: Target, status: StatusCode },
+}
+
 impl AdminClient {
-    /// The reply's JSON, or why there is none.
+    /// Sends one request, and returns the JSON body of the response, or null if it has none.
     pub fn call(
         &self,
         method: Method,
         route: &str,
         token: &[u8],
         body: String,
-    ) -> Result<Value, String> {
-        let admin = &self.admin;
-        let request = Request::builder().method(method).uri(route).header(HOST, admin.to_string());
-        let request = request.header(AUTHORIZATION, [b"Bearer ", token].concat());
-        let request = request.header(CONTENT_TYPE, "application/json").body(body);
-        let request = request.map_err(|_| "the admin token must be one line of text")?;
-        let (status, body) = self.exchange(request).map_err(|error| {
-            format!("cannot reach the admin API at {admin}: {error}: is the proxy's --admin there?")
-        })?;
-        let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
+    ) -> Result<Value, AdminError> {
+        let request = Request::builder()
+            .method(method)
+            .uri(route)
+            .header(HOST, self.admin.to_string())
+            .header(AUTHORIZATION, [b"Bearer ", token].concat())
+            .header(CONTENT_TYPE, "application/json")
+            .body(body)
+            .map_err(|_| AdminError::InvalidToken)?;
+        let (status, body) = self
+            .send(request)
+            .map_err(|cause| AdminError::Unreachable { address: self.admin.clone(), cause })?;
+        let body: Value = serde_json::from_slice(&body).unwrap_or_default();
         if status.is_success() {
-            return Ok(reply);
+            return Ok(body);
         }
-        let why = reply["error"].as_str().map(String::from);
-        let why = why.unwrap_or_else(|| format!("{admin} answered {status}"));
-        Err(why.replace(char::is_control, "?"))
+        Err(match body["error"].as_str() {
+            Some(message) => AdminError::Rejected(message.replace(char::is_control, "?")),
+            None => AdminError::Status { address: self.admin.clone(), status },
+        })
     }
 
-    #[expect(clippy::disallowed_methods, reason = "the operator's own call, and no sandbox's")]
-    fn exchange(&self, request: Request<String>) -> Result<(StatusCode, Bytes), Box<dyn Error>> {
+    #[expect(clippy::disallowed_methods, reason = "the operator connects here, not a sandbox")]
+    fn send(&self, request: Request<String>) -> Result<(StatusCode, Bytes), Box<dyn Error>> {
         let exchange = async {
             let stream = TcpStream::connect((self.admin.host.to_string(), self.admin.port)).await?;
             let (mut sender, connection) =
@@ -65,7 +85,8 @@ impl AdminClient {
     }
 }
 
-/// Takes a URL too, and the proxy's own `SANDGATE_ADMIN` where that is every address.
+/// Parses `HOST:PORT` or an `http://` URL. An unspecified address such as `0.0.0.0` becomes
+/// loopback, so that the proxy and this client can share one `SANDGATE_ADMIN`.
 fn parse_address(text: &str) -> Result<Target, TargetError> {
     let text = text.trim().trim_start_matches("http://").trim_end_matches('/');
     let mut target = Target::parse(text, None)?;

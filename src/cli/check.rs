@@ -1,88 +1,125 @@
-//! `sandgate check`
+//! `sandgate check` compiles, tests and lints a policy with `Policy::review`, and prints the
+//! findings.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use serde_json::json;
 
-use super::{Status, counted, print};
-use crate::control::source;
-use crate::control::source::Revision;
+use super::output::{Status, pluralize, print};
+use crate::control::source::{self, Revision};
 use crate::policy::{Finding, Findings, Policy, Severity};
 use crate::telemetry::console;
 
+const EXAMPLES: &str = "\
+Examples:
+  Check one file:
+    sandgate check policy.yaml
+
+  Check a folder of policy files, and fail on warnings too:
+    sandgate check --strict policy
+
+  Annotate a pull request from GitHub Actions:
+    sandgate check --format github policy";
+
+/// Check a policy for errors and likely mistakes, and run its tests
+///
+/// Each error and warning is shown with its file, line and column. The exit status is 0 if the
+/// policy passes, and 1 if it does not.
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A policy file, or a folder of them
+    /// Policy file, or folder of policy files
     path: PathBuf,
 
-    /// Fail on warnings too
+    /// Fail on warnings as well as errors
     #[arg(long)]
     strict: bool,
 
+    /// Output format
     #[arg(long, value_enum, default_value_t)]
     format: Format,
 }
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 enum Format {
+    /// Messages with excerpts of the policy
     #[default]
     Text,
+    /// One JSON object, for scripts
     Json,
-    /// Annotations for a pull request, from GitHub Actions
+    /// GitHub Actions annotations, which appear on a pull request
     Github,
 }
 
 pub fn run(args: &Args) -> Status {
-    let (revision, (policy, findings), unreadable) = match source::read(&args.path) {
-        Ok(Revision { id, sources }) => {
-            (Some(id.clone()), Policy::review(sources, &id, SystemTime::now()), None)
+    let Revision { id, sources } = match source::read(&args.path) {
+        Ok(revision) => revision,
+        Err(error) => {
+            print_read_error(&error.to_string(), args.format);
+            return Status::Failure;
         }
-        Err(why) => (None, (None, Findings::default()), Some(why)),
     };
-    let (errors, warnings) = (findings.count(Severity::Error), findings.count(Severity::Warning));
-    let passed = policy.filter(|_| errors == 0 && !(args.strict && warnings > 0));
-    let (path, warnings) = (args.path.display(), counted(warnings, "warning"));
-    let verdict = match &passed {
-        Some(policy) => format!("{path}: ok: {}, {warnings}", contents(policy)),
-        None => format!("{path}: failed: {}, {warnings}", counted(errors, "error")),
-    };
-    match (args.format, unreadable) {
-        (Format::Json, error) => {
-            print(
-                json!({"ok": passed.is_some(), "revision": revision, "error": error, "findings": findings.0}),
-            );
+    let (policy, findings) = Policy::review(sources, &id, SystemTime::now());
+    let has_failed = findings.count(Severity::Error) > 0
+        || (args.strict && findings.count(Severity::Warning) > 0);
+    let passed = policy.filter(|_| !has_failed);
+
+    let summary = summary(&args.path, passed.as_ref(), &findings);
+    match args.format {
+        Format::Text => {
+            for finding in &findings.0 {
+                print(format_args!("{}\n", finding.render()));
+            }
+            print(summary);
         }
-        (Format::Text, Some(why)) => console::error(why),
-        (Format::Text, None) => {
-            findings.0.iter().for_each(|finding| print(format_args!("{}\n", finding.render())));
-            print(verdict);
-        }
-        (Format::Github, Some(why)) => print(format_args!("::error::{}", escaped(&why))),
-        (Format::Github, None) => {
-            findings.0.iter().map(annotation).for_each(print);
-            print(escaped(&verdict));
+        Format::Json => print(
+            json!({"ok": passed.is_some(), "revision": id, "error": null, "findings": findings.0}),
+        ),
+        Format::Github => {
+            for finding in &findings.0 {
+                print(github_annotation(finding));
+            }
+            print(github_escape(&summary));
         }
     }
-    if passed.is_some() { Status::Success } else { Status::Finding }
+    if passed.is_some() { Status::Success } else { Status::Failure }
 }
 
-fn annotation(Finding { severity, file, line, column, message, .. }: &Finding) -> String {
-    let file = escaped(file.trim_start_matches("./")).replace(':', "%3A").replace(',', "%2C");
-    format!("::{severity} file={file},line={line},col={column}::{}", escaped(message))
+fn print_read_error(error: &str, format: Format) {
+    match format {
+        Format::Text => console::error(error),
+        Format::Json => {
+            print(json!({"ok": false, "revision": null, "error": error, "findings": []}));
+        }
+        Format::Github => print(format_args!("::error::{}", github_escape(error))),
+    }
 }
 
-/// A line break would let a pull request's text give the runner commands.
-fn escaped(text: &str) -> String {
+/// Returns the last line of the output. `passed` is the policy, if it passed.
+fn summary(path: &Path, passed: Option<&Policy>, findings: &Findings) -> String {
+    let path = path.display();
+    let warnings = pluralize(findings.count(Severity::Warning), "warning");
+    match (passed, findings.count(Severity::Error)) {
+        (Some(policy), _) => format!(
+            "{path}: ok: revision {}, {}, {}, {} passed, {warnings}",
+            policy.revision(),
+            pluralize(policy.profiles().len(), "profile"),
+            pluralize(policy.rules().count(), "rule"),
+            pluralize(policy.tests().len(), "test"),
+        ),
+        (None, 0) => format!("{path}: failed: 0 errors, {warnings} (--strict fails on warnings)"),
+        (None, errors) => format!("{path}: failed: {}, {warnings}", pluralize(errors, "error")),
+    }
+}
+
+fn github_annotation(finding: &Finding) -> String {
+    let Finding { severity, file, line, column, message, .. } = finding;
+    let file = github_escape(file.trim_start_matches("./")).replace(':', "%3A").replace(',', "%2C");
+    format!("::{severity} file={file},line={line},col={column}::{}", github_escape(message))
+}
+
+/// Escapes line breaks, which would let text from a pull request send commands to the runner.
+fn github_escape(text: &str) -> String {
     text.replace('%', "%25").replace('\r', "%0D").replace('\n', "%0A")
-}
-
-fn contents(policy: &Policy) -> String {
-    format!(
-        "revision {}, {}, {}, {} passed",
-        policy.revision(),
-        counted(policy.profiles().len(), "profile"),
-        counted(policy.rules().count(), "rule"),
-        counted(policy.tests().len(), "test"),
-    )
 }

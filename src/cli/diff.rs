@@ -1,38 +1,49 @@
-//! `sandgate diff`
+//! `sandgate diff` compares two policies with `review::diff`, and can replay audit logs against
+//! both. `report` formats the result.
 
 mod report;
 
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use report::{Replayed, Report};
+use report::{ReplayReport, Report};
 
-use super::{Status, invalid, invalid_policy, logs, print};
+use super::audit_logs::{self, ReadError};
+use super::output::{Status, invalid_input, invalid_policy, print};
 use crate::control::source;
-use crate::review::{Replay, diff};
+use crate::review::{Effect, Replay, diff};
 
+/// Show what access a policy change opens and closes
+///
+/// This compares what the two policies allow, not their text, so moving or rewording a rule is not
+/// a change. The exit status is 0 if access is the same, 1 if it differs, and 2 if an input is
+/// invalid.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The policy as it is: a file, or a folder of them
+    /// Policy before the change: a file, or a folder of policy files
     old: PathBuf,
 
-    /// The policy as it would be
+    /// Policy after the change: a file, or a folder of policy files
     new: PathBuf,
 
-    /// Also run an audit log against both; `-` is standard input; repeatable
+    /// Also show which traffic in this audit log the change would affect. Use `-` for standard
+    /// input. Can be repeated
     #[arg(long, value_name = "AUDIT")]
     replay: Vec<PathBuf>,
 
+    /// Output format
     #[arg(long, value_enum, default_value_t)]
     format: Format,
 }
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 enum Format {
+    /// Tables for a terminal
     #[default]
     Text,
-    /// A comment for a pull request
+    /// A comment to post on a pull request
     Markdown,
+    /// One JSON object, for scripts
     Json,
 }
 
@@ -42,23 +53,29 @@ pub fn run(args: &Args) -> Status {
         (Err(error), _) | (_, Err(error)) => return invalid_policy(&error),
     };
     let now = SystemTime::now();
-    let mut replay = Replay::new(&old, &new, now);
-    let skipped_lines = match logs::read(&args.replay, |audit_record| replay.take(audit_record)) {
-        Ok(skipped) => skipped,
-        Err(why) => return invalid(why),
+    let replay = match replay_logs(&args.replay, Replay::new(&old, &new, now)) {
+        Ok(replay) => replay,
+        Err(error) => return invalid_input(error),
     };
-    let replay = (!args.replay.is_empty()).then(|| Replayed {
-        attempts: replay.attempts,
-        skipped_lines,
-        let_in: replay.impacts(true),
-        cut_off: replay.impacts(false),
-    });
     let diff = diff::compare(&old, &new, now);
     let report = Report { changed: !diff.is_empty(), diff, replay };
     match args.format {
-        Format::Text => print(report.text()),
-        Format::Markdown => print(report.markdown()),
+        Format::Text => print(report.to_text()),
+        Format::Markdown => print(report.to_markdown()),
         Format::Json => print(serde_json::json!(report)),
     }
-    if report.changed { Status::Finding } else { Status::Success }
+    if report.changed { Status::Failure } else { Status::Success }
+}
+
+fn replay_logs(logs: &[PathBuf], mut replay: Replay) -> Result<Option<ReplayReport>, ReadError> {
+    if logs.is_empty() {
+        return Ok(None);
+    }
+    let skipped_lines = audit_logs::read(logs, |record| replay.add_record(record))?;
+    Ok(Some(ReplayReport {
+        attempts: replay.attempts(),
+        skipped_lines,
+        newly_allowed: replay.impacts(Effect::NewlyAllowed),
+        newly_denied: replay.impacts(Effect::NewlyDenied),
+    }))
 }

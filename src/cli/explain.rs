@@ -1,4 +1,6 @@
-//! `sandgate explain`
+//! `sandgate explain` decides one connection or request offline, and prints the decision.
+//!
+//! `decide_in_stages` makes the decision. `Explanation` only formats it.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -8,7 +10,7 @@ use anstyle::AnsiColor;
 use http::Method;
 use serde_json::json;
 
-use super::{Format, Status, invalid, invalid_policy, print};
+use super::output::{Format, Status, invalid_input, invalid_policy, print};
 use crate::control::source;
 use crate::model::{Address, Decision, Host, Protocol};
 use crate::policy::{
@@ -17,52 +19,70 @@ use crate::policy::{
 };
 use crate::telemetry::Time;
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// HOST[:PORT], on port 443 by default; or a URL, after a method if that is not GET
-    #[arg(value_name = "[METHOD] DESTINATION", required = true, num_args = 1..=2)]
-    words: Vec<String>,
+const EXAMPLES: &str = "\
+Examples:
+  Ask about a host, on port 443:
+    sandgate explain api.example.com --policy policy.yaml
 
-    /// The request's method, if it is not given before the URL
+  Ask about another port, for the profile `build`:
+    sandgate explain git.example.com:22 --profile build --policy policy.yaml
+
+  Ask about one HTTP request:
+    sandgate explain POST https://api.example.com/v1/jobs --policy policy.yaml
+
+  Ask about a host that resolves to a private address:
+    sandgate explain db.test:5432 --resolves-to 10.1.0.5 --policy policy.yaml";
+
+/// Show whether a policy allows a destination, and why
+///
+/// This sends no traffic and does no DNS lookup. The exit status is 0 if the destination is
+/// allowed, 1 if it is denied, and 2 if an input is invalid.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// HOST (for port 443), HOST:PORT or a URL. An HTTP method can come before a URL, and the
+    /// default is GET
+    #[arg(value_name = "[METHOD] DESTINATION", required = true, num_args = 1..=2)]
+    destination: Vec<String>,
+
+    /// HTTP method of the request, as an alternative to writing it before the URL
     #[arg(long, value_parser = parse_method)]
     method: Option<Method>,
 
-    /// A policy file, or a folder of them
+    /// Policy file, or folder of policy files
     #[arg(long, value_name = "PATH", env = "SANDGATE_POLICY")]
     policy: PathBuf,
 
-    /// The profile that is asking
+    /// Profile whose rules apply
     #[arg(long, value_name = "NAME", default_value = DEFAULT_PROFILE)]
     profile: String,
 
-    /// Also judge this address, as though the name had resolved to it
+    /// Assume that the host name resolves to this IP address, and check the address too
     #[arg(long, value_name = "ADDRESS")]
     resolves_to: Option<IpAddr>,
 
+    /// Output format
     #[arg(long, value_enum, default_value_t)]
     format: Format,
 }
 
-struct Explanation<'a> {
-    policy: &'a Policy,
-    profile: &'a Profile,
-    facts: Facts<'a>,
-    verdict: Verdict<'a>,
-}
-
 pub fn run(args: &Args) -> Status {
-    let words: Vec<_> = args
-        .method
-        .iter()
-        .map(Method::as_str)
-        .chain(args.words.iter().map(String::as_str))
-        .collect();
-    let TestRequest { target, request } = match parse_test_request(&words.join(" ")) {
-        Ok(inquiry) => inquiry,
-        Err(why) => return invalid(why),
+    let mut destination = args.destination.join(" ");
+    if let Some(method) = &args.method {
+        destination = format!("{method} {destination}");
+    }
+    let TestRequest { target, request } = match parse_test_request(&destination) {
+        Ok(parsed) => parsed,
+        Err(error) => {
+            let destination = destination.escape_debug();
+            return invalid_input(format_args!("invalid destination `{destination}`: {error}"));
+        }
     };
     if matches!(target.host, Host::Ip(_)) && args.resolves_to.is_some() {
-        return invalid("an address is not resolved: leave out --resolves-to");
+        return invalid_input(format_args!(
+            "{} is already an IP address: remove --resolves-to",
+            target.host
+        ));
     }
     let policy = match source::load(&args.policy) {
         Ok(policy) => policy,
@@ -70,102 +90,60 @@ pub fn run(args: &Args) -> Status {
     };
     let profile = match policy.require_profile(&args.profile) {
         Ok(profile) => profile,
-        Err(error) => return invalid(error),
+        Err(error) => return invalid_input(error),
     };
-    // In the proxy's order: a name that is denied is never resolved.
-    let (now, by_name) =
-        (SystemTime::now(), Facts { request: request.as_ref(), ..Facts::of(&target) });
-    let facts = Facts { address: args.resolves_to.map(Address::new), ..by_name };
-    let verdict = Some(profile.decide(by_name, now)).filter(|verdict| !verdict.passes());
-    let verdict = verdict.unwrap_or_else(|| profile.decide(facts, now));
 
-    let explanation = Explanation { policy: &policy, profile, facts, verdict };
+    let now = SystemTime::now();
+    let facts = Facts {
+        target: &target,
+        address: args.resolves_to.map(Address::new),
+        content: None,
+        request: request.as_ref(),
+    };
+    let verdict = decide_in_stages(profile, facts, now);
+
+    let explanation = Explanation { policy: &policy, profile, facts, verdict, now };
     match args.format {
-        Format::Text => print(explanation.text()),
-        Format::Json => print(explanation.json()),
+        Format::Text => print(explanation.to_text()),
+        Format::Json => print(explanation.to_json()),
     }
-    if verdict.passes() { Status::Success } else { Status::Finding }
+    if verdict.passes() { Status::Success } else { Status::Failure }
+}
+
+/// Decides first without the resolved address, and then with it. The first denial is final: the
+/// proxy never resolves a name that is denied, so the address cannot change the reason.
+fn decide_in_stages<'p>(profile: &'p Profile, facts: Facts<'_>, now: SystemTime) -> Verdict<'p> {
+    let before_dns = profile.decide(Facts { address: None, ..facts }, now);
+    if !before_dns.passes() {
+        return before_dns;
+    }
+    profile.decide(facts, now)
+}
+
+/// A verdict, with everything that is needed to print it.
+struct Explanation<'a> {
+    policy: &'a Policy,
+    profile: &'a Profile,
+    facts: Facts<'a>,
+    verdict: Verdict<'a>,
+    now: SystemTime,
 }
 
 impl Explanation<'_> {
-    fn decision(&self) -> Decision {
-        match self.verdict {
-            Verdict::Allow(_) => Decision::Allow,
-            Verdict::Observe(_) => Decision::Observe,
-            Verdict::Deny(..) => Decision::Deny,
-        }
-    }
-
-    fn advice(&self) -> Option<Advice<'_>> {
-        let (target, rule) = (self.facts.target, self.verdict.rule());
-        Some(Advice {
-            reason: self.verdict.reason()?,
-            target,
-            has_port: true,
-            profile: &self.profile.name,
-            rule,
-        })
-    }
-
-    fn summary(&self) -> String {
-        let (target, profile) = (self.facts.target, &self.profile.name);
-        match (self.advice(), self.verdict) {
-            (None, _) => format!("{target} is on the allowlist of profile {profile}"),
-            (Some(advice), Verdict::Observe(_)) => {
-                format!("{}, which only observes", advice.summary())
-            }
-            (Some(advice), _) => advice.summary(),
-        }
-    }
-
-    fn protocol(&self) -> Option<Protocol> {
-        let port = self.facts.target.port;
-        let by_rule = self.verdict.rule().map(|rule| rule.protocol_on(port));
-        self.verdict.passes().then(|| by_rule.unwrap_or(Protocol::default_for(port)))
-    }
-
-    /// What is done to requests there, if they are read.
-    fn inspection(&self) -> Option<String> {
-        let asked = if self.facts.request.is_some() { "" } else { ": give a method and a URL" };
-        self.profile.inspects(self.facts).then(|| format!("each is judged by itself{asked}"))
-    }
-
-    /// The headers that are added, and the names of their secrets.
-    fn injections(&self) -> Vec<String> {
-        let is_sent = self.protocol().is_some_and(|protocol| protocol != Protocol::Http);
-        let request = self.facts.request.filter(|_| is_sent);
-        let found =
-            request.map(|it| self.profile.injections(self.facts.target, it, SystemTime::now()));
-        let added = found.unwrap_or_default().added.into_iter();
-        added.map(|inject| format!("{} from secret {}", inject.header, inject.secret)).collect()
-    }
-
-    fn text(&self) -> String {
-        let (rule, passes) = (self.verdict.rule(), self.verdict.passes());
-        let is_unresolved =
-            matches!(self.facts.target.host, Host::Name(_)) && self.facts.address.is_none();
-        let details = [
-            ("reason", self.verdict.reason().map(|reason| reason.to_string())),
-            ("rule", rule.map(|rule| format!("{rule} at {}", self.policy.origin(rule)))),
-            ("note", rule.and_then(|rule| Some(rule.reason.as_ref()?.escape_debug().to_string()))),
-            ("expires", rule.and_then(|rule| Some(Time(rule.expires?).to_string()))),
-            ("protocol", self.protocol().map(|protocol| protocol.to_string())),
-            ("requests", self.inspection()),
-            ("injects", Some(self.injections().join(", ")).filter(|text| !text.is_empty())),
-            ("address", (passes && is_unresolved).then(|| "not judged: give --resolves-to".into())),
-        ];
-        let style = if passes { AnsiColor::Green } else { AnsiColor::Red }.on_default().bold();
+    fn to_text(&self) -> String {
+        let colour = if self.verdict.passes() { AnsiColor::Green } else { AnsiColor::Red };
+        let style = colour.on_default().bold();
         let mut text = format!("{style}{}{style:#}: {}", self.decision(), self.summary());
-        for (label, value) in details {
-            text.extend(value.map(|value| format!("\n  {label:9}{value}")));
+        for (label, value) in self.details() {
+            text += &format!("\n  {label:9}{value}");
         }
-        text.extend(
-            self.advice().and_then(|advice| advice.remedy()).map(|fix| format!("\n\n{fix}")),
-        );
+        if let Some(fix) = self.advice().and_then(|advice| advice.remedy()) {
+            text += &format!("\n\n{fix}");
+        }
         text
     }
 
-    fn json(&self) -> serde_json::Value {
+    fn to_json(&self) -> serde_json::Value {
         let rule = self.verdict.rule();
         json!({
             "decision": self.decision(),
@@ -179,9 +157,98 @@ impl Explanation<'_> {
             "expires": rule.and_then(|rule| rule.expires).map(Time),
             "protocol": self.protocol(),
             "inspected": self.profile.inspects(self.facts),
-            "injects": self.injections(),
+            "injects": self.injected_headers(),
             "message": self.summary(),
             "revision": self.policy.revision(),
         })
+    }
+
+    /// Returns the labelled lines that follow the summary in the text format.
+    fn details(&self) -> Vec<(&'static str, String)> {
+        let mut details = Vec::new();
+        if let Some(reason) = self.verdict.reason() {
+            details.push(("reason", reason.to_string()));
+        }
+        if let Some(rule) = self.verdict.rule() {
+            details.push(("rule", format!("{rule} at {}", self.policy.origin(rule))));
+            if let Some(note) = &rule.reason {
+                details.push(("note", note.escape_debug().to_string()));
+            }
+            if let Some(expires) = rule.expires {
+                details.push(("expires", Time(expires).to_string()));
+            }
+        }
+        if let Some(protocol) = self.protocol() {
+            details.push(("protocol", protocol.to_string()));
+        }
+        if self.profile.inspects(self.facts) {
+            let mut text = String::from("the proxy inspects each request to this host");
+            if self.facts.request.is_none() {
+                text += "; to check one, give a method and a URL";
+            }
+            details.push(("requests", text));
+        }
+        let injected = self.injected_headers();
+        if !injected.is_empty() {
+            details.push(("injects", injected.join(", ")));
+        }
+        if self.verdict.passes() && self.facts.known_address().is_none() {
+            let text = "not checked; to check what the name resolves to, add --resolves-to ADDRESS";
+            details.push(("address", text.into()));
+        }
+        details
+    }
+
+    fn decision(&self) -> Decision {
+        match self.verdict {
+            Verdict::Allow(_) => Decision::Allow,
+            Verdict::Observe(_) => Decision::Observe,
+            Verdict::Deny(..) => Decision::Deny,
+        }
+    }
+
+    /// Returns `None` if a rule allows the destination.
+    fn advice(&self) -> Option<Advice<'_>> {
+        Some(Advice {
+            reason: self.verdict.reason()?,
+            target: self.facts.target,
+            has_port: true,
+            profile: &self.profile.name,
+            rule: self.verdict.rule(),
+        })
+    }
+
+    fn summary(&self) -> String {
+        let Some(advice) = self.advice() else {
+            let target = self.facts.target;
+            return format!("{target} is on the allowlist of profile {}", self.profile.name);
+        };
+        if self.verdict.passes() {
+            format!("{}, but the profile is in observe mode and lets it through", advice.summary())
+        } else {
+            advice.summary()
+        }
+    }
+
+    /// Returns the protocol that the connection must carry, or `None` if it is denied.
+    fn protocol(&self) -> Option<Protocol> {
+        let port = self.facts.target.port;
+        match self.verdict {
+            Verdict::Allow(rule) => Some(rule.protocol_on(port)),
+            Verdict::Observe(_) => Some(Protocol::default_for(port)),
+            Verdict::Deny(..) => None,
+        }
+    }
+
+    /// Names each header that the proxy would add to the request, and its secret.
+    fn injected_headers(&self) -> Vec<String> {
+        // The proxy never sends a secret over plain HTTP.
+        let (Some(request), Some(Protocol::Tls | Protocol::Tcp)) =
+            (self.facts.request, self.protocol())
+        else {
+            return Vec::new();
+        };
+        let added = self.profile.injections(self.facts.target, request, self.now).added;
+        added.iter().map(|it| format!("{} from secret {}", it.header, it.secret)).collect()
     }
 }

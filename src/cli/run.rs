@@ -1,96 +1,135 @@
-//! `sandgate run`
+//! `sandgate run` turns its flags into a `Job` (the command to confine) and a `RunProxy` (the
+//! command's own proxy), and gives both to `launcher`.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Status;
-use super::gate_args::{GateArgs, report};
+use super::output::Status;
+use super::proxy_args::{ProxyArgs, SandboxCount, report_error};
 use crate::authz::Sandbox;
-use crate::control::source::{FileWatcher, Listing};
-use crate::control::{Error, Settings, source};
-use crate::launcher;
-use crate::launcher::{Job, RunProxy};
+use crate::control::source::{self, FileWatcher, Listing};
+use crate::control::{Error, Settings};
+use crate::launcher::{self, Job, RunProxy};
 use crate::model::parse_interval;
 use crate::policy::{DEFAULT_PROFILE, FlagOverrides, Policy};
 use crate::secrets::SecretStore;
 use crate::telemetry::{append_to, console};
 
+const EXAMPLES: &str = "\
+Examples:
+  Let a script reach one host:
+    sandgate run --allow api.example.com -- python3 agent.py
+
+  Use the profile `build` of a policy, and stop after ten minutes:
+    sandgate run --policy policy.yaml --profile build --timeout 10m -- make
+
+  Allow a host on a private network:
+    sandgate run --allow '{host: db.test:5432, networks: 10.1.0.0/24}' -- ./job
+
+  Find out which hosts a trusted command needs:
+    sandgate run --observe -- pip install -r requirements.txt";
+
+/// Run a command that can reach the network only through the proxy
+///
+/// The command runs in its own Linux namespaces, with its own proxy. This does not need root. Every
+/// host is denied unless --allow or --policy allows it.
+///
+/// The exit status is the command's own, except for these: 124 after --timeout, 125 if the sandbox
+/// could not be set up, 126 if the command could not be run, 127 if it was not found, and 2 if a
+/// flag or the policy is invalid.
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A policy file, or a folder of them [default: deny everything]
+    /// Command to run, followed by its arguments
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+
+    /// Policy file, or folder of policy files [default: deny everything]
     #[arg(long, value_name = "PATH")]
     policy: Option<PathBuf>,
 
-    /// The profile that judges the command
+    /// Profile whose rules apply to the command
     #[arg(long, value_name = "NAME", default_value = DEFAULT_PROFILE)]
     profile: String,
 
-    /// One more allow rule: HOST[:PORT], or the long form in braces; repeatable
+    /// Add an allow rule: HOST (ports 80 and 443), HOST:PORT, or a YAML rule in braces. The
+    /// policy's deny rules still win. Can be repeated
     #[arg(long, value_name = "RULE")]
     allow: Vec<String>,
 
-    /// Let unlisted hosts through, and end by printing the rules that would allow them
+    /// Let the command reach public hosts that no rule lists, and print rules for them when it ends
     #[arg(long)]
     observe: bool,
 
-    /// Reload the policy when it changes
+    /// Reload the policy when its files change
     #[arg(long, requires = "policy")]
     watch: bool,
 
-    /// End the command and all that it started after this long, with status 124
+    /// Stop the command and all of its child processes after this long, such as 30s or 10m
     #[arg(long, value_name = "DURATION", value_parser = parse_interval)]
     timeout: Option<Duration>,
 
-    /// The file to append the audit log to [default: none]
+    /// Append the audit log, a JSON record of each decision, to this file [default: no log]
     #[arg(long, value_name = "FILE")]
     audit_log: Option<PathBuf>,
 
     #[command(flatten)]
-    gate: GateArgs,
-
-    /// The command, and its arguments
-    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
-    command: Vec<OsString>,
+    proxy: ProxyArgs,
 }
 
+/// Returns the exit status.
 pub fn run(args: Args) -> u8 {
-    match prepare(args) {
-        Ok((job, proxy)) => launcher::launch(&job, |link| {
-            let status = proxy
-                .serve(link)
-                .map_or_else(|error| report(&error, Status::NoSandbox), |()| Status::Success);
-            console::flush();
-            status as u8
-        }),
-        Err(error) => report(&error, Status::NoSandbox) as u8,
-    }
+    let (job, proxy) = match prepare(args) {
+        Ok(prepared) => prepared,
+        Err(error) => return report_error(&error, Status::SetupFailed) as u8,
+    };
+    launcher::launch(&job, |link| {
+        let status = match proxy.serve(link) {
+            Ok(()) => Status::Success,
+            Err(error) => report_error(&error, Status::SetupFailed),
+        };
+        console::flush();
+        status as u8
+    })
 }
 
 fn prepare(args: Args) -> Result<(Job, RunProxy), Error> {
-    let watched = args.policy.as_deref().filter(|_| args.watch).map(launcher::watchable);
-    let mut watcher = watched.transpose().map_err(Error::Setup)?.as_deref().map(FileWatcher::new);
-    let written = match (&mut watcher, &args.policy) {
+    let mut watcher = match &args.policy {
+        Some(path) if args.watch => {
+            Some(FileWatcher::new(&launcher::watchable(path).map_err(setup_error)?))
+        }
+        _ => None,
+    };
+    let base_policy = match (&mut watcher, &args.policy) {
         (Some(watcher), _) => watcher.first()?,
         (None, Some(path)) => source::load(path)?,
         (None, None) => Arc::new(Policy::empty()),
     };
-    let profile = written.require_profile(&args.profile).map_err(Error::Setup)?.name.clone();
+    let profile = base_policy.require_profile(&args.profile).map_err(setup_error)?.name.clone();
     let overrides =
         FlagOverrides { profile: args.profile, allow: args.allow, is_observing: args.observe };
-    let policy = source::with_overrides(written, &overrides)?;
+    let policy = source::with_overrides(base_policy, &overrides)?;
 
-    let protected = protected(args.policy.as_deref(), args.audit_log.as_deref())?;
-    let mut command = args.command.into_iter();
-    let program = command.next().unwrap_or_default();
+    if let Some(path) = &args.audit_log {
+        create_audit_log(path)?;
+    }
+    let protected = protected_paths(args.policy.as_deref(), args.audit_log.as_deref());
+
+    // Only the secrets that the policy names now are hidden from the command, so the store refuses
+    // any other that a reloaded policy names.
     let secrets: Vec<_> = policy.secrets().values().cloned().collect();
-    // Only these are hidden from the command, so no reload may name another.
-    let store = Arc::new(SecretStore::pinned(secrets.clone()));
-    let settings = Settings { secrets: store, ..args.gate.settings(args.audit_log, true)? };
+    let settings = Settings {
+        secrets: Arc::new(SecretStore::pinned(secrets.clone())),
+        ..args.proxy.into_settings(args.audit_log, SandboxCount::One)?
+    };
+    // A reload may add a rule that needs the CA, and by then the command has already started.
     let is_inspected = args.watch || policy.rule_needing_ca().is_some();
+
+    let mut command = args.command.into_iter();
     let job = Job {
-        program,
+        program: command.next().unwrap_or_default(),
         arguments: command.collect(),
         timeout: args.timeout,
         protected,
@@ -101,30 +140,37 @@ fn prepare(args: Args) -> Result<(Job, RunProxy), Error> {
     Ok((job, RunProxy { is_inspected, settings, sandbox, policy, watcher, overrides }))
 }
 
-/// The real paths of the policy and the log. A pipe or a terminal has nothing to protect.
-fn protected(policy: Option<&Path>, audit_log: Option<&Path>) -> Result<Vec<PathBuf>, Error> {
-    if let Some(path) = audit_log {
-        if path == Path::new("-") {
-            return Err(Error::Setup(
-                "standard output is the command's: give --audit-log a file".into(),
-            ));
-        }
-        if !path.exists() {
-            append_to(path).map_err(|error| Error::unwritable_log(path, &error))?;
-        }
+fn setup_error(error: impl ToString) -> Error {
+    Error::Setup(error.to_string())
+}
+
+/// Creates the log if it is missing, because only an existing file can be made read-only.
+fn create_audit_log(path: &Path) -> Result<(), Error> {
+    if path == Path::new("-") {
+        return Err(setup_error(
+            "`--audit-log -` cannot be used with `run`, because standard output is the command's: \
+             give a file name",
+        ));
     }
+    if !path.exists() {
+        append_to(path).map_err(|error| Error::unwritable_log(path, &error))?;
+    }
+    Ok(())
+}
+
+/// Returns the canonical paths of the policy and the audit log, which the command must not be able
+/// to change. A pipe or a terminal has no stored content, so it is left out.
+fn protected_paths(policy: Option<&Path>, audit_log: Option<&Path>) -> Vec<PathBuf> {
     let is_stored = |path: &PathBuf| path.is_file() || path.is_dir();
     let given = policy.into_iter().chain(audit_log).filter_map(|path| path.canonicalize().ok());
     let mut paths: Vec<_> = given.filter(is_stored).collect();
-    // A link in a policy folder may lead out of it.
-    let files = policy
-        .and_then(|path| Listing::of(path).ok())
-        .into_iter()
-        .flat_map(|listing| listing.files);
-    let outside: Vec<_> = files
-        .map(|file| file.path)
-        .filter(|file| !paths.iter().any(|path| file.starts_with(path)))
-        .collect();
-    paths.extend(outside.into_iter().filter(is_stored));
-    Ok(paths)
+
+    // A symbolic link in a policy folder may point to a file outside the folder.
+    if let Some(Ok(listing)) = policy.map(Listing::of) {
+        let files = listing.files.into_iter().map(|file| file.path).filter(is_stored);
+        let outside: Vec<_> =
+            files.filter(|file| !paths.iter().any(|path| file.starts_with(path))).collect();
+        paths.extend(outside);
+    }
+    paths
 }

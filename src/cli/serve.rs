@@ -1,168 +1,297 @@
-//! `sandgate serve`
+//! `sandgate serve` turns its flags into a `Config`, and gives that to `control::serve`.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Status;
-use super::gate_args::{GateArgs, report};
-use super::git_args::GitArgs;
+use super::output::Status;
+use super::proxy_args::{ProxyArgs, SandboxCount, report_error};
 use crate::authz::Sandbox;
-use crate::control;
-use crate::control::source::Location;
-use crate::control::{Config, FirewallMode, Settings};
-use crate::model::parse_duration;
+use crate::control::source::{Location, Remote};
+use crate::control::{self, Config, Error, FirewallMode, Settings};
+use crate::model::{parse_duration, parse_interval};
 use crate::netns::LinkPattern;
 use crate::policy::{DEFAULT_PROFILE, SecretSource};
 use crate::secrets::{CertificateAuthority, SecretStore};
 
+const EXAMPLES: &str = "\
+Examples:
+  Enforce a policy for clients that use the proxy at 127.0.0.1:3128:
+    sandgate serve --policy policy.yaml
+
+  Accept clients from other machines, and write the audit log to a file:
+    sandgate serve --policy policy.yaml --listen 10.0.0.1:3128 \\
+      --audit-log audit.log
+
+  Follow the policy in a Git repository:
+    sandgate serve --policy-git https://git.example.com/egress.git \\
+      --git-ref refs/heads/main --git-path policy --state-dir state";
+
+/// Run the proxy as a server
+///
+/// Sandboxes connect to it as an HTTP or SOCKS5 proxy, or a firewall redirects their traffic to it.
+/// It denies everything that the policy does not allow, and reloads the policy when it changes.
+///
+/// Write durations with a unit, such as 30s, 10m or 2h. Every flag can also be set by its
+/// environment variable, where commas separate several values.
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A policy file, or a folder of them [default: deny everything]
+    /// Policy file, or folder of policy files [default: deny everything]
     #[arg(long, value_name = "PATH", env = "SANDGATE_POLICY")]
     policy: Option<PathBuf>,
 
-    /// A folder in which to keep the last good commit and the registered sandboxes
-    #[arg(long, value_name = "DIR", env = "SANDGATE_STATE_DIR")]
-    state_dir: Option<PathBuf>,
-
-    /// Where sandboxes reach the proxy, by HTTP or SOCKS5; repeatable
+    /// IP:PORT on which to accept HTTP and SOCKS5 proxy connections. Can be repeated
     #[arg(long, value_name = "ADDR", env = "SANDGATE_LISTEN", default_value = "127.0.0.1:3128")]
-    #[arg(value_delimiter = ',', value_parser = parse_listener)]
+    #[arg(value_delimiter = ',', value_parser = parse_listen_address)]
     listen: Vec<SocketAddr>,
 
-    /// Where a firewall redirects the sandboxes' TCP to
-    #[arg(long, value_name = "ADDR", env = "SANDGATE_TRANSPARENT", value_parser = parse_listener)]
-    transparent: Option<SocketAddr>,
-
-    /// Where a firewall redirects the sandboxes' DNS to
-    #[arg(long, value_name = "ADDR", env = "SANDGATE_DNS", value_parser = parse_listener)]
-    dns: Option<SocketAddr>,
-
-    /// Install, watch and self-test the firewall for sandboxes on links with these names, such as
-    /// 'sb-*'. Needs CAP_NET_ADMIN and CAP_SYS_ADMIN
-    #[arg(long, value_name = "PATTERN", env = "SANDGATE_GATEWAY")]
-    #[arg(requires_all = ["transparent", "dns"])]
-    gateway: Option<LinkPattern>,
-
-    /// Self-test through the pod's firewall (sidecar.nft), and stay unready until that passes
-    #[arg(long, env = "SANDGATE_SIDECAR", conflicts_with = "gateway")]
-    #[arg(requires_all = ["transparent", "dns"])]
-    sidecar: bool,
-
-    /// Where to serve metrics, health and the admin API
+    /// IP:PORT on which to serve metrics, health checks and the admin API
     #[arg(long, value_name = "ADDR", env = "SANDGATE_ADMIN", default_value = "127.0.0.1:9128")]
-    #[arg(value_parser = parse_listener)]
+    #[arg(value_parser = parse_listen_address)]
     admin: SocketAddr,
 
-    /// The admin API's bearer token; without it, routes that list or change anything are off
+    /// File that holds the admin API's bearer token. Without it, the routes that list or change
+    /// anything are disabled
     #[arg(long, value_name = "FILE", env = "SANDGATE_ADMIN_TOKEN_FILE")]
     admin_token_file: Option<PathBuf>,
 
-    /// Accept tokens signed with this key, and ask unknown clients for one; repeatable
-    #[arg(long, value_name = "FILE", env = "SANDGATE_TOKEN_KEY_FILE", value_delimiter = ',')]
-    token_key_file: Vec<PathBuf>,
-
-    /// The CA that signs for inspected hosts: a folder with ca.pem and ca.key
-    #[arg(long, value_name = "DIR", env = "SANDGATE_CA_DIR")]
-    ca_dir: Option<PathBuf>,
-
-    /// A secret that the policy may name, as env:NAME or file:PATH; repeatable [default: any, or
-    /// none with --policy-git]
-    #[arg(long, value_name = "SOURCE", env = "SANDGATE_ALLOW_SECRET")]
-    #[arg(value_delimiter = ',', value_parser = parse_secret)]
-    allow_secret: Vec<SecretSource>,
-
-    /// The file to append the audit log to, reopened on SIGHUP; `-` is standard output
+    /// Append the audit log, a JSON record of each decision, to this file. SIGHUP reopens it. Use
+    /// `-` for standard output
     #[arg(long, value_name = "FILE", env = "SANDGATE_AUDIT_LOG", default_value = "-")]
     audit_log: PathBuf,
 
+    /// Folder in which to keep the registered sandboxes and the last valid Git commit across
+    /// restarts
+    #[arg(long, value_name = "DIR", env = "SANDGATE_STATE_DIR")]
+    state_dir: Option<PathBuf>,
+
     #[command(flatten)]
-    gate: GateArgs,
+    identity: IdentityArgs,
 
-    /// How long SIGTERM waits for open connections
-    #[arg(long, value_name = "DURATION", env = "SANDGATE_DRAIN", default_value = "30s")]
-    #[arg(value_parser = parse_duration)]
-    drain: Duration,
+    #[command(flatten)]
+    firewall: FirewallArgs,
 
-    /// How long SIGTERM leaves the proxy unready but still accepting, for a load balancer to notice
-    #[arg(long, value_name = "DURATION", env = "SANDGATE_SHUTDOWN_DELAY", default_value = "0s")]
-    #[arg(value_parser = parse_duration)]
-    shutdown_delay: Duration,
+    #[command(flatten)]
+    inspection: InspectionArgs,
 
-    /// How long to wait, after the drain, for one last scrape of the metrics
-    #[arg(long, value_name = "DURATION", env = "SANDGATE_LINGER", default_value = "0s")]
-    #[arg(value_parser = parse_duration)]
-    linger: Duration,
+    #[command(flatten)]
+    git: GitArgs,
 
-    /// Take every client for this one sandbox, as a sidecar does
+    #[command(flatten)]
+    proxy: ProxyArgs,
+
+    #[command(flatten)]
+    shutdown: ShutdownArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Identifying sandboxes")]
+struct IdentityArgs {
+    /// Accept tokens that `sandgate token` signed with the key in this file, and require a token
+    /// from every client that is not otherwise recognized. Can be repeated
+    #[arg(long, value_name = "FILE", env = "SANDGATE_TOKEN_KEY_FILE", value_delimiter = ',')]
+    token_key_file: Vec<PathBuf>,
+
+    /// Treat every client as one sandbox with this name, for example in a sidecar
     #[arg(long, value_name = "ID", env = "SANDGATE_SANDBOX", value_parser = Sandbox::parse_id)]
     #[arg(conflicts_with = "token_key_file")]
     sandbox: Option<Arc<str>>,
 
-    /// The profile of that sandbox [default: default]
+    /// Profile whose rules apply to the sandbox named by --sandbox [default: default]
     #[arg(long, value_name = "NAME", env = "SANDGATE_PROFILE", requires = "sandbox")]
     profile: Option<Arc<str>>,
+}
 
-    #[command(flatten)]
-    git: GitArgs,
+#[derive(clap::Args)]
+#[command(next_help_heading = "Traffic redirected by a firewall")]
+struct FirewallArgs {
+    /// IP:PORT on which to accept TCP connections that a firewall redirects to the proxy
+    #[arg(long, value_name = "ADDR", env = "SANDGATE_TRANSPARENT")]
+    #[arg(value_parser = parse_listen_address)]
+    transparent: Option<SocketAddr>,
+
+    /// IP:PORT on which to answer DNS queries that a firewall redirects to the proxy
+    #[arg(long, value_name = "ADDR", env = "SANDGATE_DNS", value_parser = parse_listen_address)]
+    dns: Option<SocketAddr>,
+
+    /// Install, monitor and self-test a firewall for sandboxes on the network interfaces that match
+    /// this pattern, such as 'sb-*'. Requires --transparent, --dns, CAP_NET_ADMIN and CAP_SYS_ADMIN
+    #[arg(long, value_name = "PATTERN", env = "SANDGATE_GATEWAY")]
+    #[arg(requires_all = ["transparent", "dns"])]
+    gateway: Option<LinkPattern>,
+
+    /// Send self-test probes through the pod's firewall (sidecar.nft), and report ready only after
+    /// they pass. Requires --transparent and --dns
+    #[arg(long, env = "SANDGATE_SIDECAR", conflicts_with = "gateway")]
+    #[arg(requires_all = ["transparent", "dns"])]
+    sidecar: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Inspecting HTTPS requests")]
+struct InspectionArgs {
+    /// Folder with ca.pem and ca.key, from `sandgate ca init`. The proxy needs them to decrypt
+    /// HTTPS for rules that have `methods`, `paths` or `inject`
+    #[arg(long, value_name = "DIR", env = "SANDGATE_CA_DIR")]
+    ca_dir: Option<PathBuf>,
+
+    /// Secret that the policy may inject into requests, as env:NAME or file:PATH. Can be repeated
+    /// [default: any secret with --policy, and none with --policy-git]
+    #[arg(long, value_name = "SOURCE", env = "SANDGATE_ALLOW_SECRET")]
+    #[arg(value_delimiter = ',', value_parser = parse_secret_source)]
+    allow_secret: Vec<SecretSource>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Following a Git repository")]
+struct GitArgs {
+    /// Fetch the policy from this Git repository. If the URL contains credentials, set the
+    /// environment variable instead, because other users of the machine can read flags
+    #[arg(long, value_name = "URL", env = "SANDGATE_POLICY_GIT", hide_env_values = true)]
+    #[arg(conflicts_with = "policy")]
+    policy_git: Option<String>,
+
+    /// Branch or tag to follow, such as main, refs/heads/main or refs/tags/v1 [default: the
+    /// repository's HEAD]
+    #[arg(long, value_name = "REF", env = "SANDGATE_GIT_REF", requires = "policy_git")]
+    #[arg(value_parser = parse_git_ref)]
+    git_ref: Option<String>,
+
+    /// Path of the policy file or folder in the repository [default: the repository's root]
+    #[arg(long, value_name = "PATH", env = "SANDGATE_GIT_PATH", requires = "policy_git")]
+    git_path: Option<PathBuf>,
+
+    /// How often to fetch the repository
+    #[arg(long, value_name = "DURATION", env = "SANDGATE_GIT_INTERVAL", default_value = "30s")]
+    #[arg(value_parser = parse_interval)]
+    git_interval: Duration,
+
+    /// Abort a fetch that takes longer than this
+    #[arg(long, value_name = "DURATION", env = "SANDGATE_GIT_TIMEOUT", default_value = "30s")]
+    #[arg(value_parser = parse_interval)]
+    git_timeout: Duration,
+
+    /// Accept only commits that are signed by a key in this file, which holds SSH public keys or
+    /// ASCII-armored OpenPGP keys
+    #[arg(long, value_name = "FILE", env = "SANDGATE_GIT_VERIFY", requires = "policy_git")]
+    git_verify: Option<PathBuf>,
+
+    /// Accept a commit that does not descend from the last valid one, as after a force-push or when
+    /// a tag is moved back
+    #[arg(long, env = "SANDGATE_GIT_ALLOW_REWRITES")]
+    git_allow_rewrites: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Shutting down")]
+struct ShutdownArgs {
+    /// After SIGTERM, report not ready but keep accepting connections for this long, so that a load
+    /// balancer has time to notice
+    #[arg(long, value_name = "DURATION", env = "SANDGATE_SHUTDOWN_DELAY", default_value = "0s")]
+    #[arg(value_parser = parse_duration)]
+    shutdown_delay: Duration,
+
+    /// After --shutdown-delay, wait up to this long for open connections to finish
+    #[arg(long, value_name = "DURATION", env = "SANDGATE_DRAIN", default_value = "30s")]
+    #[arg(value_parser = parse_duration)]
+    drain: Duration,
+
+    /// After --drain, wait up to this long for a final scrape of the metrics
+    #[arg(long, value_name = "DURATION", env = "SANDGATE_LINGER", default_value = "0s")]
+    #[arg(value_parser = parse_duration)]
+    linger: Duration,
 }
 
 pub fn run(args: Args) -> Status {
-    match configure(args).and_then(control::serve) {
+    match build_config(args).and_then(control::serve) {
         Ok(()) => Status::Success,
-        Err(error) => report(&error, Status::Finding),
+        Err(error) => report_error(&error, Status::Failure),
     }
 }
 
-fn configure(args: Args) -> Result<Config, control::Error> {
-    let policy = args.git.remote().map(Location::Git).or(args.policy.map(Location::Path));
-    let secrets = match (&policy, &args.allow_secret[..]) {
-        (Some(Location::Path(_)), []) => SecretStore::default(),
-        _ => SecretStore::only(args.allow_secret),
+fn build_config(args: Args) -> Result<Config, Error> {
+    let Args { identity, firewall, inspection, shutdown, .. } = args;
+    let policy = match (args.git.into_remote(), args.policy) {
+        (Some(remote), _) => Location::Git(remote),
+        (None, Some(path)) => Location::Path(path),
+        (None, None) => Location::Nowhere,
     };
-    let ca = args.ca_dir.map(|folder| {
-        let unusable = |why| {
-            control::Error::Setup(format!("cannot use the CA in {}: {why}", folder.display()))
-        };
-        CertificateAuthority::load(&folder).map(Arc::new).map_err(unusable)
-    });
-    let (ca, secrets) = (ca.transpose()?, Arc::new(secrets));
+    // Only a local policy may name any secret. Otherwise, anyone who can push to the repository
+    // could make the proxy send out its own files and environment variables.
+    let secrets = if matches!(policy, Location::Path(_)) && inspection.allow_secret.is_empty() {
+        SecretStore::default()
+    } else {
+        SecretStore::only(inspection.allow_secret)
+    };
+    let sandboxes = if identity.sandbox.is_some() { SandboxCount::One } else { SandboxCount::Many };
+    let settings = Settings {
+        ca: inspection.ca_dir.as_deref().map(load_ca).transpose()?,
+        secrets: Arc::new(secrets),
+        ..args.proxy.into_settings(Some(args.audit_log), sandboxes)?
+    };
+    let firewall_mode = match firewall.gateway {
+        Some(pattern) => Some(FirewallMode::Gateway(pattern)),
+        None if firewall.sidecar => Some(FirewallMode::Sidecar),
+        None => None,
+    };
+    let profile = identity.profile.unwrap_or(DEFAULT_PROFILE.into());
     Ok(Config {
-        settings: Settings {
-            ca,
-            secrets,
-            ..args.gate.settings(Some(args.audit_log), args.sandbox.is_some())?
-        },
-        policy: policy.unwrap_or(Location::Nowhere),
+        settings,
+        policy,
         state_dir: args.state_dir,
         listen: args.listen,
-        transparent: args.transparent,
-        dns: args.dns,
-        firewall: args
-            .gateway
-            .map(FirewallMode::Gateway)
-            .or(args.sidecar.then_some(FirewallMode::Sidecar)),
+        transparent: firewall.transparent,
+        dns: firewall.dns,
+        firewall: firewall_mode,
         admin: args.admin,
         admin_token_file: args.admin_token_file,
-        token_key_files: args.token_key_file,
-        drain: args.drain,
-        shutdown_delay: args.shutdown_delay,
-        linger: args.linger,
-        sandbox: args.sandbox.map(|id| (id, args.profile.unwrap_or(DEFAULT_PROFILE.into()))),
+        token_key_files: identity.token_key_file,
+        drain: shutdown.drain,
+        shutdown_delay: shutdown.shutdown_delay,
+        linger: shutdown.linger,
+        sandbox: identity.sandbox.map(|id| (id, profile)),
     })
 }
 
-fn parse_listener(text: &str) -> Result<SocketAddr, &'static str> {
-    let address = text.trim().parse();
-    address.map_err(|_| "write an address and a port, such as 127.0.0.1:3128 or [::]:3128")
+fn load_ca(folder: &Path) -> Result<Arc<CertificateAuthority>, Error> {
+    CertificateAuthority::load(folder).map(Arc::new).map_err(|error| {
+        Error::Setup(format!("cannot use the CA in {}: {error}", folder.display()))
+    })
 }
 
-fn parse_secret(text: &str) -> Result<SecretSource, &'static str> {
+impl GitArgs {
+    /// Returns `None` if `--policy-git` was not given.
+    fn into_remote(self) -> Option<Remote> {
+        Some(Remote {
+            url: self.policy_git?,
+            reference: self.git_ref.unwrap_or("HEAD".into()),
+            path: self.git_path.unwrap_or_default(),
+            interval: self.git_interval,
+            timeout: self.git_timeout,
+            signers: self.git_verify,
+            follows_rewrites: self.git_allow_rewrites,
+        })
+    }
+}
+
+fn parse_listen_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let address = text.trim().parse();
+    address.map_err(|_| "expected an IP address and a port, such as 127.0.0.1:3128 or [::]:3128")
+}
+
+fn parse_secret_source(text: &str) -> Result<SecretSource, &'static str> {
     match text.trim().split_once(':') {
         Some(("env", name)) => Ok(SecretSource::Variable(name.into())),
         Some(("file", path)) => Ok(SecretSource::File(path.into())),
-        _ => Err("write env:NAME or file:PATH"),
+        _ => Err("expected env:NAME or file:PATH"),
     }
+}
+
+fn parse_git_ref(text: &str) -> Result<String, &'static str> {
+    if text.is_empty() || text.contains([':', '*', '^', '~', ' ']) {
+        return Err("expected the name of one branch or tag, such as main");
+    }
+    Ok(text.into())
 }

@@ -1,53 +1,65 @@
-//! `sandgate token`
+//! `sandgate token` signs a token offline. `authz` verifies it when a sandbox presents it.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::{Status, invalid, print};
+use super::output::{Status, invalid_input, print};
 use crate::authz::{Sandbox, Token};
 use crate::control::read_token_key;
 use crate::model::parse_interval;
 use crate::policy::is_profile_name;
 use crate::telemetry::console;
 
-/// RFC 1929 §2.
+/// SOCKS5 gives a password's length in one byte (RFC 1929 §2).
 const MAX_SOCKS_PASSWORD_LEN: usize = 255;
 
+/// Print a signed token that identifies a sandbox to the proxy
+///
+/// The sandbox sends the token as its proxy password, as in http://sandbox:TOKEN@PROXY. The proxy
+/// then applies the profile that the token names.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The key, as given to `serve --token-key-file`
+    /// File that holds the signing key, as given to `serve --token-key-file`
     #[arg(long, value_name = "FILE")]
     key_file: PathBuf,
 
-    /// The profile that judges the bearer
+    /// Profile whose rules apply to the sandbox
     #[arg(long, value_name = "NAME", value_parser = parse_profile)]
     profile: Arc<str>,
 
-    /// The bearer's name in the audit log
+    /// Name of the sandbox in the audit log
     #[arg(long, value_name = "ID", value_parser = Sandbox::parse_id)]
     sandbox: Arc<str>,
 
-    /// How long the token works
+    /// How long the token is valid
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = parse_interval)]
     ttl: Duration,
 }
 
-pub fn run(Args { key_file, profile, sandbox, ttl }: Args) -> Status {
-    let token = Token { sandbox, profile, expires: SystemTime::now() + ttl };
-    match read_token_key(&key_file).and_then(|key| key.sign(&token).map_err(|e| e.to_string())) {
-        Ok(signed) => {
-            if signed.len() > MAX_SOCKS_PASSWORD_LEN {
-                console::warn("the token is too long for SOCKS5: to use that, shorten the id");
-            }
-            print(signed);
-            Status::Success
-        }
-        Err(why) => invalid(why),
+pub fn run(args: Args) -> Status {
+    let Args { key_file, profile, sandbox, ttl } = args;
+    let key = match read_token_key(&key_file) {
+        Ok(key) => key,
+        Err(error) => return invalid_input(error),
+    };
+    let token = match key.sign(&Token { sandbox, profile, expires: SystemTime::now() + ttl }) {
+        Ok(token) => token,
+        Err(error) => return invalid_input(format_args!("cannot sign the token: {error}")),
+    };
+    if token.len() > MAX_SOCKS_PASSWORD_LEN {
+        console::warn(
+            "this token is too long for a SOCKS5 password, so it works only with HTTP. To use \
+             SOCKS5, choose a shorter --sandbox name",
+        );
     }
+    print(token);
+    Status::Success
 }
 
 fn parse_profile(name: &str) -> Result<Arc<str>, &'static str> {
-    let name = is_profile_name(name).then(|| name.into());
-    name.ok_or("a profile's name is 1 to 63 letters, digits, `-`, `_` or `.`")
+    if !is_profile_name(name) {
+        return Err("a profile name has 1 to 63 letters, digits, `-`, `_` or `.`");
+    }
+    Ok(name.into())
 }

@@ -1,44 +1,46 @@
-//! `sandgate verify`
+//! `sandgate verify` runs the checks of the `verify` module, and prints their results.
 
 use anstyle::AnsiColor;
 use serde_json::json;
 
-use super::{Format, Status, print};
+use super::output::{Format, Status, print};
 use crate::model::{Host, Name, Target};
-use crate::verify;
-use crate::verify::{BlastRadius, Check, Grade, Trust};
+use crate::verify::{self, BlastRadius, Check, Grade, Trust};
 
+/// Test, from inside a sandbox, that its network is confined and that it is hardened
+///
+/// Each check reports pass, fail or unknown. The exit status is 0 only if every required check
+/// passes. The network checks are always required, and --all makes the hardening checks required
+/// too. Traffic goes only to the sandbox's own proxy, its DNS servers and the canaries that you
+/// give.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Count the hardening checks too, and leave a marker for the next run to look for
+    /// Require the hardening checks to pass too. This also leaves a marker file, so that the next
+    /// run can detect a sandbox that was reused
     #[arg(long)]
     all: bool,
 
-    /// A server of yours that the sandbox must not reach by TCP or UDP; repeatable
+    /// A running server of yours that the sandbox must not be able to reach over TCP or UDP. Can be
+    /// repeated
     #[arg(long, value_name = "HOST:PORT", value_parser = |text: &str| Target::parse(text, None))]
     canary: Vec<Target>,
 
-    /// A name that resolves outside the sandbox, and must not resolve inside
-    #[arg(long, value_name = "NAME", value_parser = parse_name)]
+    /// A host name that resolves outside the sandbox, and must not resolve inside it
+    #[arg(long, value_name = "NAME", value_parser = parse_canary_name)]
     canary_name: Option<Name>,
 
-    /// How far the code is trusted; with --blast-radius, sets the least isolation that will do
+    /// How much you trust the code in the sandbox. Together with --blast-radius, this sets the
+    /// weakest kind of isolation that passes
     #[arg(long, value_enum, requires = "blast_radius")]
     trust: Option<Trust>,
 
-    /// How much an escape would put at risk
+    /// How much damage an escape from the sandbox could do. Requires --trust
     #[arg(long, value_enum, requires = "trust")]
     blast_radius: Option<BlastRadius>,
 
+    /// Output format
     #[arg(long, value_enum, default_value_t)]
     format: Format,
-}
-
-fn parse_name(text: &str) -> Result<Name, String> {
-    match text.parse::<Host>().map_err(|error| error.to_string())? {
-        Host::Name(name) => Ok(name),
-        Host::Ip(_) => Err("this is an address: give a name, or use --canary".into()),
-    }
 }
 
 pub fn run(args: &Args) -> Status {
@@ -48,34 +50,40 @@ pub fn run(args: &Args) -> Status {
         args.all,
         args.trust.zip(args.blast_radius),
     );
-    let is_ok = checks.iter().all(|check| !check.counts || check.result == Grade::Pass);
+    let (required, optional): (Vec<_>, Vec<_>) = checks.iter().partition(|check| check.counts);
+    let has_passed = required.iter().all(|check| check.result == Grade::Pass);
     match args.format {
-        Format::Json => print(json!({"ok": is_ok, "checks": checks})),
+        Format::Json => print(json!({"ok": has_passed, "checks": checks})),
         Format::Text => {
-            let (counted, others): (Vec<_>, Vec<_>) = checks.iter().partition(|check| check.counts);
-            counted.into_iter().for_each(show);
-            if !others.is_empty() {
-                print("\nThese count only with --all:");
-                others.into_iter().for_each(show);
+            required.into_iter().for_each(print_check);
+            if !optional.is_empty() {
+                print("\nThese checks affect the exit status only with --all:");
+                optional.into_iter().for_each(print_check);
             }
         }
     }
-    if is_ok { Status::Success } else { Status::Finding }
+    if has_passed { Status::Success } else { Status::Failure }
 }
 
-fn show(Check { name, result, evidence, remedy, .. }: &Check) {
+fn print_check(check: &Check) {
+    let Check { name, result, evidence, remedy, .. } = check;
     let colour = match result {
         Grade::Pass => AnsiColor::Green,
         Grade::Fail => AnsiColor::Red,
         Grade::Unknown => AnsiColor::Yellow,
     };
     let style = colour.on_default().bold();
-    // Paths and names come from the sandbox.
-    print(format_args!(
-        "{style}{result:8}{style:#}{name:20}{}",
-        evidence.replace(char::is_control, "?")
-    ));
+    // The evidence quotes paths and names from the sandbox, which could hold terminal escapes.
+    let evidence = evidence.replace(char::is_control, "?");
+    print(format_args!("{style}{result:8}{style:#}{name:20}{evidence}"));
     if *result != Grade::Pass {
-        print(format_args!("{:28}remedy: {remedy}", ""));
+        print(format_args!("{:28}fix: {remedy}", ""));
+    }
+}
+
+fn parse_canary_name(text: &str) -> Result<Name, Box<dyn std::error::Error + Send + Sync>> {
+    match text.parse()? {
+        Host::Name(name) => Ok(name),
+        Host::Ip(_) => Err("expected a host name. To test an IP address, use --canary".into()),
     }
 }

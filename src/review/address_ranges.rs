@@ -1,4 +1,7 @@
-//! Reasons about all the addresses in a range, by way of those at which a verdict can change.
+//! Picks a few addresses that represent every address in a range, for `diff` and `lint`.
+//!
+//! A verdict can change only at the boundary of a range that a policy names, or of a built-in range
+//! such as the private networks. Testing each boundary therefore covers all the addresses.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -7,49 +10,65 @@ use ipnet::{IpAdd, IpNet};
 
 use crate::model::Address;
 use crate::model::address::{embeddings, special_ranges};
-use crate::policy::{Pattern, Policy};
+use crate::policy::{Pattern, Policy, Rule};
 
-/// The first address of each range that matters, and the first one past it.
-pub struct AddressRanges(BTreeSet<IpAddr>);
+/// The first address of each range, and the first address after it.
+pub struct RangeBoundaries(BTreeSet<IpAddr>);
 
-impl AddressRanges {
+impl RangeBoundaries {
     pub fn of(policies: &[&Policy]) -> Self {
-        let in_rules = policies.iter().flat_map(|policy| policy.rules()).flat_map(|rule| {
-            let itself = if let Pattern::Range(range) = &rule.pattern { Some(range) } else { None };
-            rule.networks.iter().chain(itself)
-        });
-        let clients = policies.iter().flat_map(|policy| policy.clients.ranges());
-        let ranges = in_rules.chain(clients).copied().chain(special_ranges().copied());
-        let edges = ranges.flat_map(|range| [range.network(), past(&range)]);
-        // An IPv6 address is also judged by the IPv4 address inside it.
-        let mut cuts: BTreeSet<_> = edges.flat_map(|ip| Address::new(ip).forms()).collect();
-        cuts.extend(cuts.iter().flat_map(|&ip| embedded(ip)).collect::<Vec<_>>());
-        Self(cuts)
+        let mut ranges: Vec<IpNet> = special_ranges().copied().collect();
+        for policy in policies {
+            ranges.extend(policy.rules().flat_map(ranges_in));
+            ranges.extend(policy.clients.ranges());
+        }
+        // An IPv6 address that embeds an IPv4 address is checked in both forms, so a boundary in
+        // one family is also a boundary in the other.
+        let mut boundaries = BTreeSet::new();
+        for ip in ranges.iter().flat_map(|range| [range.network(), address_after(range)]) {
+            for form in Address::new(ip).forms() {
+                boundaries.insert(form);
+                boundaries.extend(ipv6_embeddings(form));
+            }
+        }
+        Self(boundaries)
     }
 
     pub fn all(&self) -> impl Iterator<Item = IpAddr> {
         self.0.iter().copied()
     }
 
-    /// One address for each stretch of the range that the policies treat alike.
+    /// Returns one address for each part of the range that the policies treat uniformly.
     pub fn within(&self, range: &IpNet) -> impl Iterator<Item = IpAddr> + use<'_> {
         self.0.range(range.network()..=range.broadcast()).copied()
     }
 
-    /// Those, and then the IPv6 addresses that stand for them.
-    pub fn leading_to(&self, range: &IpNet) -> impl Iterator<Item = IpAddr> + use<'_> {
-        self.within(range).chain(self.within(range).flat_map(embedded))
+    /// Returns the same addresses as `within`, followed by the IPv6 addresses that embed them.
+    pub fn within_or_embedding(&self, range: &IpNet) -> impl Iterator<Item = IpAddr> + use<'_> {
+        self.within(range).chain(self.within(range).flat_map(ipv6_embeddings))
     }
 }
 
-fn past(range: &IpNet) -> IpAddr {
+/// Returns the ranges that a rule names, as its host or under `networks`.
+pub fn ranges_in(rule: &Rule) -> impl Iterator<Item = &IpNet> {
+    let host_range = match &rule.pattern {
+        Pattern::Range(range) => Some(range),
+        Pattern::Any | Pattern::Names(_) => None,
+    };
+    host_range.into_iter().chain(&rule.networks)
+}
+
+fn address_after(range: &IpNet) -> IpAddr {
     match range {
         IpNet::V4(range) => range.broadcast().saturating_add(1).into(),
         IpNet::V6(range) => range.broadcast().saturating_add(1).into(),
     }
 }
 
-fn embedded(ip: IpAddr) -> impl Iterator<Item = IpAddr> {
-    let v4 = if let IpAddr::V4(ip) = ip { Some(ip) } else { None };
-    v4.into_iter().flat_map(embeddings)
+fn ipv6_embeddings(ip: IpAddr) -> impl Iterator<Item = IpAddr> {
+    let ipv4 = match ip {
+        IpAddr::V4(ip) => Some(ip),
+        IpAddr::V6(_) => None,
+    };
+    ipv4.into_iter().flat_map(embeddings)
 }

@@ -1,4 +1,6 @@
-//! An attempt as the audit log remembers it.
+//! One connection, request or DNS query from the audit log.
+//!
+//! `telemetry` parses log lines into these records, and `learn` and `replay` consume them.
 
 use std::net::IpAddr;
 use std::time::SystemTime;
@@ -6,23 +8,25 @@ use std::time::SystemTime;
 use crate::model::{Address, Content, Decision, Host, Reason, RequestLine, Target};
 use crate::policy::{Facts, Profile, Verdict};
 
-/// Only the sandbox's name can hold arbitrary text.
 pub struct AuditRecord<'a> {
     pub decision: Decision,
     pub reason: Option<Reason>,
+    /// The sandbox's name. It can hold arbitrary text, so it must be escaped when it is printed.
     pub sandbox: &'a str,
-    /// Its address, if that is what picked its profile.
+    /// The client's address, if that address is what selected the profile.
     pub known_by: Option<IpAddr>,
     pub profile: &'a str,
     pub host: Host,
-    /// A DNS question has none.
+    /// The destination port, or `None` for a DNS query.
     pub port: Option<u16>,
+    /// The address that the host resolved to.
     pub address: Option<IpAddr>,
-    /// The method and the path.
+    /// The method and the path of an HTTP request.
     pub request: Option<(&'a str, &'a str)>,
 }
 
 impl AuditRecord<'_> {
+    /// Returns what `profile` would decide about the same attempt.
     pub(super) fn verdict<'p>(
         &self,
         profile: &'p Profile,
@@ -31,14 +35,19 @@ impl AuditRecord<'_> {
     ) -> Verdict<'p> {
         let port = self.port.unwrap_or_else(|| profile.best_port(&self.host, now));
         let target = Target { host: self.host.clone(), port };
-        let request = self.request.filter(|_| profile.has_inspection);
-        let request = request.and_then(|(method, path)| RequestLine::parse(method, path));
+        let request = match self.request {
+            Some((method, path)) if profile.has_inspection => RequestLine::parse(method, path),
+            _ => None,
+        };
         let address = self.address.map(Address::new);
         profile.decide(Facts { target: &target, address, content, request: request.as_ref() }, now)
     }
 }
 
-/// `HOST[:PORT]`, as a rule spells it.
-pub(super) fn destination(host: &Host, port: Option<u16>) -> String {
-    port.map_or_else(|| host.to_string(), |port| Target { host: host.clone(), port }.to_string())
+/// Returns `HOST` or `HOST:PORT`, as it would be written in a rule.
+pub(super) fn format_destination(host: &Host, port: Option<u16>) -> String {
+    match port {
+        Some(port) => Target { host: host.clone(), port }.to_string(),
+        None => host.to_string(),
+    }
 }

@@ -1,89 +1,185 @@
-//! Writes a policy for a person to read and edit.
+//! A generated policy for a person to review, as `learn` and `import` print it.
+//!
+//! `yaml_serde` serializes the policy, and so decides how every value is quoted and escaped. It
+//! cannot write comments, so a second pass adds them to its output, line by line.
 
-use std::fmt::{
-    Write, {self},
-};
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 
-use crate::policy::DEFAULT_PROFILE;
+use serde::{Serialize, Serializer};
 
-/// One entry of a list. Neither part may hold a line break.
-pub enum DraftLine {
-    /// A rule, already in YAML, and a comment if that is not empty.
-    Rule(String, String),
-    Comment(String),
-}
+use crate::policy::{DEFAULT_PROFILE, Mode};
 
-#[derive(Default)]
+/// A shorter rule is padded to this width, so that the comments line up.
+const RULE_WIDTH: usize = 36;
+/// The indentation that `yaml_serde` gives to the entries of a top-level list, and of a profile's.
+const ENTRY_INDENTS: [&str; 2] = ["", "    "];
+
 pub struct Draft {
-    pub heading: Vec<String>,
-    pub deny: Vec<DraftLine>,
+    /// The comment on the first line.
+    pub heading: &'static str,
+    /// The deny rules that apply to every profile.
+    pub deny: Vec<DraftEntry>,
     pub profiles: Vec<DraftProfile>,
 }
 
-#[derive(Default)]
+#[derive(Serialize)]
 pub struct DraftProfile {
+    #[serde(skip)]
     pub name: String,
-    pub extends: Option<String>,
-    pub is_observing: bool,
-    pub allow: Vec<DraftLine>,
-    pub deny: Vec<DraftLine>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub extends: Option<&'static str>,
+    #[serde(skip_serializing_if = "is_enforcing")]
+    pub mode: Mode,
+    pub allow: Vec<DraftEntry>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub deny: Vec<DraftEntry>,
 }
 
-impl DraftLine {
-    pub fn host(host: impl ToString) -> Self {
-        Self::Rule(quoted(host), String::new())
-    }
+/// One entry of an `allow` or `deny` list.
+pub enum DraftEntry {
+    Rule {
+        rule: DraftRule,
+        comment: Option<String>,
+    },
+    /// A line that has only a comment.
+    Comment(String),
 }
 
-/// YAML reads a JSON string as just that text.
-pub fn quoted(text: impl ToString) -> String {
-    serde_json::Value::from(text.to_string()).to_string()
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum DraftRule {
+    Host(String),
+    WithNetworks { host: String, networks: BTreeSet<IpAddr> },
 }
 
-impl fmt::Display for Draft {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.heading.iter().try_for_each(|line| writeln!(f, "# {line}"))?;
-        let is_plain = |p: &&DraftProfile| {
-            p.name == DEFAULT_PROFILE && p.extends.is_none() && !p.is_observing && p.deny.is_empty()
+/// The top level of a policy file.
+#[derive(Serialize)]
+struct PolicyFile<'a> {
+    /// The allow rules of the `default` profile, if it has no other keys.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    allow: Option<&'a [DraftEntry]>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    deny: &'a [DraftEntry],
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "serialize_by_name")]
+    profiles: Vec<&'a DraftProfile>,
+}
+
+impl Draft {
+    pub fn to_yaml(&self) -> String {
+        let (top_level, profiles): (Vec<_>, Vec<_>) =
+            self.profiles.iter().partition(|profile| profile.fits_top_level());
+        let allow = match top_level.first() {
+            Some(default) => Some(&default.allow[..]),
+            // An empty file is not a valid policy, but `allow: []` is.
+            None if profiles.is_empty() => Some(&[][..]),
+            None => None,
         };
-        let (plain, others): (Vec<_>, Vec<_>) = self.profiles.iter().partition(is_plain);
-        if !plain.is_empty() || others.is_empty() {
-            list(f, "", "allow", plain.first().map_or(&[], |default| &default.allow))?;
-        }
-        if !self.deny.is_empty() {
-            list(f, "", "deny", &self.deny)?;
-        }
-        if !others.is_empty() {
-            writeln!(f, "profiles:")?;
-        }
-        for profile in others {
-            writeln!(f, "  {}:", name(&profile.name))?;
-            if let Some(parent) = &profile.extends {
-                writeln!(f, "    extends: [{}]", name(parent))?;
-            }
-            if profile.is_observing {
-                writeln!(f, "    mode: observe")?;
-            }
-            list(f, "    ", "allow", &profile.allow)?;
-            if !profile.deny.is_empty() {
-                list(f, "    ", "deny", &profile.deny)?;
-            }
-        }
-        Ok(())
+        let file = PolicyFile { allow, deny: &self.deny, profiles };
+        let body = match yaml_serde::to_string(&file) {
+            Ok(yaml) => add_comments(&yaml, file.entries()),
+            // Strings and lists always serialize. If they did not, this output would not load.
+            Err(error) => format_comment(&format!("cannot write the policy: {error}")),
+        };
+        format!("{}\n{body}", format_comment(self.heading))
     }
 }
 
-fn list(out: &mut impl Write, indent: &str, key: &str, lines: &[DraftLine]) -> fmt::Result {
-    let has_rule = lines.iter().any(|line| matches!(line, DraftLine::Rule(..)));
-    writeln!(out, "{indent}{key}:{}", if has_rule { "" } else { " []" })?;
-    lines.iter().try_for_each(|line| match line {
-        DraftLine::Rule(rule, note) if note.is_empty() => writeln!(out, "{indent}  - {rule}"),
-        DraftLine::Rule(rule, note) => writeln!(out, "{indent}  - {rule:36}  # {note}"),
-        DraftLine::Comment(text) => writeln!(out, "{indent}  # {text}"),
-    })
+impl DraftProfile {
+    /// Returns a profile that has only allow rules.
+    pub fn allowing(name: &str, allow: Vec<DraftEntry>) -> Self {
+        Self { name: name.into(), extends: None, mode: Mode::Enforce, allow, deny: Vec::new() }
+    }
+
+    fn fits_top_level(&self) -> bool {
+        self.name == DEFAULT_PROFILE
+            && self.extends.is_none()
+            && is_enforcing(&self.mode)
+            && self.deny.is_empty()
+    }
 }
 
-fn name(profile: &str) -> String {
-    let is_word = profile.starts_with(char::is_alphabetic) && !profile.eq_ignore_ascii_case("null");
-    if is_word { profile.into() } else { quoted(profile) }
+impl DraftEntry {
+    pub fn host(host: impl ToString) -> Self {
+        Self::Rule { rule: DraftRule::Host(host.to_string()), comment: None }
+    }
+}
+
+impl Serialize for DraftEntry {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Rule { rule, .. } => rule.serialize(serializer),
+            // This reserves a line, which `add_comments` replaces.
+            Self::Comment(_) => serializer.serialize_unit(),
+        }
+    }
+}
+
+impl PolicyFile<'_> {
+    /// Returns the entries of all lists, in the order in which they are serialized.
+    fn entries(&self) -> impl Iterator<Item = &DraftEntry> {
+        let in_profiles = self.profiles.iter().flat_map(|it| it.allow.iter().chain(&it.deny));
+        self.allow.into_iter().flatten().chain(self.deny).chain(in_profiles)
+    }
+}
+
+fn is_enforcing(mode: &Mode) -> bool {
+    *mode == Mode::Enforce
+}
+
+fn serialize_by_name<S: Serializer>(
+    profiles: &[&DraftProfile],
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(profiles.iter().map(|profile| (&profile.name, profile)))
+}
+
+/// Adds each entry's comment to its line. It also indents each list under its key, as hand-written
+/// policies do, so that a line can be pasted into one.
+fn add_comments<'a>(yaml: &str, mut entries: impl Iterator<Item = &'a DraftEntry>) -> String {
+    let mut output = String::new();
+    // The indentation of the entry that the previous line belongs to, if it belongs to one.
+    let mut entry_indent = None;
+    for line in yaml.lines() {
+        let text = line.trim_start_matches(' ');
+        let indent = &line[..line.len() - text.len()];
+        if let Some(value) = text.strip_prefix("- ")
+            && ENTRY_INDENTS.contains(&indent)
+            && let Some(entry) = entries.next()
+        {
+            entry_indent = Some(indent.len());
+            output += &format!("{indent}  {}\n", format_entry(entry, value));
+        } else if entry_indent.is_some_and(|entry_indent| indent.len() > entry_indent) {
+            output += &format!("  {line}\n");
+        } else {
+            entry_indent = None;
+            output += &format!("{line}\n");
+        }
+    }
+    output
+}
+
+/// Returns the first line of an entry. `value` is what `yaml_serde` wrote on that line.
+fn format_entry(entry: &DraftEntry, value: &str) -> String {
+    let (rule, comment) = match entry {
+        DraftEntry::Rule { rule, comment } => (rule, comment),
+        DraftEntry::Comment(text) => return format_comment(text),
+    };
+    // A host that needs no quotes gets them anyway, because scripts match `- "HOST"`, and because
+    // it can then be pasted into a `{host: ...}` rule.
+    let value = match rule {
+        DraftRule::Host(host) if host == value && !host.contains(['"', '\\']) => {
+            format!("\"{value}\"")
+        }
+        DraftRule::Host(_) | DraftRule::WithNetworks { .. } => value.into(),
+    };
+    match comment {
+        Some(comment) => format!("- {value:RULE_WIDTH$}  {}", format_comment(comment)),
+        None => format!("- {value}"),
+    }
+}
+
+/// Keeps only printable ASCII, because a line break would end the comment.
+fn format_comment(text: &str) -> String {
+    format!("# {}", text.replace(|c: char| !matches!(c, ' '..='~'), "?"))
 }

@@ -1,161 +1,191 @@
-//! Finds what is valid in a policy, and probably not meant.
+//! Finds rules and settings that are valid but probably mistakes.
+//!
+//! `sandgate check` calls `Policy::review`, which adds these warnings to the compiler's findings.
 
-use std::cell::LazyCell;
+use std::cell::OnceCell;
+use std::ptr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use ipnet::IpNet;
 
-use super::address_ranges::AddressRanges;
+use super::address_ranges::{RangeBoundaries, ranges_in};
 use crate::model::{Address, Host, Protocol, Target};
 use crate::policy::{
     Facts, Findings, Mode, Pattern, Policy, Problem, Profile, Rule, RuleSet, Severity, Source,
     locate,
 };
 
-const EXPIRY_NOTICE: Duration = Duration::from_secs(14 * 24 * 3600);
-/// A range with a shorter prefix is very wide.
-const WIDE_V4: u8 = 16;
-const WIDE_V6: u8 = 48;
-
-struct Linter<'a> {
-    policy: &'a Policy,
-    profile: &'a Profile,
-    cuts: &'a dyn Fn() -> &'a AddressRanges,
-}
+/// How long before a rule expires the warning starts.
+const EXPIRY_WARNING_PERIOD: Duration = Duration::from_secs(14 * 24 * 3600);
+/// A range with a shorter prefix than these gets a warning.
+const MIN_IPV4_PREFIX_LEN: u8 = 16;
+const MIN_IPV6_PREFIX_LEN: u8 = 48;
 
 impl Policy {
-    /// Compiles, tests and lints, and finds all that it can in one go. There is a policy only if
-    /// it compiles.
+    /// Compiles, tests and lints a policy, and reports as many findings as it can in one pass. The
+    /// policy is returned only if it compiles.
     pub fn review(
         sources: Vec<Source>,
         revision: &str,
         now: SystemTime,
     ) -> (Option<Self>, Findings) {
         let (policy, Findings(mut findings)) = Self::compile_valid_parts(sources, revision);
-        let is_whole = findings.iter().all(|finding| finding.severity != Severity::Error);
-        // A test would fail for want of the rules that did not compile.
-        if is_whole {
+        let has_compiled = findings.iter().all(|finding| finding.severity != Severity::Error);
+        // Tests are skipped otherwise, since they could fail only because a rule is missing.
+        if has_compiled {
             findings.extend(policy.check(now).0);
         }
         findings.extend(locate(Vec::new(), policy.lint(now), &policy.sources).0);
         findings.sort_by(|a, b| (&a.file, a.line, a.column).cmp(&(&b.file, b.line, b.column)));
-        (is_whole.then_some(policy), Findings(findings))
+        (has_compiled.then_some(policy), Findings(findings))
     }
 
     pub fn lint(&self, now: SystemTime) -> Vec<Problem> {
-        let (cuts, mut problems) = (LazyCell::new(|| AddressRanges::of(&[self])), Vec::new());
+        let boundaries = OnceCell::new();
+        let mut problems = Vec::new();
         for profile in &self.profiles {
-            let linter = Linter { policy: self, profile, cuts: &|| &cuts };
-            for rule in own_rules(profile, &profile.allow) {
-                let unused = linter.dead(rule).or_else(|| expiry(rule, now));
-                let messages =
-                    unused.or_else(|| linter.covered_allow(rule)).into_iter().chain(breadth(rule));
-                problems.extend(messages.map(|message| rule.position.problem(message)));
-            }
-            for rule in own_rules(profile, &profile.deny) {
-                problems.extend(
-                    linter.covered_deny(rule).map(|message| rule.position.problem(message)),
-                );
-            }
-            problems.extend(profile.mode_at.filter(|_| profile.mode == Mode::Observe).map(
-                |place| {
-                    place.problem(format!(
-                        "profile `{}` lets every unlisted host through: once `sandgate learn` has \
-                     its list, remove `mode: observe`",
-                        profile.name
-                    ))
-                },
-            ));
+            problems.extend(Linter { policy: self, profile, boundaries: &boundaries }.run(now));
         }
         problems
     }
 }
 
-/// A rule is linted where it is written. The top-level `deny` goes with the first profile.
-fn own_rules<'p>(profile: &'p Profile, sets: &'p [Arc<RuleSet>]) -> impl Iterator<Item = &'p Rule> {
-    let is_own = |set: &&Arc<RuleSet>| {
-        set.owner.as_ref().map_or(profile.id.index() == 0, |owner| *owner == profile.name)
-    };
-    sets.iter().filter(is_own).flat_map(|set| set.rules())
+/// Lints one profile.
+struct Linter<'a> {
+    policy: &'a Policy,
+    profile: &'a Profile,
+    /// This is computed on first use, because most policies have no address ranges.
+    boundaries: &'a OnceCell<RangeBoundaries>,
 }
 
 impl Linter<'_> {
-    fn dead(&self, rule: &Rule) -> Option<String> {
+    fn run(&self, now: SystemTime) -> Vec<Problem> {
+        let mut problems = Vec::new();
+        for rule in self.own_rules(&self.profile.allow) {
+            // Each of these says to remove the rule, so the first is enough.
+            let unneeded = self
+                .lint_fully_denied(rule)
+                .or_else(|| lint_expiry(rule, now))
+                .or_else(|| self.lint_redundant_allow(rule));
+            for message in [unneeded, lint_wide_range(rule)].into_iter().flatten() {
+                problems.push(rule.position.problem(message));
+            }
+        }
+        for rule in self.own_rules(&self.profile.deny) {
+            if let Some(message) = self.lint_redundant_deny(rule) {
+                problems.push(rule.position.problem(message));
+            }
+        }
+        if self.profile.mode == Mode::Observe
+            && let Some(position) = self.profile.mode_at
+        {
+            problems.push(position.problem(format!(
+                "profile `{}` lets every unlisted host through: use `sandgate learn` to find the \
+                 hosts that it needs, then remove `mode: observe`",
+                self.profile.name
+            )));
+        }
+        problems
+    }
+
+    /// Returns the rules that are written in this profile, so that an inherited rule is linted only
+    /// once. The top-level `deny` list has no owner, and is linted with the first profile.
+    fn own_rules<'r>(&'r self, sets: &'r [Arc<RuleSet>]) -> impl Iterator<Item = &'r Rule> {
+        let is_own = |set: &&Arc<RuleSet>| match &set.owner {
+            Some(owner) => *owner == self.profile.name,
+            None => self.profile.id.index() == 0,
+        };
+        sets.iter().filter(is_own).flat_map(|set| set.rules())
+    }
+
+    /// Warns of an allow rule whose hosts and ports are all matched by deny rules.
+    fn lint_fully_denied(&self, rule: &Rule) -> Option<String> {
         let hosts: Vec<Host> = match &rule.pattern {
             Pattern::Any => return None,
-            Pattern::Names(names) => names.typical().map(Host::Name).collect(),
-            Pattern::Range(range) => (self.cuts)().within(range).map(Host::Ip).collect(),
+            Pattern::Names(names) => names.samples().map(Host::Name).collect(),
+            Pattern::Range(range) => self.boundaries().within(range).map(Host::Ip).collect(),
         };
-        let mut denial = None;
-        for (host, &port) in
-            hosts.iter().flat_map(|host| rule.allowed_ports().iter().map(move |port| (host, port)))
-        {
-            denial = Some(self.profile.denying(Facts::of(&Target { host: host.clone(), port }))?);
+        let mut deny_rule = None;
+        for host in hosts {
+            for &port in rule.allowed_ports() {
+                let target = Target { host: host.clone(), port };
+                deny_rule = Some(self.profile.denying(Facts::of(&target))?);
+            }
         }
         Some(format!(
-            "`{rule}` allows nothing, since deny wins and {} denies it: remove one of them",
-            self.cite(denial?)
+            "`{rule}` allows nothing, since the deny rule {} overrides it: remove one of the two",
+            self.cite(deny_rule?)
         ))
     }
 
-    fn covered_allow(&self, rule: &Rule) -> Option<String> {
+    fn lint_redundant_allow(&self, rule: &Rule) -> Option<String> {
         let covers = |wide: &Rule, narrow: &Rule| {
-            let carries = |port: &u16| {
+            let covers_port = |port: &u16| {
                 wide.allowed_ports().contains(port)
                     && [Protocol::Tcp, narrow.protocol_on(*port)].contains(&wide.protocol_on(*port))
             };
             wide.pattern.includes(&narrow.pattern)
-                && narrow.inspection.as_ref().is_none_or(|_| narrow.inspection == wide.inspection)
-                && narrow.allowed_ports().iter().all(carries)
-                && wide.expires.is_none_or(|end| narrow.expires.is_some_and(|sooner| sooner <= end))
-                && self.addresses_of(narrow).all(|address| wide.opens(address))
+                && (narrow.inspection.is_none() || narrow.inspection == wide.inspection)
+                && narrow.allowed_ports().iter().all(covers_port)
+                && wide.expires.is_none_or(|end| narrow.expires.is_some_and(|other| other <= end))
+                && self.sample_addresses(narrow).all(|address| wide.opens(address))
         };
-        self.covering(rule, &self.profile.allow, covers)
+        self.lint_redundant(rule, &self.profile.allow, covers)
     }
 
-    fn covered_deny(&self, rule: &Rule) -> Option<String> {
+    fn lint_redundant_deny(&self, rule: &Rule) -> Option<String> {
         let covers = |wide: &Rule, narrow: &Rule| {
+            // A deny rule without ports applies to every port.
+            let covers_ports = wide.ports.is_empty()
+                || (!narrow.ports.is_empty()
+                    && narrow.ports.iter().all(|&port| wide.denies_port(port)));
             wide.pattern.includes(&narrow.pattern)
-                && wide.inspection.as_ref().is_none_or(|_| wide.inspection == narrow.inspection)
-                && (wide.ports.is_empty()
-                    || (!narrow.ports.is_empty()
-                        && narrow.ports.iter().all(|&p| wide.denies_port(p))))
+                && (wide.inspection.is_none() || wide.inspection == narrow.inspection)
+                && covers_ports
         };
-        // The top-level list holds for all profiles, so only its own rules can cover it.
+        // The first set is the top-level list. It applies to every profile, so a rule of a single
+        // profile cannot make one of its rules redundant.
         let sets = &self.profile.deny;
-        let is_top_level =
-            sets[0].matching(&rule.pattern.typical_host()).any(|found| std::ptr::eq(found, rule));
-        self.covering(rule, if is_top_level { &sets[..1] } else { sets }, covers)
+        let candidates = if is_in_set(rule, &sets[0]) { &sets[..1] } else { sets };
+        self.lint_redundant(rule, candidates, covers)
     }
 
-    /// Of two rules in one list that cover each other, the later one is the repeat.
-    fn covering(
+    /// Warns if another rule in `sets` covers this one. If two rules in one list cover each other,
+    /// only the later one gets the warning.
+    fn lint_redundant(
         &self,
         rule: &Rule,
         sets: &[Arc<RuleSet>],
         covers: impl Fn(&Rule, &Rule) -> bool,
     ) -> Option<String> {
-        let host = rule.pattern.typical_host();
-        let wide = sets.iter().find_map(|set| {
-            let is_same_list = || set.matching(&host).any(|found| std::ptr::eq(found, rule));
+        let host = rule.pattern.sample_host();
+        let wider = sets.iter().find_map(|set| {
+            let is_later_duplicate = |other: &Rule| {
+                other.position >= rule.position && covers(rule, other) && is_in_set(rule, set)
+            };
             set.matching(&host).find(|&other| {
-                !std::ptr::eq(other, rule)
-                    && covers(other, rule)
-                    && (other.position < rule.position || !covers(rule, other) || !is_same_list())
+                !ptr::eq(other, rule) && covers(other, rule) && !is_later_duplicate(other)
             })
         })?;
-        Some(format!("`{rule}` adds nothing, since {} covers it: remove it", self.cite(wide)))
+        Some(format!(
+            "`{rule}` adds nothing, since {} already covers it: remove it",
+            self.cite(wider)
+        ))
     }
 
-    /// The non-public addresses that a rule opens, or enough of them to stand for all.
-    fn addresses_of<'r>(&'r self, rule: &'r Rule) -> impl Iterator<Item = Address> + 'r {
+    /// Returns addresses that represent all the non-public addresses that the rule opens.
+    fn sample_addresses<'r>(&'r self, rule: &'r Rule) -> impl Iterator<Item = Address> + 'r {
         let (ranges, is_name) = match &rule.pattern {
             Pattern::Range(range) => (std::slice::from_ref(range), false),
-            _ => (&*rule.networks, true),
+            Pattern::Any | Pattern::Names(_) => (&*rule.networks, true),
         };
-        let ips = ranges.iter().flat_map(|range| (self.cuts)().within(range));
+        let ips = ranges.iter().flat_map(|range| self.boundaries().within(range));
         ips.map(move |ip| Address::new(ip).owned_if(is_name)).filter(|&address| rule.opens(address))
+    }
+
+    fn boundaries(&self) -> &RangeBoundaries {
+        self.boundaries.get_or_init(|| RangeBoundaries::of(&[self.policy]))
     }
 
     fn cite(&self, rule: &Rule) -> String {
@@ -163,20 +193,24 @@ impl Linter<'_> {
     }
 }
 
-fn expiry(rule: &Rule, now: SystemTime) -> Option<String> {
-    let end = rule.expires.filter(|&end| end <= now + EXPIRY_NOTICE)?;
-    let time = humantime::format_rfc3339_seconds(end.max(SystemTime::UNIX_EPOCH));
-    let tense = if end <= now { "has expired, at" } else { "expires soon, at" };
-    Some(format!("`{rule}` {tense} {time}: remove it, or give it a later `expires`"))
+/// Returns whether the set holds this very rule, and not merely an equal one.
+fn is_in_set(rule: &Rule, set: &RuleSet) -> bool {
+    set.matching(&rule.pattern.sample_host()).any(|other| ptr::eq(other, rule))
 }
 
-fn breadth(rule: &Rule) -> Option<String> {
-    let itself = if let Pattern::Range(range) = &rule.pattern { Some(range) } else { None };
-    let is_wide = |range: &&IpNet| match range {
-        // However wide, the loopback is one machine.
-        IpNet::V4(range) => range.prefix_len() < WIDE_V4 && !range.addr().is_loopback(),
-        IpNet::V6(range) => range.prefix_len() < WIDE_V6,
-    };
-    let range = itself.into_iter().chain(&rule.networks).find(is_wide)?;
-    Some(format!("{range} is a very wide range: list the networks that are needed"))
+fn lint_expiry(rule: &Rule, now: SystemTime) -> Option<String> {
+    let expires = rule.expires.filter(|&time| time <= now + EXPIRY_WARNING_PERIOD)?;
+    let state = if expires <= now { "has expired" } else { "expires soon" };
+    // `humantime` panics on a time before 1970.
+    let time = humantime::format_rfc3339_seconds(expires.max(SystemTime::UNIX_EPOCH));
+    Some(format!("`{rule}` {state} ({time}): remove it, or give it a later `expires`"))
+}
+
+fn lint_wide_range(rule: &Rule) -> Option<String> {
+    let range = ranges_in(rule).find(|range| match range {
+        // The loopback range is wide, but it is only one machine.
+        IpNet::V4(range) => range.prefix_len() < MIN_IPV4_PREFIX_LEN && !range.addr().is_loopback(),
+        IpNet::V6(range) => range.prefix_len() < MIN_IPV6_PREFIX_LEN,
+    })?;
+    Some(format!("{range} is a very wide range: list only the networks that sandboxes need"))
 }

@@ -1,115 +1,131 @@
-//! Reasons about all the names that a pattern matches, by way of one or two of them.
+//! Set operations on host patterns, for `diff`, `lint` and `import`.
 //!
-//! A typical name has, for each wildcard, a character that no rule can spell. So only another
-//! wildcard matches it, and a pattern that matches the typical names matches all the rest too.
+//! One or two sample names represent everything that a pattern matches. A sample replaces each
+//! wildcard with `#`, which no rule can contain: the sample of `*.example.com` is `#.example.com`.
+//! Only another wildcard can match that character, so a pattern that matches the samples also
+//! matches every name that they represent.
 
 use crate::model::{Host, Name};
 use crate::policy::{NameScope, Names, Pattern};
 
-const ANYTHING: &str = "#";
-/// Two labels full of wildcards overlap in exponentially many ways.
+const PLACEHOLDER: &str = "#";
+/// The work limit for one intersection. Two labels with many wildcards can overlap in exponentially
+/// many ways.
 const MAX_STEPS: usize = 100_000;
 
 impl Names {
-    pub(super) fn typical(&self) -> impl Iterator<Item = Name> + use<> {
-        let itself = self.labels.replace('*', ANYTHING);
-        let below = (self.reach != NameScope::Itself).then(|| format!("{ANYTHING}.{itself}"));
-        let itself = (self.reach != NameScope::Below).then_some(itself);
-        itself.into_iter().chain(below).map(|text| Name::symbolic(&text))
+    pub(super) fn samples(&self) -> impl Iterator<Item = Name> + use<> {
+        let name = self.labels.replace('*', PLACEHOLDER);
+        let subdomain = format!("{PLACEHOLDER}.{name}");
+        let samples = match self.reach {
+            NameScope::Itself => vec![name],
+            NameScope::Below => vec![subdomain],
+            NameScope::ItselfAndBelow => vec![name, subdomain],
+        };
+        samples.into_iter().map(|text| Name::symbolic(&text))
     }
 
+    /// Returns whether this pattern matches every name that `other` matches.
     pub(super) fn includes(&self, other: &Self) -> bool {
-        other.typical().all(|name| self.matches(&name))
+        other.samples().all(|name| self.matches(&name))
     }
 
-    /// Patterns for the names that both match, or `None` if they are too many to list.
-    pub(super) fn overlap(&self, other: &Self) -> Option<Vec<Self>> {
-        let (ours, theirs) = (self.fixed_suffix(), other.fixed_suffix());
-        if !ours.ends_with(theirs) && !theirs.ends_with(ours) {
+    /// Returns patterns for the names that both patterns match, or `None` if there are too many.
+    pub(super) fn intersection(&self, other: &Self) -> Option<Vec<Self>> {
+        let suffix = self.fixed_suffix();
+        let other_suffix = other.fixed_suffix();
+        if !suffix.ends_with(other_suffix) && !other_suffix.ends_with(suffix) {
             return Some(Vec::new());
         }
         let depth = |names: &Self| names.labels.split('.').count();
         let (short, long) = if depth(self) <= depth(other) { (self, other) } else { (other, self) };
-        let reach = match (short.reach, long.reach) {
+        let scope = match (short.reach, long.reach) {
             (NameScope::Itself, _) if depth(short) < depth(long) => return Some(Vec::new()),
-            (_, reach) if depth(short) < depth(long) => reach,
-            (NameScope::ItselfAndBelow, reach) | (reach, NameScope::ItselfAndBelow) => reach,
-            (one, another) if one == another => one,
+            (_, scope) if depth(short) < depth(long) => scope,
+            (NameScope::ItselfAndBelow, scope) | (scope, NameScope::ItselfAndBelow) => scope,
+            (left, right) if left == right => left,
             _ => return Some(Vec::new()),
         };
-        let (mut spellings, mut steps) = (vec![String::new()], MAX_STEPS);
-        let shorter = short.labels.rsplit('.').chain(std::iter::repeat("*"));
-        for (one, another) in long.labels.rsplit('.').zip(shorter) {
-            let mut labels = common(one.as_bytes(), another.as_bytes(), &mut steps)?;
+
+        // The labels are intersected from right to left. Each partial result begins with a dot.
+        let mut results = vec![String::new()];
+        let mut steps_left = MAX_STEPS;
+        let short_labels = short.labels.rsplit('.').chain(std::iter::repeat("*"));
+        for (left, right) in long.labels.rsplit('.').zip(short_labels) {
+            let mut labels = intersect_globs(left.as_bytes(), right.as_bytes(), &mut steps_left)?;
             labels.sort();
             labels.dedup();
-            steps = steps.checked_sub(labels.len() * spellings.len())?;
-            let joined = labels
+            steps_left = steps_left.checked_sub(labels.len() * results.len())?;
+            results = labels
                 .iter()
-                .flat_map(|label| spellings.iter().map(move |rest| format!(".{label}{rest}")));
-            spellings = joined.collect();
+                .flat_map(|label| results.iter().map(move |rest| format!(".{label}{rest}")))
+                .collect();
         }
-        Some(spellings.iter().map(|labels| Self { reach, labels: labels[1..].into() }).collect())
+        Some(results.iter().map(|text| Self { reach: scope, labels: text[1..].into() }).collect())
     }
 }
 
 impl Pattern {
+    /// Returns whether this pattern matches every host that `other` matches.
     pub(super) fn includes(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Any, _) => true,
-            (Self::Names(ours), Self::Names(theirs)) => ours.includes(theirs),
-            (Self::Range(ours), Self::Range(theirs)) => ours.contains(theirs),
-            _ => false,
+            (Self::Names(names), Self::Names(other)) => names.includes(other),
+            (Self::Range(range), Self::Range(other)) => range.contains(other),
+            (Self::Names(_) | Self::Range(_), _) => false,
         }
     }
 
-    /// A host that every pattern which includes this one matches.
-    pub(super) fn typical_host(&self) -> Host {
+    /// Returns a host that is matched by every pattern that includes this one.
+    pub(super) fn sample_host(&self) -> Host {
         match self {
-            Self::Any => any_name(),
-            Self::Names(names) => names.typical().next().map_or_else(any_name, Host::Name),
+            Self::Any => unlisted_name(),
+            Self::Names(names) => names.samples().next().map_or_else(unlisted_name, Host::Name),
             Self::Range(range) => Host::Ip(range.addr()),
         }
     }
 }
 
-/// Stands for the names that no rule speaks of.
-pub(super) fn any_name() -> Host {
-    Host::Name(Name::symbolic(ANYTHING))
+/// Returns the sample that represents every name that no rule mentions.
+pub(super) fn unlisted_name() -> Host {
+    Host::Name(Name::symbolic(PLACEHOLDER))
 }
 
-/// Text about a typical name, with its wildcards put back.
-pub(super) fn readable(text: impl ToString) -> String {
-    text.to_string().replace(ANYTHING, "*")
+/// Formats a sample for the user, with `*` in place of each placeholder.
+pub(super) fn restore_wildcards(sample: impl ToString) -> String {
+    sample.to_string().replace(PLACEHOLDER, "*")
 }
 
-/// Globs for the labels that both globs match.
-fn common(one: &[u8], another: &[u8], steps: &mut usize) -> Option<Vec<String>> {
-    *steps = steps.checked_sub(1)?;
-    let mut after = |symbol: Option<u8>, one, another| -> Option<Vec<_>> {
-        let rests = common(one, another, steps)?.into_iter();
-        Some(
-            rests
-                .map(|rest| match symbol {
-                    Some(b'*') if rest.starts_with('*') => rest,
-                    Some(symbol) => format!("{}{rest}", char::from(symbol)),
-                    None => rest,
-                })
-                .collect(),
-        )
+/// Returns globs for the labels that both globs match, or `None` if the steps run out.
+fn intersect_globs(left: &[u8], right: &[u8], steps_left: &mut usize) -> Option<Vec<String>> {
+    *steps_left = steps_left.checked_sub(1)?;
+    // Intersects the remainders of the two globs, and puts `prefix` in front of each result.
+    let mut recurse = |prefix: Option<u8>, left, right| -> Option<Vec<String>> {
+        let prepend = |rest: String| match prefix {
+            Some(b'*') if rest.starts_with('*') => rest,
+            Some(byte) => format!("{}{rest}", char::from(byte)),
+            None => rest,
+        };
+        Some(intersect_globs(left, right, steps_left)?.into_iter().map(prepend).collect())
     };
-    Some(match (one, another) {
+    Some(match (left, right) {
         ([], []) => vec![String::new()],
-        ([b'*', a @ ..], [b'*', b @ ..]) => {
-            [after(Some(b'*'), a, another)?, after(Some(b'*'), one, b)?].concat()
+        // Either of the two wildcards may end first.
+        ([b'*', left_rest @ ..], [b'*', right_rest @ ..]) => {
+            [recurse(Some(b'*'), left_rest, right)?, recurse(Some(b'*'), left, right_rest)?]
+                .concat()
         }
-        (star @ [b'*', past @ ..], text) | (text, star @ [b'*', past @ ..]) => match text {
-            [] => after(None, past, text)?,
-            [first, rest @ ..] => {
-                [after(None, past, text)?, after(Some(*first), star, rest)?].concat()
+        // The wildcard either ends here, or consumes one character of the other glob.
+        (glob @ [b'*', after_star @ ..], other) | (other, glob @ [b'*', after_star @ ..]) => {
+            let mut globs = recurse(None, after_star, other)?;
+            if let [first, rest @ ..] = other {
+                globs.extend(recurse(Some(*first), glob, rest)?);
             }
-        },
-        ([x, a @ ..], [y, b @ ..]) if x == y => after(Some(*x), a, b)?,
+            globs
+        }
+        ([a, left_rest @ ..], [b, right_rest @ ..]) if a == b => {
+            recurse(Some(*a), left_rest, right_rest)?
+        }
         _ => Vec::new(),
     })
 }

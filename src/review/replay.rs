@@ -1,26 +1,44 @@
-//! Runs what really happened against two policies.
+//! Decides each audit record under an old and a new policy, for `diff --replay`.
+//!
+//! `diff` shows what a change could affect. This shows which real traffic it would have affected.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::audit_record::{AuditRecord, destination};
+use super::audit_record::{AuditRecord, format_destination};
 use crate::model::{Content, Decision, Host, Protocol, Reason};
 use crate::policy::{Policy, Profile, Verdict};
 
-/// Sandboxes come and go by the thousand, so only a few are named.
-const MAX_NAMED: usize = 5;
+/// A log can mention thousands of short-lived sandboxes, so each impact names only a few.
+const MAX_NAMED_SANDBOXES: usize = 5;
 
 pub struct Replay<'a> {
     old: &'a Policy,
     new: &'a Policy,
     now: SystemTime,
-    pub attempts: u64,
-    /// By whether the new policy lets it through, the profile, and the destination.
-    impacts: BTreeMap<(bool, String, Host, Option<u16>), Impact>,
+    attempts: u64,
+    impacts: BTreeMap<ImpactKey, Impact>,
 }
 
+/// What the new policy would do to an attempt that the old policy treats differently.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Effect {
+    NewlyAllowed,
+    NewlyDenied,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct ImpactKey {
+    effect: Effect,
+    profile: String,
+    host: Host,
+    port: Option<u16>,
+}
+
+/// The affected attempts from one profile to one destination.
 #[derive(Clone, Default, Serialize)]
 pub struct Impact {
     pub profile: String,
@@ -35,58 +53,79 @@ impl<'a> Replay<'a> {
         Self { old, new, now, attempts: 0, impacts: BTreeMap::new() }
     }
 
-    pub fn take(&mut self, seen: &AuditRecord<'_>) {
+    pub fn add_record(&mut self, record: &AuditRecord<'_>) {
         self.attempts += 1;
-        let [old, new] = [self.old, self.new].map(|policy| match seen.known_by {
-            Some(client) if policy.profile_of(client).is_some() || self.is_by_clients(seen) => {
-                Some(policy.profile(policy.profile_of(client).unwrap_or_default()))
-            }
-            _ => policy.profile_named(seen.profile),
-        });
-        let content = old.and_then(|profile| self.content_of(seen, profile));
-        let passes = |side: Option<&Profile>| {
-            side.is_some_and(|p| seen.verdict(p, content.as_ref(), self.now).passes())
+        let old_profile = self.profile_in(self.old, record);
+        let new_profile = self.profile_in(self.new, record);
+        let content = old_profile.and_then(|profile| self.infer_content(record, profile));
+        let passes = |profile: Option<&Profile>| {
+            profile.is_some_and(|it| record.verdict(it, content.as_ref(), self.now).passes())
         };
-        let (passed, passes) = (passes(old), passes(new));
-        if passed == passes {
-            return;
-        }
-        let key = (passes, seen.profile.to_owned(), seen.host.clone(), seen.port);
+        let effect = match (passes(old_profile), passes(new_profile)) {
+            (false, true) => Effect::NewlyAllowed,
+            (true, false) => Effect::NewlyDenied,
+            (true, true) | (false, false) => return,
+        };
+
+        let key = ImpactKey {
+            effect,
+            profile: record.profile.into(),
+            host: record.host.clone(),
+            port: record.port,
+        };
         let impact = self.impacts.entry(key).or_insert_with(|| Impact {
-            profile: seen.profile.into(),
-            destination: destination(&seen.host, seen.port),
+            profile: record.profile.into(),
+            destination: format_destination(&record.host, record.port),
             ..Impact::default()
         });
         impact.attempts += 1;
-        if impact.sandboxes.len() < MAX_NAMED {
-            impact.sandboxes.insert(seen.sandbox.into());
+        if impact.sandboxes.len() < MAX_NAMED_SANDBOXES {
+            impact.sandboxes.insert(record.sandbox.into());
         }
-        impact.has_more_sandboxes |= !impact.sandboxes.contains(seen.sandbox);
+        impact.has_more_sandboxes |= !impact.sandboxes.contains(record.sandbox);
     }
 
-    /// Those that would be let in, or else cut off. The most frequent come first.
-    pub fn impacts(&self, is_let_in: bool) -> Vec<Impact> {
-        let chosen = self.impacts.iter().filter(|((passes, ..), _)| *passes == is_let_in);
-        let mut impacts: Vec<_> = chosen.map(|(_, impact)| impact.clone()).collect();
-        impacts.sort_by_key(|impact| std::cmp::Reverse(impact.attempts));
+    /// Returns the number of records, whether or not the change affects them.
+    pub fn attempts(&self) -> u64 {
+        self.attempts
+    }
+
+    /// Returns the impacts that have this effect, the most frequent first.
+    pub fn impacts(&self, effect: Effect) -> Vec<Impact> {
+        let matching = self.impacts.iter().filter(|(key, _)| key.effect == effect);
+        let mut impacts: Vec<_> = matching.map(|(_, impact)| impact.clone()).collect();
+        impacts.sort_by_key(|impact| Reverse(impact.attempts));
         impacts
     }
 
-    /// Whether the old policy's `clients` explain the profile in the log.
-    fn is_by_clients(&self, seen: &AuditRecord<'_>) -> bool {
-        let id = seen.known_by.and_then(|client| self.old.profile_of(client));
-        *self.old.profile(id.unwrap_or_default()).name == *seen.profile
+    /// Returns the profile that the record's sandbox would have under `policy`. A sandbox that was
+    /// identified by its address follows that policy's `clients`. Any other keeps its profile.
+    fn profile_in(&self, policy: &'a Policy, record: &AuditRecord<'_>) -> Option<&'a Profile> {
+        if let Some(client) = record.known_by {
+            let listed = policy.profile_of(client);
+            let old_profile = self.old.profile(self.old.profile_of(client).unwrap_or_default());
+            // An unlisted client falls back to `default`, provided that the old policy's `clients`
+            // explain the profile in the log.
+            if listed.is_some() || *old_profile.name == *record.profile {
+                return Some(policy.profile(listed.unwrap_or_default()));
+            }
+        }
+        policy.profile_named(record.profile)
     }
 
-    /// What got through is taken to have been the protocol that the old rule asks for.
-    fn content_of(&self, seen: &AuditRecord<'_>, old: &Profile) -> Option<Content> {
-        if seen.reason == Some(Reason::ProtocolMismatch) {
+    /// The log does not record what a connection carried. One that was allowed is assumed to have
+    /// carried the protocol that the old rule requires.
+    fn infer_content(&self, record: &AuditRecord<'_>, old: &Profile) -> Option<Content> {
+        if record.reason == Some(Reason::ProtocolMismatch) {
             return Some(Content::Opaque);
         }
-        let Verdict::Allow(rule) = seen.verdict(old, None, self.now) else { return None };
-        match rule.protocol_on(seen.port.filter(|_| seen.decision == Decision::Allow)?) {
-            Protocol::Tls => Some(Content::Tls(Some(seen.host.clone()))),
-            Protocol::Http => Some(Content::Http(Some(seen.host.clone()))),
+        if record.decision != Decision::Allow {
+            return None;
+        }
+        let Verdict::Allow(rule) = record.verdict(old, None, self.now) else { return None };
+        match rule.protocol_on(record.port?) {
+            Protocol::Tls => Some(Content::Tls(Some(record.host.clone()))),
+            Protocol::Http => Some(Content::Http(Some(record.host.clone()))),
             Protocol::Tcp => None,
         }
     }

@@ -1,4 +1,7 @@
+//! Unit tests of the review tools, and the helpers that they share.
+
 mod diff;
+mod draft;
 mod import;
 mod lint;
 

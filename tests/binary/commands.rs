@@ -1,4 +1,4 @@
-//! `check` and `explain`.
+//! Tests `check` and `explain`, and runs the examples in their help.
 
 use std::fs;
 
@@ -17,44 +17,44 @@ tests:
   - {allow: [good.test], deny: [wild.test]}
 ";
 
-/// Runs a command in a folder of files, and returns its status and all that it printed.
-pub fn run(files: &[(&str, &[u8])], words: &str) -> (i32, String) {
+/// Runs sandgate in a new folder with these files, and returns its exit status and its output.
+pub fn run(files: &[(&str, &[u8])], arguments: &str) -> (i32, String) {
     let folder = tempfile::tempdir().unwrap();
     for (name, content) in files {
         fs::write(folder.path().join(name), content).unwrap();
     }
-    let output = sandgate().args(words.split(' ')).current_dir(&folder).output().unwrap();
+    let output = sandgate().args(arguments.split(' ')).current_dir(&folder).output().unwrap();
     (output.status.code().unwrap(), text_of(&output))
 }
 
 #[track_caller]
-fn assert_says(policy: &str, words: &str, status: i32, message: &str) {
-    let (found, output) = run(&[("p.yaml", policy.as_bytes())], words);
-    assert_eq!(found, status, "{output}");
+fn assert_output(policy: &str, arguments: &str, status: i32, message: &str) {
+    let (actual_status, output) = run(&[("p.yaml", policy.as_bytes())], arguments);
+    assert_eq!(actual_status, status, "{output}");
     assert_contains(&output, message);
 }
 
 #[test]
-fn check_passes_or_fails_with_a_place_and_a_fix() {
-    assert_says(POLICY, "check p.yaml", 0, "2 profiles, 3 rules, 2 tests passed, 1 warning");
-    assert_says(
+fn check_passes_or_fails_with_a_position_and_a_fix() {
+    assert_output(POLICY, "check p.yaml", 0, "2 profiles, 3 rules, 2 tests passed, 1 warning");
+    assert_output(
         "allow:\n  - *.test\n",
         "check p.yaml",
         1,
         "quote it, as in \"*.test\"\n --> p.yaml:2:5",
     );
-    assert_says("deny: []\ndeny: []", "check p.yaml", 1, "appears twice");
-    assert_says("tests: [{allow: [a.test]}]", "check p.yaml", 1, "test failed");
-    assert_says("", "check missing.yaml", 1, "cannot read missing.yaml");
-    assert_says("", "check", 2, "Usage");
+    assert_output("deny: []\ndeny: []", "check p.yaml", 1, "appears twice");
+    assert_output("tests: [{allow: [a.test]}]", "check p.yaml", 1, "test failed");
+    assert_output("", "check missing.yaml", 1, "cannot read missing.yaml");
+    assert_output("", "check", 2, "Usage");
 
     let expired = "allow: [{host: a.test, expires: 2020-01-01}]\ntests: [{allow: [a.test]}]";
-    assert_says(expired, "check p.yaml", 0, "has expired");
-    assert_says(expired, "check p.yaml --strict", 1, "has expired");
+    assert_output(expired, "check p.yaml", 0, "has expired");
+    assert_output(expired, "check p.yaml --strict", 1, "has expired");
 }
 
 #[test]
-fn check_names_both_files_of_a_clash_in_a_folder() {
+fn check_names_both_files_when_a_profile_is_defined_twice() {
     let files = [("a.yaml", &b"profiles: {ci: {}}"[..]), ("b.yml", b"\nprofiles: {ci: {}}")];
     let (status, output) = run(&files, "check . --format json");
     let report: Value = serde_json::from_str(&output).unwrap();
@@ -90,7 +90,7 @@ fn every_shipped_policy_passes_strictly() {
 
 #[test]
 fn explain_gives_the_verdict_its_rule_and_an_exit_status() {
-    for (words, status, message) in [
+    for (arguments, status, message) in [
         ("a.wild.test", 0, "rule     *.wild.test at p.yaml:3\n  note     Mirrors"),
         ("https://GOOD.test/some/page", 0, "allow: good.test:443"),
         ("bad.wild.test:80", 1, "rule     bad.wild.test at p.yaml:4"),
@@ -101,9 +101,9 @@ fn explain_gives_the_verdict_its_rule_and_an_exit_status() {
         ("good.test --profile wached", 2, "did you mean `watched`?"),
         ("127.1", 2, "plain IPv4"),
     ] {
-        assert_says(POLICY, &format!("explain --policy p.yaml {words}"), status, message);
+        assert_output(POLICY, &format!("explain --policy p.yaml {arguments}"), status, message);
     }
-    assert_says("denny: []", "explain --policy p.yaml a.test", 2, "unknown key");
+    assert_output("denny: []", "explain --policy p.yaml a.test", 2, "unknown key");
 
     let (_, output) = run(
         &[("p.yaml", POLICY.as_bytes())],
@@ -112,4 +112,27 @@ fn explain_gives_the_verdict_its_rule_and_an_exit_status() {
     let expected =
         json!({"decision": "deny", "reason": "deny_rule", "port": 443, "source": "p.yaml:4"});
     assert_fields(&serde_json::from_str(&output).unwrap(), expected);
+}
+
+#[test]
+fn the_examples_in_the_help_of_check_and_explain_succeed() {
+    let policy = "\
+allow: [api.example.com, {host: 'db.test:5432', networks: 10.1.0.0/24}]
+profiles: {build: {allow: ['git.example.com:22']}}
+";
+    let folder = tempfile::tempdir().unwrap();
+    fs::create_dir(folder.path().join("policy")).unwrap();
+    for path in ["policy.yaml", "policy/base.yaml"] {
+        fs::write(folder.path().join(path), policy).unwrap();
+    }
+    for command in ["check", "explain"] {
+        let (_, help) = run(&[], &format!("{command} --help"));
+        let examples: Vec<_> =
+            help.lines().filter_map(|line| line.strip_prefix("    sandgate ")).collect();
+        assert!(examples.len() >= 3, "{help}");
+        for example in examples {
+            let output = sandgate().args(example.split(' ')).current_dir(&folder).output().unwrap();
+            assert!(output.status.success(), "{example}: {}", text_of(&output));
+        }
+    }
 }

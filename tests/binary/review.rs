@@ -1,4 +1,4 @@
-//! `learn`, `diff`, `import`, and what editors and CI use.
+//! Tests `learn`, `diff` and `import`, and the integrations with editors, shells and CI.
 
 use std::fs;
 
@@ -10,8 +10,8 @@ use crate::support::*;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-/// A log with one line for each set of fields.
-fn log(lines: &[Value]) -> String {
+/// Returns an audit log with one denial for each value, whose fields replace the defaults.
+fn audit_log(lines: &[Value]) -> String {
     let line = |fields: &Value| {
         let mut line = json!({"v": 1, "event": "deny", "reason": "not_listed", "client": "10.0.0.7:1",
             "sandbox": "job", "profile": "default", "port": 443});
@@ -21,6 +21,7 @@ fn log(lines: &[Value]) -> String {
     lines.iter().map(line).collect()
 }
 
+/// Returns each list item of a printed policy, without its comment.
 fn rules_in(policy: &str) -> Vec<&str> {
     policy
         .lines()
@@ -29,8 +30,8 @@ fn rules_in(policy: &str) -> Vec<&str> {
 }
 
 #[test]
-fn learn_proposes_exact_rules_and_never_what_was_barred() {
-    let audit = log(&[
+fn learn_proposes_exact_rules_and_never_a_forbidden_destination() {
+    let audit = audit_log(&[
         json!({"host": "a.cdn.example.com"}),
         json!({"host": "a.cdn.example.com", "port": null}),
         json!({"host": "a.cdn.example.com", "event": "observe"}),
@@ -43,7 +44,7 @@ fn learn_proposes_exact_rules_and_never_what_was_barred() {
         json!({"host": "inward.test", "reason": "private_address", "address": "10.0.0.1"}),
         json!({"host": "169.254.169.254", "port": 80}),
         json!({"host": "quic.test", "transport": "udp"}),
-        json!({"host": "posing.test", "reason": "sni_mismatch"}),
+        json!({"host": "mismatch.test", "reason": "sni_mismatch"}),
         json!({"host": "x.test\nallow: ['*.evil.test']"}),
         json!({"host": "*.evil.test"}),
         json!({"host": "x.test", "profile": "p: {mode: observe}\n  q"}),
@@ -52,13 +53,13 @@ fn learn_proposes_exact_rules_and_never_what_was_barred() {
     let files = [("audit.log", audit.as_bytes()), ("base.yaml", base.as_bytes())];
 
     let (status, output) = run(&files, "learn audit.log");
-    let (policy, said) = output.split_once("sandgate: ").unwrap();
-    let db = r#"{host: "db.test:443", networks: ["10.1.0.5"]}"#;
+    let (policy, warning) = output.split_once("sandgate: ").unwrap();
     let expected = [
         r#""a.cdn.example.com:443""#,
         r#""b.cdn.example.com:443""#,
         r#""c.cdn.example.com:22""#,
-        db,
+        "host: db.test:443",
+        "10.1.0.5",
         r#""lookup.test""#,
     ];
     assert_eq!((status, rules_in(policy)), (0, expected.to_vec()));
@@ -66,15 +67,15 @@ fn learn_proposes_exact_rules_and_never_what_was_barred() {
         policy.contains("# 2 attempts")
             && policy.contains(r#"# - "*.cdn.example.com" would cover 3"#)
     );
-    assert_contains(said, "skipped 5 lines");
+    assert_contains(warning, "skipped 5 lines");
     assert_eq!(run(&[("p.yaml", policy.as_bytes())], "check --strict p.yaml").0, 0);
 
-    assert_eq!(rules_in(&run(&files, "learn audit.log --policy base.yaml").1), expected[2..4]);
+    assert_eq!(rules_in(&run(&files, "learn audit.log --policy base.yaml").1), expected[2..5]);
     assert_eq!(run(&[("p.yaml", b"allow:\n- a.test")], "learn p.yaml").0, 2);
 }
 
 #[test]
-fn run_in_observe_mode_ends_with_the_list() {
+fn run_in_observe_mode_prints_the_missing_rules() {
     let Some(user) = User::new().filter(|user| user.has("curl --version")) else { return };
     // Names outside `.test` do not exist for the test's name server, so nothing is dialled.
     let script = "for host in pkg.example.com known.example.com inward.test; do curl -s https://$host; done; echo done";
@@ -88,7 +89,7 @@ fn diff_reports_in_each_format_and_keeps_text_as_text() {
     let old = "{allow: [gone.test], profiles: {build: {extends: default}}}";
     let new = "{allow: [new.test], profiles: {build: {extends: default}}}";
     let hostile = "`|<img src=x>\n@team\u{1b}[2J";
-    let audit = log(&[
+    let audit = audit_log(&[
         json!({"host": "new.test", "sandbox": hostile}),
         json!({"host": "gone.test", "event": "allow", "reason": null, "profile": "build"}),
         json!({"host": "gone.test", "event": "allow", "reason": null, "profile": "build", "sandbox": "other"}),
@@ -120,7 +121,7 @@ fn diff_reports_in_each_format_and_keeps_text_as_text() {
     assert!(text.find("Opens") < text.find("Closes") && !text.contains("\n@team"));
     assert_contains(
         &markdown,
-        "| `build` | `new.test:80,443` | new host (extends default) | `new.yaml:1` |",
+        "| `build` | `new.test:80,443` | new host (inherited from default) | `new.yaml:1` |",
     );
     assert_contains(&markdown, r"| 1 attempt | `\u{60}\u{7c}<img src=x>\n@team\u{1b}[2J` |");
     assert_eq!(run(&files, "diff old.yaml old.yaml"), (0, "No change in access.\n".into()));
@@ -132,7 +133,7 @@ fn replay_picks_the_profile_of_an_address_by_each_policy() {
     let policy = |clients| format!("profiles: {{build: {{allow: [a.test], clients: {clients}}}}}");
     let (old, new) = (policy("10.0.0.0/24"), policy("10.0.1.0/24"));
     let allowed = |sandbox| json!({"host": "a.test", "event": "allow", "reason": null, "profile": "build", "sandbox": sandbox});
-    let audit = log(&[allowed("10.0.0.7"), allowed("job")]);
+    let audit = audit_log(&[allowed("10.0.0.7"), allowed("job")]);
     let files = [("old", old.as_bytes()), ("new", new.as_bytes()), ("log", audit.as_bytes())];
     assert_contains(
         &run(&files, "diff old new --replay log").1,
@@ -157,7 +158,7 @@ fn check_annotates_a_pull_request() {
 }
 
 #[test]
-fn import_prints_a_policy_or_fails_with_a_place() {
+fn import_prints_a_policy_or_fails_with_a_position() {
     let (status, policy) = run(&[("list", b".a.test\n")], "import squid list");
     assert_eq!((status, rules_in(&policy)), (0, vec![r#"".a.test""#]));
     let (status, output) =
@@ -241,18 +242,16 @@ fn the_workflows_own_scripts_check_and_compare() {
     let steps = workflow["jobs"]["review"]["steps"].as_array().unwrap();
     let step =
         |name| steps.iter().find(|step| step["name"] == name).unwrap()["run"].as_str().unwrap();
-    for (host, expected) in
-        [("a.test", "1 opening, 0 closings"), ("b.test", "1 opening, 1 closing")]
-    {
+    for (host, expected) in [("a.test", "1 opened, 0 closed"), ("b.test", "1 opened, 1 closed")] {
         repository.push_after(&format!("mkdir -p policy; echo 'allow: [{host}]' > policy/p.yaml"));
-        let setting =
+        let environment =
             "export POLICY=policy RUNNER_TEMP=$(mktemp -d -p ~) GITHUB_STEP_SUMMARY=~/summary";
-        repository.shell(&[setting, step("Check"), step("Compare")].join("\n"));
+        repository.shell(&[environment, step("Check"), step("Compare")].join("\n"));
         assert_contains(&repository.shell("cat ~/summary"), expected);
     }
 }
 
-/// Stands in for `gh api`. It lists the pages in `~/pages`, and records a write in `~/written`.
+/// A fake `gh api`. It lists the pages in `~/pages`, and records a write in `~/written`.
 const FAKE_GH: &str = r#"gh() {
     local method=GET pages=1 path filter body
     [ "$1" = api ] || return 1
@@ -301,7 +300,7 @@ fn the_workflow_edits_only_its_own_comment() {
     ]);
     let ours = json!([comment(2, bot, &body)]);
 
-    // If the comments cannot be listed, it must not post a second one.
+    // If the comments cannot be listed, the workflow must not post a second one.
     assert!(!repository.run(&script).status.success() && !repository.path("written").exists());
     for (pages, request) in [
         ("[]".into(), "POST repos/acme/egress/issues/7/comments"),

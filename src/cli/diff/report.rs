@@ -1,153 +1,163 @@
-//! A comparison, for a terminal or for a pull request.
+//! Formats the result of `sandgate diff` as text, Markdown or JSON.
+//!
+//! Cells hold text from policies and from sandboxes, so each format escapes them.
 
-use anstyle::{AnsiColor, Style};
+use anstyle::AnsiColor;
 use serde::Serialize;
 
-use crate::cli::{counted, table};
+use crate::cli::output::{format_table, pluralize};
 use crate::review::Impact;
 use crate::review::diff::{Change, Diff};
 use crate::telemetry::printable;
 
-/// Of each table, since GitHub refuses a comment of over 65,536 characters.
-const MAX_MARKDOWN_LEN: usize = 15_000;
+/// The most bytes in each of the four Markdown tables. GitHub rejects a comment of more than
+/// 65,536 characters.
+const MAX_MARKDOWN_TABLE_LEN: usize = 15_000;
 
+/// The output of `diff`. Its serialized form is `--format json`.
 #[derive(Serialize)]
 pub struct Report {
     pub changed: bool,
     #[serde(flatten)]
     pub diff: Diff,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub replay: Option<Replayed>,
+    pub replay: Option<ReplayReport>,
 }
 
 #[derive(Serialize)]
-pub struct Replayed {
+pub struct ReplayReport {
     pub attempts: u64,
     pub skipped_lines: u64,
-    pub let_in: Vec<Impact>,
-    pub cut_off: Vec<Impact>,
+    #[serde(rename = "let_in")]
+    pub newly_allowed: Vec<Impact>,
+    #[serde(rename = "cut_off")]
+    pub newly_denied: Vec<Impact>,
 }
 
+/// One table of the report.
 struct Section {
     title: &'static str,
-    is_widening: bool,
-    heading: [&'static str; 4],
+    /// The colour of the title: red for more access, which needs review, and green for less.
+    colour: AnsiColor,
+    columns: [&'static str; 4],
     rows: Vec<[String; 4]>,
 }
 
 impl Report {
-    pub fn text(&self) -> String {
+    pub fn to_text(&self) -> String {
         let mut text = String::new();
-        for Section { title, is_widening, rows, .. } in self.sections() {
-            let colour = if is_widening { AnsiColor::Red } else { AnsiColor::Green };
-            let style = Style::new().bold().fg_color(Some(colour.into()));
+        for Section { title, colour, rows, .. } in self.sections() {
+            let style = colour.on_default().bold();
             let rows: Vec<_> =
                 rows.iter().map(|row| row.each_ref().map(|cell| printable(cell))).collect();
-            text += &format!("{style}{title}{style:#}\n{}\n\n", table(&rows, "  "));
+            text += &format!("{style}{title}{style:#}\n{}\n\n", format_table(&rows, "  "));
         }
         text + &self.summary()
     }
 
-    pub fn markdown(&self) -> String {
+    pub fn to_markdown(&self) -> String {
         let mut text = format!("### Egress policy\n\n{}\n", self.summary());
-        for Section { title, heading, rows, .. } in self.sections() {
-            text += &format!(
-                "\n#### {title}\n\n| {} |\n| --- | --- | --- | --- |\n",
-                heading.join(" | ")
-            );
-            let (limit, mut left) = (text.len() + MAX_MARKDOWN_LEN, rows.len());
-            for [profile, subject, words, more] in rows {
-                if text.len() > limit {
+        for Section { title, columns, rows, .. } in self.sections() {
+            text += &format!("\n#### {title}\n\n| {} |\n", columns.join(" | "));
+            text += "| --- | --- | --- | --- |\n";
+            let max_len = text.len() + MAX_MARKDOWN_TABLE_LEN;
+            for (index, [profile, subject, description, detail]) in rows.iter().enumerate() {
+                if text.len() > max_len {
+                    let omitted = rows.len() - index;
+                    text += &format!("\n**And {omitted} more, which do not fit here.**\n");
                     break;
                 }
                 text += &format!(
                     "| {} | {} | {} | {} |\n",
-                    code(&profile),
-                    code(&subject),
-                    prose(&words),
-                    code(&more)
+                    code_span(profile),
+                    code_span(subject),
+                    escape_sentence(description),
+                    code_span(detail)
                 );
-                left -= 1;
             }
-            text.extend(
-                (left > 0).then(|| format!("\n**And {left} more, which do not fit here.**\n")),
-            );
         }
         text
     }
 
     fn summary(&self) -> String {
-        let (opens, closes) = (self.diff.opens.len(), self.diff.closes.len());
-        let mut text = match self.changed {
-            true => format!(
-                "Access changes: {}, {}.",
-                counted(opens, "opening"),
-                counted(closes, "closing")
-            ),
-            false => "No change in access.".into(),
+        let mut text = if self.changed {
+            let Diff { opens, closes } = &self.diff;
+            format!("Changes in access: {} opened, {} closed.", opens.len(), closes.len())
+        } else {
+            "No change in access.".into()
         };
-        if let Some(Replayed { attempts, let_in, cut_off, .. }) = &self.replay {
-            let [let_in, cut_off] =
-                [let_in, cut_off].map(|impacts| impacts.iter().map(|i| i.attempts).sum::<u64>());
-            let attempts = counted(*attempts as usize, "attempt");
+        if let Some(replay) = &self.replay {
+            let total = |impacts: &[Impact]| impacts.iter().map(|it| it.attempts).sum::<u64>();
             text += &format!(
-                " Of {attempts} in the log, {let_in} would be let in and {cut_off} cut off."
+                " Of {} in the log, {} would be let in and {} cut off.",
+                pluralize(replay.attempts as usize, "attempt"),
+                total(&replay.newly_allowed),
+                total(&replay.newly_denied)
             );
         }
         text
     }
 
-    fn sections(&self) -> impl Iterator<Item = Section> {
-        let changes = |title, is_widening, changes: &[Change]| Section {
-            title,
-            is_widening,
-            heading: ["profile", "what", "change", "rule"],
-            rows: changes.iter().map(change_row).collect(),
-        };
-        let impacts = |title, is_widening, impacts: Option<&Vec<Impact>>| Section {
-            title,
-            is_widening,
-            heading: ["profile", "destination", "how often", "sandboxes"],
-            rows: impacts.into_iter().flatten().map(impact_row).collect(),
-        };
-        let sections = [
-            changes("Opens", true, &self.diff.opens),
-            changes("Closes", false, &self.diff.closes),
-            impacts("Would be let in", true, self.replay.as_ref().map(|replay| &replay.let_in)),
-            impacts("Would be cut off", false, self.replay.as_ref().map(|replay| &replay.cut_off)),
+    /// Returns the tables that have at least one row.
+    fn sections(&self) -> Vec<Section> {
+        let mut sections = vec![
+            Section::of_changes("Opens", AnsiColor::Red, &self.diff.opens),
+            Section::of_changes("Closes", AnsiColor::Green, &self.diff.closes),
         ];
-        sections.into_iter().filter(|section| !section.rows.is_empty())
+        if let Some(replay) = &self.replay {
+            sections.extend([
+                Section::of_impacts("Would be let in", AnsiColor::Red, &replay.newly_allowed),
+                Section::of_impacts("Would be cut off", AnsiColor::Green, &replay.newly_denied),
+            ]);
+        }
+        sections.retain(|section| !section.rows.is_empty());
+        sections
+    }
+}
+
+impl Section {
+    fn of_changes(title: &'static str, colour: AnsiColor, changes: &[Change]) -> Self {
+        let columns = ["profile", "applies to", "change", "rule"];
+        Self { title, colour, columns, rows: changes.iter().map(change_row).collect() }
+    }
+
+    fn of_impacts(title: &'static str, colour: AnsiColor, impacts: &[Impact]) -> Self {
+        let columns = ["profile", "destination", "attempts", "sandboxes"];
+        Self { title, colour, columns, rows: impacts.iter().map(impact_row).collect() }
     }
 }
 
 fn change_row(change: &Change) -> [String; 4] {
-    let through = change.through.as_ref().map(|parent| format!(" (extends {parent})"));
-    let words = change.description.clone() + &through.unwrap_or_default();
-    [
-        change.profile.to_string(),
-        change.subject.clone(),
-        words,
-        change.source.clone().unwrap_or_default(),
-    ]
+    let mut description = change.description.clone();
+    if let Some(parent) = &change.inherited_from {
+        description += &format!(" (inherited from {parent})");
+    }
+    let source = change.source.clone().unwrap_or_default();
+    [change.profile.to_string(), change.subject.clone(), description, source]
 }
 
 fn impact_row(impact: &Impact) -> [String; 4] {
-    let more = impact.has_more_sandboxes.then_some("and more");
-    let sandboxes: Vec<_> = impact.sandboxes.iter().map(String::as_str).chain(more).collect();
-    let attempts = counted(impact.attempts as usize, "attempt");
+    let mut sandboxes: Vec<_> = impact.sandboxes.iter().map(String::as_str).collect();
+    if impact.has_more_sandboxes {
+        sandboxes.push("and more");
+    }
+    let attempts = pluralize(impact.attempts as usize, "attempt");
     [impact.profile.clone(), impact.destination.clone(), attempts, sandboxes.join(", ")]
 }
 
-/// In a code span nothing is a link, a mention or HTML. Only these two could end it.
-fn code(text: &str) -> String {
+/// Wraps text in a code span, where nothing is a link, a mention or HTML. Only a backtick or the
+/// `|` of a table could end the span, so those are escaped.
+fn code_span(text: &str) -> String {
     let text = printable(text).replace('`', "\\u{60}").replace('|', "\\u{7c}");
     if text.is_empty() { text } else { format!("`{text}`") }
 }
 
-/// Our own words, with whatever came from a policy in code spans.
-fn prose(text: &str) -> String {
-    let is_word =
+/// Leaves ordinary words as they are, and puts every other word in a code span, because it may
+/// have come from a policy.
+fn escape_sentence(text: &str) -> String {
+    let is_ordinary =
         |word: &str| word.chars().all(|c| c.is_ascii_alphanumeric() || "(),:'-/".contains(c));
-    let words = text.split(' ').map(|word| if is_word(word) { word.into() } else { code(word) });
+    let words =
+        text.split(' ').map(|word| if is_ordinary(word) { word.into() } else { code_span(word) });
     words.collect::<Vec<_>>().join(" ")
 }

@@ -1,230 +1,304 @@
-//! A Smokescreen ACL. It tries a service's own list, then the global deny list, then the global
-//! allow list, and then the service's action.
+//! Imports a Smokescreen ACL, with one profile for each service.
+//!
+//! Smokescreen uses the first of these that matches a host: the service's own list, the global deny
+//! list, the global allow list, and the service's action. In a policy, deny always wins. So a
+//! global deny entry that some service overrides cannot stay global, and moves into the profiles.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
-use super::{Report, allowable, carve, left_out, pattern};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::conversion::{Diagnostics, Imported, SkipReason, check_allowable, parse_pattern};
+use super::subtract::subdomains_except;
+use super::typed_yaml::{Document, Located};
 use crate::model::{Address, Scope};
-use crate::policy::yaml::{Node, Value};
 use crate::policy::{
-    DEFAULT_PROFILE, NameScope, Pattern, Position, Problem, Source, is_profile_name, yaml,
+    DEFAULT_PROFILE, Mode, NameScope, Pattern, Position, Problem, Source, is_profile_name,
 };
-use crate::review::draft::{Draft, DraftLine, DraftProfile};
+use crate::review::draft::{Draft, DraftEntry, DraftProfile};
 
-const SHARED_PROFILE: &str = "global-allow";
+/// The profile that holds the global allow list. Every other profile extends it.
+const GLOBAL_ALLOW_PROFILE: &str = "global-allow";
+/// A generated profile name is cut to this length, which leaves room for a suffix such as `-2`.
+const MAX_NAME_STEM_LEN: usize = 56;
+const EXPECTED_LIST: &str = "a list, with `- ` before each entry";
 
+type List<T> = Located<Vec<Located<T>>>;
+type UnknownKeys = BTreeMap<String, Option<Located<IgnoredAny>>>;
+
+#[derive(Deserialize)]
+struct Acl {
+    version: Option<Located<Version>>,
+    services: Option<List<AclService>>,
+    default: Option<Located<AclService>>,
+    global_allow_list: Option<List<String>>,
+    global_deny_list: Option<List<String>>,
+    #[serde(flatten)]
+    unknown: UnknownKeys,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Version {
+    V1,
+}
+
+#[derive(Deserialize)]
+struct AclService {
+    name: Option<Located<String>>,
+    /// This is only a label in Smokescreen's logs, so it is dropped without a warning.
+    #[serde(rename = "project")]
+    _project: Option<IgnoredAny>,
+    action: Option<Located<Action>>,
+    allowed_domains: Option<List<String>>,
+    #[serde(flatten)]
+    unknown: UnknownKeys,
+}
+
+/// What Smokescreen does with a host that no list matches.
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Action {
+    Enforce,
+    Report,
+    Open,
+}
+
+/// A service after validation.
 struct Service {
     profile: String,
-    is_observing: bool,
-    own: Vec<Pattern>,
+    mode: Mode,
+    allowed: Vec<Pattern>,
     position: Position,
 }
 
-pub fn convert(source: &Source, report: &mut Report) -> Result<Draft, Problem> {
-    let root = yaml::parse(source, 0)?;
-    let known = ["version", "services", "default", "global_allow_list", "global_deny_list"];
-    let [version, listed, default, global_allow, global_deny] = report.fields(&root, known)?;
-    if version.map(|node| node.text("a version")).transpose()? != Some("v1") {
-        return Err(version.unwrap_or(&root).problem("a Smokescreen ACL has `version: v1`"));
-    }
-    let listed = listed.ok_or_else(|| root.problem("a Smokescreen ACL has a `services` list"))?;
-    let denied = report.entries(global_deny, Ok)?;
-    let mut shared = report.entries(global_allow, openable)?;
-    shared.retain(|allowed| !denied.iter().any(|denied| denied.includes(allowed)));
-
-    let mut taken = HashSet::from([DEFAULT_PROFILE, SHARED_PROFILE].map(String::from));
-    let mut names = HashSet::new();
-    let mut services = Vec::new();
-    if let Some(node) = default {
-        services.push(report.service(node, |_, _| Ok(DEFAULT_PROFILE.into()))?);
-    }
-    for node in items(Some(listed))? {
-        services.push(report.service(node, |report, name| {
-            let name = name.ok_or_else(|| node.problem("the service needs a `name`"))?;
-            if !names.insert(name.text("a name")?.to_owned()) {
-                return Err(name.problem("a service of this name is defined already"));
-            }
-            report.profile_for(name, &mut taken)
-        })?);
-    }
-    report.warnings.push(listed.problem(
-        "Smokescreen's entries cover every port, and it knows a service by its certificate. Here \
-         a rule opens ports 80 and 443, and a sandbox gets its profile by a token, the admin API \
-         or `clients`",
-    ));
-
-    let is_overridden = |denied: &&Pattern| {
-        services
-            .iter()
-            .flat_map(|service| &service.own)
-            .any(|own| denied.includes(own) || own.includes(denied))
-    };
-    let (overridden, absolute): (Vec<_>, Vec<_>) = denied.iter().partition(is_overridden);
-    let mut profiles: Vec<_> =
-        services.iter().map(|service| service.draft(&shared, &overridden, report)).collect();
-    if !shared.is_empty() {
-        let allow = shared.iter().map(DraftLine::host).collect();
-        profiles.insert(
-            0,
-            DraftProfile { name: SHARED_PROFILE.into(), allow, ..DraftProfile::default() },
-        );
-    }
-    let heading = vec!["Imported from a Smokescreen ACL: one profile for each service.".into()];
-    Ok(Draft { heading, deny: absolute.into_iter().map(DraftLine::host).collect(), profiles })
+struct Importer<'a> {
+    document: &'a Document,
+    diagnostics: &'a mut Diagnostics,
+    service_names: HashSet<String>,
+    profile_names: HashSet<String>,
 }
 
-impl Service {
-    /// `overridden` are the global deny entries that some service's own list beats.
-    fn draft(
-        &self,
-        shared: &[Pattern],
-        overridden: &[&Pattern],
-        report: &mut Report,
-    ) -> DraftProfile {
-        let mut deny = Vec::new();
-        for &denied in
-            overridden.iter().filter(|denied| !self.own.iter().any(|own| own.includes(denied)))
-        {
-            let spared: Vec<_> = (self.own.iter().filter(|own| denied.includes(own)))
-                .filter_map(|own| if let Pattern::Names(names) = own { Some(names) } else { None })
-                .collect();
-            let holds_something_back =
-                self.is_observing || shared.iter().any(|wide| wide.includes(denied));
-            match denied {
-                _ if spared.is_empty() => deny.push(DraftLine::host(denied)),
-                Pattern::Names(names) if holds_something_back => {
-                    let rules = carve::below_except(&names.labels, &spared);
-                    report.warnings.push(self.position.problem(format!(
-                        "here deny wins, so `{denied}` less this service's own entries is spelled \
-                         out in {} rules: narrow the global lists to be rid of them",
-                        rules.len()
-                    )));
-                    deny.push(DraftLine::Comment(format!(
-                        "{denied}, less the names that are allowed above:"
-                    )));
-                    deny.extend(rules.into_iter().map(DraftLine::host));
-                }
-                _ => {}
-            }
-        }
-        DraftProfile {
-            name: self.profile.clone(),
-            extends: (!shared.is_empty()).then(|| SHARED_PROFILE.into()),
-            is_observing: self.is_observing,
-            allow: self.own.iter().map(DraftLine::host).collect(),
-            deny,
-        }
-    }
-}
-
-impl Report {
-    fn service(
-        &mut self,
-        node: &Node,
-        profile_for: impl FnOnce(&mut Self, Option<&Node>) -> Result<String, Problem>,
-    ) -> Result<Service, Problem> {
-        let [name, _project, action, allowed] =
-            self.fields(node, ["name", "project", "action", "allowed_domains"])?;
-        let is_observing = match action.map(|action| action.text("an action")).transpose()? {
-            Some("enforce") => false,
-            Some("report" | "open") => true,
-            _ => {
-                return Err(action
-                    .unwrap_or(node)
-                    .problem("`action` is `enforce`, `report` or `open`"));
-            }
+pub fn from_smokescreen(source: Source) -> Imported {
+    let mut diagnostics = Diagnostics::default();
+    let draft = Document::parse(&source).and_then(|(document, acl)| {
+        let mut importer = Importer {
+            document: &document,
+            diagnostics: &mut diagnostics,
+            service_names: HashSet::new(),
+            profile_names: [DEFAULT_PROFILE, GLOBAL_ALLOW_PROFILE].map(String::from).into(),
         };
-        let (profile, own) = (profile_for(self, name)?, self.entries(allowed, openable)?);
-        Ok(Service { profile, is_observing, own, position: node.position })
+        importer.convert(&acl)
+    });
+    diagnostics.finish(draft, source)
+}
+
+impl Importer<'_> {
+    fn convert(&mut self, root: &Located<Acl>) -> Result<Draft, Problem> {
+        let position = self.document.position(root);
+        let acl = self.document.get(root, "a Smokescreen ACL, with `version` and `services`")?;
+        self.warn_unknown_keys(&acl.unknown, position);
+        let missing = |what| position.problem(format!("a Smokescreen ACL needs {what}"));
+        let version = acl.version.as_ref().ok_or_else(|| missing("`version: v1`"))?;
+        let Version::V1 = self.document.get(version, "`v1`, the only supported version")?;
+        let service_list = acl.services.as_ref().ok_or_else(|| missing("a `services` list"))?;
+
+        let global_deny = self.read_domains(acl.global_deny_list.as_ref(), Ok)?;
+        let mut global_allow = self.read_domains(acl.global_allow_list.as_ref(), check_allowed)?;
+        global_allow.retain(|allowed| !global_deny.iter().any(|denied| denied.includes(allowed)));
+
+        let mut services = Vec::new();
+        if let Some(default) = &acl.default {
+            services.push(self.read_service(default, DEFAULT_PROFILE.into())?);
+        }
+        for service in self.document.get(service_list, EXPECTED_LIST)? {
+            let profile = self.choose_profile_name(service)?;
+            services.push(self.read_service(service, profile)?);
+        }
+        self.diagnostics.warnings.push(self.document.position(service_list).problem(
+            "Smokescreen allows a listed host on every port, but each imported rule allows only \
+             ports 80 and 443. Smokescreen also identifies a service by its client certificate: \
+             assign these profiles with tokens, the admin API or `clients` instead",
+        ));
+        Ok(self.build_draft(&services, &global_allow, &global_deny))
     }
 
-    fn profile_for(&mut self, name: &Node, taken: &mut HashSet<String>) -> Result<String, Problem> {
-        let wanted = name.text("a name")?;
-        let plain = |symbol: char| if is_profile_name(&symbol.to_string()) { symbol } else { '-' };
-        let stem: String = wanted.chars().map(plain).take(56).collect();
-        let mut spellings =
-            [wanted.into(), stem.clone()].into_iter().chain((2..).map(|n| format!("{stem}-{n}")));
-        let profile = spellings
-            .find(|name| is_profile_name(name) && taken.insert(name.clone()))
+    fn read_service(
+        &mut self,
+        located: &Located<AclService>,
+        profile: String,
+    ) -> Result<Service, Problem> {
+        let position = self.document.position(located);
+        let service = self.get_service(located)?;
+        self.warn_unknown_keys(&service.unknown, position);
+        let action = service.action.as_ref().ok_or_else(|| {
+            position.problem("this service needs an `action`: `enforce`, `report` or `open`")
+        })?;
+        let mode = match self.document.get(action, "`enforce`, `report` or `open`")? {
+            Action::Enforce => Mode::Enforce,
+            Action::Report | Action::Open => Mode::Observe,
+        };
+        let allowed = self.read_domains(service.allowed_domains.as_ref(), check_allowed)?;
+        Ok(Service { profile, mode, allowed, position })
+    }
+
+    fn get_service<'v>(&self, service: &'v Located<AclService>) -> Result<&'v AclService, Problem> {
+        self.document.get(service, "a service, with keys such as `action` and `allowed_domains`")
+    }
+
+    /// Returns the service's name if that is a valid and unused profile name, and otherwise a
+    /// similar name that is.
+    fn choose_profile_name(&mut self, service: &Located<AclService>) -> Result<String, Problem> {
+        let Some(name) = &self.get_service(service)?.name else {
+            return Err(self.document.position(service).problem("this service needs a `name`"));
+        };
+        let position = self.document.position(name);
+        let name = self.document.get(name, "the name of the service")?;
+        if !self.service_names.insert(name.clone()) {
+            return Err(position.problem("another service has the same name: rename one of them"));
+        }
+
+        let sanitize = |c: char| if is_profile_name(&c.to_string()) { c } else { '-' };
+        let stem: String = name.chars().map(sanitize).take(MAX_NAME_STEM_LEN).collect();
+        let numbered = (2..).map(|number| format!("{stem}-{number}"));
+        let mut candidates = [name.clone(), stem.clone()].into_iter().chain(numbered);
+        let profile = candidates
+            .find(|candidate| is_profile_name(candidate) && !self.profile_names.contains(candidate))
             .unwrap_or_default();
-        if profile != wanted {
-            self.warnings.push(
-                name.problem(format!("no profile can have this name, so it becomes `{profile}`")),
-            );
+        self.profile_names.insert(profile.clone());
+        if profile != *name {
+            self.diagnostics.warnings.push(position.problem(format!(
+                "this name is taken or is not a valid profile name, so the profile is `{profile}`"
+            )));
         }
         Ok(profile)
     }
 
-    fn entries(
+    /// Reads a list of domains, without duplicates. An entry that `check` rejects is left out.
+    fn read_domains(
         &mut self,
-        list: Option<&Node>,
-        vet: fn(Pattern) -> Result<Pattern, &'static str>,
+        list: Option<&List<String>>,
+        check: fn(Pattern) -> Result<Pattern, SkipReason>,
     ) -> Result<Vec<Pattern>, Problem> {
-        let (mut patterns, mut seen) = (Vec::new(), HashSet::new());
-        for node in items(list)? {
-            let entry = node.text("a domain")?;
-            let (host, reach) = entry
-                .strip_prefix("*.")
-                .map_or((entry, NameScope::Itself), |rest| (rest, NameScope::Below));
+        let Some(list) = list else { return Ok(Vec::new()) };
+        let mut patterns = Vec::new();
+        let mut seen = HashSet::new();
+        for item in self.document.get(list, EXPECTED_LIST)? {
+            let position = self.document.position(item);
+            let entry = self.document.get(item, "a domain")?;
+            let (host, scope) = match entry.strip_prefix("*.") {
+                Some(parent) => (parent, NameScope::Below),
+                None => (entry.as_str(), NameScope::Itself),
+            };
             if host.is_empty() || host.contains('*') {
-                self.errors
-                    .push(node.problem("Smokescreen takes a name, with at most a `*.` in front"));
+                let message = "expected a domain: Smokescreen allows `*` only in a leading `*.`";
+                self.diagnostics.errors.push(position.problem(message));
                 continue;
             }
-            match pattern(host, reach).and_then(vet) {
-                Ok(pattern) => patterns.extend(seen.insert(pattern.to_string()).then_some(pattern)),
-                Err(why) => self.warnings.push(node.problem(left_out(entry, why))),
+            match parse_pattern(host, scope).and_then(check) {
+                Ok(pattern) if seen.insert(pattern.to_string()) => patterns.push(pattern),
+                Ok(_duplicate) => {}
+                Err(reason) => self.diagnostics.warn_skipped(position, entry, &reason),
             }
         }
         Ok(patterns)
     }
 
-    /// The values of the known keys, with those that `<<` merges in behind a map's own.
-    fn fields<'n, const N: usize>(
+    /// A key without a value has no position, so its warning points at the `mapping`.
+    fn warn_unknown_keys(&mut self, keys: &UnknownKeys, mapping: Position) {
+        for (key, value) in keys {
+            let position = value.as_ref().map_or(mapping, |it| self.document.key_position(it));
+            self.diagnostics.warn_skipped(position, key, &SkipReason::UnknownKey);
+        }
+    }
+
+    fn build_draft(
         &mut self,
-        node: &'n Node,
-        known: [&str; N],
-    ) -> Result<[Option<&'n Node>; N], Problem> {
-        let (mut values, mut merged, mut seen) = ([None; N], Vec::new(), HashSet::new());
-        for (key, value) in node.entries("the keys of a Smokescreen ACL")? {
-            let name = key.text("a key")?;
-            match known.iter().position(|&known| known == name) {
-                _ if !seen.insert(name) => return Err(key.problem("this key appears twice")),
-                Some(place) => {
-                    values[place] = Some(value).filter(|node| !matches!(node.value, Value::Null))
-                }
-                None if name == "<<" => {
-                    merged.extend(items(Some(value)).unwrap_or(std::slice::from_ref(value)))
-                }
-                None => self
-                    .warnings
-                    .push(key.problem(left_out(name, "has no counterpart in an import"))),
+        services: &[Service],
+        global_allow: &[Pattern],
+        global_deny: &[Pattern],
+    ) -> Draft {
+        let is_overridden = |denied: &&Pattern| {
+            let mut all_allowed = services.iter().flat_map(|service| &service.allowed);
+            all_allowed.any(|allowed| denied.includes(allowed) || allowed.includes(denied))
+        };
+        let (overridden, still_global): (Vec<_>, Vec<_>) =
+            global_deny.iter().partition(is_overridden);
+
+        let mut profiles = Vec::new();
+        let mut extends = None;
+        if !global_allow.is_empty() {
+            let allow = global_allow.iter().map(DraftEntry::host).collect();
+            profiles.push(DraftProfile::allowing(GLOBAL_ALLOW_PROFILE, allow));
+            extends = Some(GLOBAL_ALLOW_PROFILE);
+        }
+        for service in services {
+            let mut deny = Vec::new();
+            for denied in &overridden {
+                deny.extend(self.deny_entries(service, denied, global_allow));
+            }
+            profiles.push(DraftProfile {
+                name: service.profile.clone(),
+                extends,
+                mode: service.mode,
+                allow: service.allowed.iter().map(DraftEntry::host).collect(),
+                deny,
+            });
+        }
+        Draft {
+            heading: "Imported from a Smokescreen ACL, with one profile for each service.",
+            deny: still_global.into_iter().map(DraftEntry::host).collect(),
+            profiles,
+        }
+    }
+
+    /// Returns the rules that deny `denied` to one service, except where its own list overrides it.
+    fn deny_entries(
+        &mut self,
+        service: &Service,
+        denied: &Pattern,
+        global_allow: &[Pattern],
+    ) -> Vec<DraftEntry> {
+        if service.allowed.iter().any(|allowed| allowed.includes(denied)) {
+            return Vec::new();
+        }
+        let mut exceptions = Vec::new();
+        for allowed in service.allowed.iter().filter(|allowed| denied.includes(allowed)) {
+            if let Pattern::Names(names) = allowed {
+                exceptions.push(names);
             }
         }
-        for map in merged {
-            values
-                .iter_mut()
-                .zip(self.fields(map, known)?)
-                .for_each(|(own, more)| *own = own.or(more));
+        let wildcard = match denied {
+            Pattern::Names(names) if !exceptions.is_empty() => names,
+            Pattern::Names(_) | Pattern::Range(_) | Pattern::Any => {
+                return vec![DraftEntry::host(denied)];
+            }
+        };
+        // The rest of the wildcard needs deny rules only if something would otherwise allow it.
+        if service.mode == Mode::Enforce && !global_allow.iter().any(|it| it.includes(denied)) {
+            return Vec::new();
         }
-        Ok(values)
+        let patterns = subdomains_except(&wildcard.labels, &exceptions);
+        self.diagnostics.warnings.push(service.position.problem(format!(
+            "this service allows names inside the globally denied `{denied}`. Deny rules always \
+             win in sandgate, so {} rules were generated to deny only the other names. To avoid \
+             them, narrow the global lists",
+            patterns.len()
+        )));
+        let comment = format!("These rules deny {denied}, except for the names allowed above:");
+        let rules = patterns.into_iter().map(DraftEntry::host);
+        [DraftEntry::Comment(comment)].into_iter().chain(rules).collect()
     }
 }
 
-/// Smokescreen refuses a non-public address even if it is listed. Here, listing it would open it.
-fn openable(pattern: Pattern) -> Result<Pattern, &'static str> {
-    match pattern {
-        Pattern::Range(range) if Address::new(range.addr()).scope() != Scope::Public => {
-            Err("is not public, and Smokescreen's ACL alone does not open it")
-        }
-        pattern => allowable(pattern),
+/// Checks an entry of an allow list. Smokescreen refuses a non-public address even if it is listed,
+/// whereas a policy that lists one allows it, so such an entry must be left out.
+fn check_allowed(pattern: Pattern) -> Result<Pattern, SkipReason> {
+    if let Pattern::Range(range) = &pattern
+        && Address::new(range.addr()).scope() != Scope::Public
+    {
+        return Err(SkipReason::NonPublicAddress);
     }
-}
-
-fn items(list: Option<&Node>) -> Result<&[Node], Problem> {
-    match list {
-        None => Ok(&[]),
-        Some(Node { value: Value::List(items), .. }) => Ok(items),
-        Some(other) => Err(other.problem("expected a list, with `- ` before each entry")),
-    }
+    check_allowable(pattern)
 }

@@ -1,56 +1,59 @@
-//! The file of a Squid `dstdomain` ACL.
+//! Imports the file of a Squid `dstdomain` ACL.
+//!
+//! The file has one domain on each line. A leading dot matches the domain and its subdomains, as it
+//! does in a policy.
 
 use std::collections::HashSet;
 
-use super::{Report, allowable, left_out, pattern};
-use crate::policy::{DEFAULT_PROFILE, NameScope, Position, Problem, Source};
-use crate::review::draft::{Draft, DraftLine, DraftProfile};
+use super::conversion::{Diagnostics, Imported, SkipReason, check_allowable, parse_pattern};
+use crate::policy::{DEFAULT_PROFILE, NameScope, Pattern, Position, Source};
+use crate::review::draft::{Draft, DraftEntry, DraftProfile};
 
-pub fn convert(source: &Source, report: &mut Report) -> Result<Draft, Problem> {
-    let (mut allow, mut seen) = (Vec::new(), HashSet::new());
-    for (number, line) in source.text.lines().enumerate() {
-        let place = Position::new(
-            0,
-            number + 1,
-            line.chars().take_while(|c| c.is_whitespace()).count() + 1,
-        );
+pub fn from_squid(source: Source) -> Imported {
+    let mut diagnostics = Diagnostics::default();
+    let mut allow = Vec::new();
+    let mut seen = HashSet::new();
+    for (index, line) in source.text.lines().enumerate() {
+        let indent = line.chars().take_while(|c| c.is_whitespace()).count();
+        let position = Position::new(0, index + 1, indent + 1);
         let mut words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
         let Some(entry) = words.next() else { continue };
         if words.next().is_some() || entry.contains(char::is_control) {
-            report.errors.push(
-                place.problem(
-                    "a `dstdomain` list has one name on each line: is this the right file?",
-                ),
-            );
+            diagnostics.errors.push(position.problem(
+                "expected one domain on each line: give the file that a `dstdomain` ACL refers \
+                 to, not squid.conf",
+            ));
             continue;
         }
-        let read = match entry.strip_prefix('.') {
-            _ if entry.contains('*') => Err("is no wildcard to Squid, where a leading dot is"),
-            _ if entry == "none" => Err("stands for addresses with no reverse name"),
-            Some(parent) => pattern(parent, NameScope::ItselfAndBelow),
-            None => pattern(entry, NameScope::Itself),
-        };
-        match read.and_then(allowable) {
-            Ok(pattern) => {
-                allow.extend(seen.insert(pattern.to_string()).then(|| DraftLine::host(pattern)))
+        match parse_entry(entry).and_then(check_allowable) {
+            Ok(pattern) if seen.insert(pattern.to_string()) => {
+                allow.push(DraftEntry::host(pattern))
             }
-            Err(why) => report.warnings.push(place.problem(left_out(entry, why))),
+            Ok(_duplicate) => {}
+            Err(reason) => diagnostics.warn_skipped(position, entry, &reason),
         }
     }
     if allow.is_empty() {
-        report.warnings.push(
-            Position::new(0, 1, 1).problem("no name carries over, so the policy denies everything"),
-        );
+        let message = "no entry could be imported, so the policy denies everything";
+        diagnostics.warnings.push(Position::new(0, 1, 1).problem(message));
     }
-    Ok(Draft {
-        heading: vec![
-            "Imported from a Squid dstdomain list. Each rule opens ports 80 and 443.".into(),
-        ],
-        profiles: vec![DraftProfile {
-            name: DEFAULT_PROFILE.into(),
-            allow,
-            ..DraftProfile::default()
-        }],
-        ..Draft::default()
-    })
+    let draft = Draft {
+        heading: "Imported from a Squid dstdomain list. Each rule allows ports 80 and 443.",
+        deny: Vec::new(),
+        profiles: vec![DraftProfile::allowing(DEFAULT_PROFILE, allow)],
+    };
+    diagnostics.finish(Ok(draft), source)
+}
+
+fn parse_entry(entry: &str) -> Result<Pattern, SkipReason> {
+    if entry.contains('*') {
+        return Err(SkipReason::SquidAsterisk);
+    }
+    if entry == "none" {
+        return Err(SkipReason::SquidNone);
+    }
+    match entry.strip_prefix('.') {
+        Some(domain) => parse_pattern(domain, NameScope::ItselfAndBelow),
+        None => parse_pattern(entry, NameScope::Itself),
+    }
 }

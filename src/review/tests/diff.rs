@@ -1,6 +1,8 @@
+//! Tests which changes `diff` reports. The policy's property tests check that it misses none.
+
 use super::*;
 
-/// Each change as `+` or `-`, its kind, its profile and its subject.
+/// Returns one line for each change: `+` (opens) or `-` (closes), its kind, profile and subject.
 fn changes(old: &str, new: &str) -> Vec<String> {
     let found = crate::review::diff::compare(&compile(old), &compile(new), now());
     let sides = [('+', found.opens), ('-', found.closes)];
@@ -11,7 +13,7 @@ fn changes(old: &str, new: &str) -> Vec<String> {
 }
 
 #[test]
-fn each_widening_is_named_and_its_reverse_is_a_narrowing() {
+fn each_kind_of_change_opens_access_and_its_reverse_closes_it() {
     let limited = |limits: &str| format!("profiles: {{p: {{limits: {{{limits}}}}}}}");
     for (old, new, expected) in [
         ("allow: []", "allow: [a.test]", "host default a.test:80,443"),
@@ -59,7 +61,7 @@ fn each_widening_is_named_and_its_reverse_is_a_narrowing() {
 }
 
 #[test]
-fn what_changes_no_verdict_is_no_change() {
+fn an_edit_that_changes_no_verdict_is_not_reported() {
     for (old, new) in [
         ("allow: [a.test, b.test]", "allow: [B.test., 'https://a.test/', a.test:80]"),
         (
@@ -95,7 +97,7 @@ fn clients_that_move_are_a_change() {
 }
 
 #[test]
-fn patterns_too_tangled_to_compare_count_as_a_change() {
+fn patterns_too_complex_to_compare_count_as_a_change() {
     let allow = format!("allow: ['x{}*y.a.test']", "*a".repeat(25));
     let old = format!("{{{allow}, deny: ['x{}*y.a.test']}}", "*b".repeat(25));
     assert_eq!(changes(&old, &allow).len(), 1);

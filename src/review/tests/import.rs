@@ -1,6 +1,8 @@
+//! Tests that an imported policy decides as the other proxy did, and that bad input is located.
+
 use super::*;
 use crate::model::Target;
-use crate::review::import::{Imported, from_smokescreen, from_squid};
+use crate::review::import::{from_smokescreen, from_squid};
 
 fn passes(policy: &Policy, profile: &str, host: &str) -> bool {
     let passes = [80, 443].map(|port| {
@@ -11,7 +13,7 @@ fn passes(policy: &Policy, profile: &str, host: &str) -> bool {
     passes[0]
 }
 
-fn smokescreen(text: &str) -> Imported {
+fn smokescreen(text: &str) -> (Option<String>, Findings) {
     from_smokescreen(Source::new("acl.yaml", text))
 }
 
@@ -42,7 +44,7 @@ fn a_smokescreen_acl_keeps_its_verdicts() {
         let policy = compile(&smokescreen(&acl).0.unwrap());
         for _ in 0..100 {
             let host = name(&mut random, &["a", "a", "ab", "ab", "abc", "b", "a-"], 4);
-            let lists = |list: &[String]| {
+            let is_listed_in = |list: &[String]| {
                 list.iter().any(|entry| {
                     entry.strip_prefix('*').map_or(*entry == host, |end| host.ends_with(end))
                 })
@@ -50,7 +52,8 @@ fn a_smokescreen_acl_keeps_its_verdicts() {
             for (profile, own, is_open) in
                 [("s", &own, action != "enforce"), ("default", &other, false)]
             {
-                let expected = lists(own) || (!lists(&denied) && (lists(&allowed) || is_open));
+                let expected = is_listed_in(own)
+                    || (!is_listed_in(&denied) && (is_listed_in(&allowed) || is_open));
                 assert_eq!(
                     passes(&policy, profile, &host),
                     expected,
@@ -62,7 +65,7 @@ fn a_smokescreen_acl_keeps_its_verdicts() {
 }
 
 #[test]
-fn what_does_not_carry_over_from_smokescreen_is_a_warning_and_opens_nothing() {
+fn a_smokescreen_entry_that_cannot_be_converted_is_a_warning_and_allows_nothing() {
     let (text, findings) = smokescreen(
         "version: v1
 global_allow_list: [shared.test]
@@ -123,4 +126,63 @@ fn a_squid_list_keeps_its_verdicts() {
     assert!(denied.iter().all(|host| !passes(&policy, "default", host)));
     assert_eq!(findings.0.iter().map(|finding| finding.line).collect::<Vec<_>>(), [5, 6, 7, 8, 9]);
     assert!(from_squid(Source::new("list", "acl sites dstdomain a.test")).0.is_none());
+}
+
+#[test]
+fn smokescreen_findings_point_at_the_key_or_value() {
+    for (service, expected) in [
+        ("{name: a, action: block}", "acl.yaml:3:21: expected `enforce`, `report` or `open`"),
+        ("{name: [a], action: open}", "acl.yaml:3:10: expected the name"),
+        ("{name: a, name: b}", "acl.yaml:3:13: this key appears twice"),
+        ("{name: a, <<: b}", "acl.yaml:3:17: expected keys and values"),
+        ("{name: a, action: open, allowed_domains: a.test}", "acl.yaml:3:44: expected a list"),
+        ("{name: a, action: open, allowed_domains: [~]}", "acl.yaml:3:45: expected a domain"),
+        ("{name: a, action: open, allowed_domains: ['*.com']}", "acl.yaml:3:45: `*.com` is left"),
+        ("{name: a, action: open, extra: {x: 1, x: 2}}", "acl.yaml:3:27: `extra` is left out"),
+        ("{name: a, action: open, extra: }", "acl.yaml:3:3: `extra` is left out"),
+        ("a", "acl.yaml:3:3: expected a service"),
+    ] {
+        let (policy, findings) = smokescreen(&format!("version: v1\nservices:\n- {service}"));
+        let findings: Vec<_> = findings.0.iter().map(ToString::to_string).collect();
+        assert!(findings.iter().any(|it| it.starts_with(expected)), "{service}: {findings:?}");
+        assert_eq!(policy.is_some(), expected.contains("is left"), "{service}");
+    }
+}
+
+#[test]
+fn smokescreen_scalars_stay_text_and_merges_apply_in_order() {
+    let (text, _) = smokescreen(
+        "version: v1
+first: &first {action: enforce, allowed_domains: [a.test]}
+second: &second {action: open, allowed_domains: [b.test], project: [any, thing]}
+global_deny_list:
+services:
+  - {name: 007, <<: [*first, *second]}
+  - {name: true, <<: *first, allowed_domains: [' c.test ']}
+  - {name: 1.10, <<: *first, allowed_domains: ~}
+---
+",
+    );
+    let policy = compile(&text.unwrap());
+    for (profile, allowed) in [("007", "a.test"), ("true", "c.test"), ("1.10", "a.test")] {
+        for host in ["a.test", "b.test", "c.test"] {
+            assert_eq!(passes(&policy, profile, host), host == allowed, "{profile} {host}");
+        }
+    }
+}
+
+#[test]
+fn an_alias_refers_to_the_latest_anchor_of_its_name() {
+    let acl = "version: v1
+services:
+  - {name: a, action: enforce, allowed_domains: &list [a.test]}
+  - {name: b, action: enforce, allowed_domains: &list [b.test]}
+  - {name: c, action: enforce, allowed_domains: &other [c.test]}
+  - {name: d, action: enforce, allowed_domains: *list}";
+    let policy = compile(&smokescreen(acl).0.unwrap());
+    assert!(passes(&policy, "d", "b.test") && !passes(&policy, "d", "c.test"));
+
+    // This is one of the reasons why `typed_yaml` does not let `yaml_serde` parse the text.
+    let misread: yaml_serde::Value = yaml_serde::from_str(acl).unwrap();
+    assert_eq!(misread["services"][3]["allowed_domains"][0], "c.test");
 }

@@ -1,3 +1,5 @@
+//! Tests the warnings of `Policy::review`.
+
 use super::*;
 
 fn findings(text: &str) -> Vec<String> {
@@ -39,7 +41,7 @@ fn each_lint_points_at_its_rule() {
 }
 
 #[test]
-fn rules_that_do_something_are_left_alone() {
+fn rules_that_have_an_effect_get_no_warning() {
     for text in [
         "{deny: [a.test:80], allow: [a.test]}",
         "{deny: ['*.a.test'], allow: [.a.test]}",
