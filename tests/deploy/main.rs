@@ -62,9 +62,13 @@ fn works(script: &str) -> bool {
 #[track_caller]
 fn until(script: &str) {
     let deadline = Instant::now() + Duration::from_secs(90);
-    while !works(script) && Instant::now() < deadline {
+    while Instant::now() < deadline {
+        if works(script) {
+            return;
+        }
         std::thread::sleep(Duration::from_millis(300));
     }
+    // This last try shows the script's output if it fails.
     support::shell(script);
 }
 
