@@ -1,6 +1,6 @@
 //! Faults that unit tests switch on, to prove that the self-test notices them.
 //!
-//! Compiled only under `cfg(test)`: no binary holds it.
+//! This module is compiled only under `cfg(test)`, so no released binary contains it.
 
 use std::cell::Cell;
 
@@ -8,19 +8,19 @@ use crate::model::{Content, Via};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
-    /// The matcher takes any name below a rule's for a match.
+    /// A rule matches every subdomain of its host too.
     MatchTooMuch,
     MatchNothing,
-    /// One protocol's attempts pass unjudged.
+    /// Attempts in one protocol pass without being judged.
     SkipCheck(Via),
-    /// No one looks at what a tunnel carries.
+    /// A tunnel's first bytes are not judged.
     SkipContent,
-    /// No one looks at a request's method or path.
+    /// A request's method and path are not judged.
     SkipRequest,
 }
 
 thread_local! {
-    /// For one thread, so that tests do not disturb each other.
+    /// The fault is per thread, so that tests do not disturb each other.
     pub static FAULT: Cell<Option<Fault>> = const { Cell::new(None) };
 }
 
