@@ -1,15 +1,18 @@
-//! The ways in. Each turns its protocol into attempts, and decides nothing.
+//! The listeners and the protocols that clients speak to them.
+//!
+//! `http`, `socks5`, `transparent` and `dns` each parse their protocol into attempts, and report the
+//! gate's answer in that protocol. Nothing in this module decides what is allowed.
 
 mod connect;
 pub mod descriptors;
 pub mod dns;
 pub mod http;
 mod listener;
-pub mod local_api;
+mod local_api;
 pub mod packet_log;
 mod socks5;
 pub mod transparent;
 mod udp;
 
-pub use listener::{Listener, addresses_of};
+pub use listener::{BindError, Listener, addresses_of};
 pub use udp::DatagramReceiver;

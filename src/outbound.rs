@@ -1,21 +1,26 @@
-//! The only place that dials. It takes a permit, and never an address.
+//! Connections to origins. This is the only module that dials, and it takes a permit, never an address.
+//!
+//! [`dial`] turns a `Permit` into an [`Unscreened`] connection, which cannot be written to. A tunnel
+//! gets the writable stream, with its `Lease`, by having the client's first bytes screened. An HTTP
+//! request gets an [`Origin`] from a [`ConnectionPool`], which checks the request first.
 
 mod dial;
+mod executor;
+mod h1;
 mod metered;
 mod origin;
 mod pool;
 mod request_body;
-mod scoped;
 mod stream;
 mod tls;
 mod upstream_proxy;
 
-pub use dial::dial;
+pub use dial::{Unscreened, dial};
+pub use executor::ScopedExecutor;
 pub use metered::MeteredStream;
 pub use origin::{Origin, OriginOptions};
 pub use pool::ConnectionPool;
 pub use request_body::RequestBody;
-pub use scoped::ScopedExecutor;
-pub use stream::{RawSocket, Stream};
+pub use stream::{RawSocket, Source, Stream};
 pub use tls::TlsClient;
-pub use upstream_proxy::readdress;
+pub use upstream_proxy::address_to_proxy;

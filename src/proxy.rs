@@ -1,5 +1,13 @@
-//! What happens on a connection once it is admitted: a tunnel, or forwarded requests.
+//! Moves a client's traffic, once a listener has turned it into an attempt.
+//!
+//! A CONNECT, SOCKS5 or transparent connection starts in `tunnel`. `sniff` reads its first bytes, and
+//! it then goes to `relay`, or to `inspect` if its requests must be judged one by one.
+//!
+//! Every HTTP request, plain or inspected, is read by `h1` or `h2` and sent to the origin by `forward`.
+//! `responses` writes refusals.
 
+mod close;
+mod context;
 mod forward;
 mod h1;
 mod h2;
@@ -9,40 +17,15 @@ mod inspect;
 mod relay;
 mod response_body;
 mod responses;
+mod rewind_io;
+mod sniff;
+mod splice;
 mod tunnel;
-mod tunnelled_requests;
 
-use std::sync::Arc;
-
+pub use close::linger;
+pub use context::ProxyContext;
 pub use h1::ClientEvent;
 pub use http_connection::{CloseAction, HttpConnection};
-pub use relay::{Pipes, linger};
-pub use responses::{refuse, refuse_at_once, refuse_unasked};
+pub use responses::{refuse, refuse_immediately, refuse_transparent};
+pub use splice::PipePool;
 pub use tunnel::Tunnel;
-
-use crate::authz::Gate;
-use crate::outbound::TlsClient;
-use crate::policy::Policy;
-use crate::secrets::{CertificateAuthority, SecretStore};
-
-/// What every session needs.
-pub struct ProxyContext {
-    pub gate: Arc<Gate>,
-    pub tls: TlsClient,
-    pub ca: Option<Arc<CertificateAuthority>>,
-    pub secrets: Arc<SecretStore>,
-    pub pipes: Pipes,
-}
-
-impl ProxyContext {
-    /// Fails if the policy asks for what this proxy cannot do. It may block.
-    pub fn check_requirements(&self, policy: &Policy) -> Result<(), String> {
-        if let (None, Some(rule)) = (&self.ca, policy.rule_needing_ca()) {
-            return Err(format!(
-                "{}: `{rule}` is inspected, which takes a CA: run `sandgate ca init DIR`, and give --ca-dir DIR",
-                policy.origin(rule)
-            ));
-        }
-        self.secrets.check_requirements(policy)
-    }
-}

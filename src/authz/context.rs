@@ -1,92 +1,103 @@
-//! An attempt, with all that is needed to judge it now and again later.
+//! The state of one attempt, from its first verdict to its last log line.
+//!
+//! More becomes known as the attempt goes on: the address, then the first bytes. The policy can also
+//! change. [`AuthzContext`] judges whatever is known by the latest snapshot, and records the result.
+//! `Permit` and `Lease` each wrap one, and expose only what is safe at their stage.
 
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::Gate;
-use super::identity::{Caller, ProfileBinding};
+use super::caller::{Caller, ProfileBinding};
+use super::denial::{self, DenialDetails, Refusal};
+use super::limiter::{ConnectionGuard, Side};
 use super::meter::TrafficMeter;
-use super::probe::Probe;
-use super::quota::QuotaGuard;
+use super::quota::LimitExceeded;
+use super::recorder::Recorder;
+use super::resolver::Resolver;
 use super::snapshot::SnapshotWatcher;
-use crate::model::{Address, Content, Reason, RequestLine, Target, Via};
-use crate::policy::{Facts, Verdict};
-use crate::telemetry::{EventId, ProfileMetrics};
+use super::tunnel_quota::{Slot, TunnelQuota};
+use crate::model::{
+    Address, CloseReason, Content, Decision, Failure, Host, Reason, RequestError, RequestLine,
+    Target, Via,
+};
+use crate::policy::{Advice, Facts, Limits, Rule, Verdict};
+use crate::telemetry::{Event, EventId, Subject};
 
+/// The name at which the proxy itself answers sandboxes, on port 80.
+pub const LOCAL_API_HOST: &str = "sandgate.internal";
+
+/// The log keeps this much of a method and of a path.
+const MAX_METHOD_LEN: usize = 32;
+const MAX_PATH_LEN: usize = 512;
+
+/// A connection, request or DNS query that a client asks for.
 pub struct Attempt {
     pub caller: Arc<Caller>,
     pub via: Via,
     pub target: Target,
-    /// Not yet known for a tunnel.
-    pub content: Option<Content>,
-    pub request: Option<RequestLine>,
-    /// The tunnel that the attempt is made inside, to which its bytes are counted.
-    pub(super) tunnel: Option<Arc<TrafficMeter>>,
-    /// Whether it has the tunnel's slot to itself, as it has unless requests run side by side.
-    pub has_slot: bool,
+    /// For a tunnel, this is `None` until the client's first bytes have been read.
+    pub(super) content: Option<Content>,
+    pub(super) request: Option<RequestLine>,
+    /// The tunnel that this request was sent in, if any.
+    pub(super) tunnel: Option<Arc<TunnelQuota>>,
 }
 
 pub(super) struct AuthzContext {
-    pub gate: Arc<Gate>,
     pub attempt: Attempt,
-    pub watcher: SnapshotWatcher,
     pub binding: ProfileBinding,
-    /// The one address that matters: the one that was reached, or that was refused.
+    pub watcher: SnapshotWatcher,
+    /// The address that was reached or refused.
     pub address: Option<Address>,
-    /// The line that recorded the attempt as let through.
-    pub admission: Option<EventId>,
-    pub slot: Option<QuotaGuard>,
-    /// Its bytes pass unread, which they may not once the host needs inspection.
+    /// The id of the `allow` or `observe` line, once it has been written.
+    pub allow_line: Option<EventId>,
+    pub slot: Option<Slot>,
+    /// The bytes are relayed unread, so the connection must close if its host becomes inspected.
     pub is_relayed: bool,
 }
 
 impl Attempt {
-    /// An attempt of which only the destination is known.
+    /// Creates an attempt of which only the destination is known.
     pub fn new(caller: Arc<Caller>, via: Via, target: Target) -> Self {
-        Self { caller, via, target, content: None, request: None, tunnel: None, has_slot: false }
+        Self { caller, via, target, content: None, request: None, tunnel: None }
     }
 
-    pub fn of_request(self, content: Content, request: RequestLine) -> Self {
+    pub fn with_request(self, content: Content, request: RequestLine) -> Self {
         Self { content: Some(content), request: Some(request), ..self }
+    }
+
+    pub fn is_for_local_api(&self) -> bool {
+        self.target.port == 80
+            && matches!(&self.target.host, Host::Name(name) if name.as_str() == LOCAL_API_HOST)
     }
 }
 
+/// Judging. Nothing in this block is recorded.
 impl AuthzContext {
-    pub async fn open(gate: &Arc<Gate>, attempt: Attempt) -> Self {
-        // Subscribed before the first verdict, so that no change can slip in between.
-        let mut watcher = gate.watch_sandbox(Some(&attempt.caller.sandbox));
-        let binding = ProfileBinding::once_started(&attempt.caller, &mut watcher).await;
-        let (address, admission, slot, is_relayed) = Default::default();
-        Self { gate: gate.clone(), attempt, watcher, binding, address, admission, slot, is_relayed }
+    /// Waits until the first policy is installed.
+    pub async fn new(attempt: Attempt) -> Self {
+        // The watcher exists before the first verdict, so that no change can be missed.
+        let mut watcher = attempt.caller.watch();
+        let binding = ProfileBinding::when_started(&attempt.caller, &mut watcher).await;
+        Self {
+            attempt,
+            binding,
+            watcher,
+            address: None,
+            allow_line: None,
+            slot: None,
+            is_relayed: false,
+        }
     }
 
-    /// Moves on to the policy that is in force now.
+    /// Moves to the latest snapshot, if there is a new one.
     pub fn refresh(&mut self) {
-        if self.watcher.snapshot.has_changed().unwrap_or(false) {
-            self.binding = ProfileBinding::of(&self.attempt.caller, &mut self.watcher);
+        if self.watcher.has_changed() {
+            self.rebind();
         }
     }
 
-    pub fn verdict(&self) -> Verdict<'_> {
-        self.verdict_on(self.address, self.attempt.content.as_ref())
-    }
-
-    pub fn verdict_on(&self, address: Option<Address>, content: Option<&Content>) -> Verdict<'_> {
-        #[cfg(test)]
-        if crate::fault_injection::skips_check(self.attempt.via, content) {
-            return Verdict::Observe(Reason::NotListed);
-        }
-        let (facts, now) = (Facts { address, content, ..self.facts() }, self.now());
-        match self.binding.profile(&self.attempt.caller, now) {
-            Ok(profile) if self.is_relayed && profile.inspects(facts) => {
-                match profile.decide(facts, now) {
-                    denial @ Verdict::Deny(..) => denial,
-                    _ => Verdict::Deny(Reason::ProtocolMismatch, None),
-                }
-            }
-            Ok(profile) => profile.decide(facts, now),
-            Err(reason) => Verdict::Deny(reason, None),
-        }
+    pub fn rebind(&mut self) {
+        self.binding = ProfileBinding::current(&self.attempt.caller, &mut self.watcher);
     }
 
     pub fn facts(&self) -> Facts<'_> {
@@ -99,16 +110,159 @@ impl AuthzContext {
         }
     }
 
-    /// A probe's clock stands still, so that no rule expires between its question and its answer.
+    pub fn verdict(&self) -> Verdict<'_> {
+        self.verdict_on(self.facts())
+    }
+
+    pub fn verdict_on(&self, facts: Facts<'_>) -> Verdict<'_> {
+        #[cfg(test)]
+        if crate::fault_injection::skips_check(self.attempt.via, facts.content) {
+            return Verdict::Observe(Reason::NotListed);
+        }
+        let profile = match self.binding.profile(&self.attempt.caller) {
+            Ok(profile) => profile,
+            Err(reason) => return Verdict::Deny(reason, None),
+        };
+        let verdict = profile.decide(facts, self.now());
+        if verdict.passes() && self.is_relayed && profile.inspects(facts) {
+            return Verdict::Deny(Reason::ProtocolMismatch, None);
+        }
+        verdict
+    }
+
     pub fn now(&self) -> SystemTime {
-        self.probe().map_or_else(SystemTime::now, |probe| probe.overrides.now)
+        self.binding.snapshot.now()
     }
 
-    pub fn probe(&self) -> Option<&Probe> {
-        self.attempt.caller.probe.as_deref()
+    pub fn limits(&self) -> Limits {
+        self.attempt.caller.services.limiter.profile_limits(self.binding.profile_or_default())
     }
 
-    pub fn metrics(&self) -> Option<&Arc<ProfileMetrics>> {
-        self.binding.metrics(&self.attempt.caller)
+    pub fn resolver(&self) -> &dyn Resolver {
+        &*self.attempt.caller.services.resolver
     }
+
+    pub fn recorder(&self) -> &dyn Recorder {
+        &*self.attempt.caller.services.recorder
+    }
+}
+
+/// Recording. Every audit line about an attempt is written from this block.
+impl AuthzContext {
+    /// Judges the attempt by the latest snapshot. It is logged as allowed the first time it passes.
+    pub fn confirm(&mut self) -> Result<(), Box<Refusal>> {
+        self.refresh();
+        let verdict = self.verdict();
+        let (decision, event) = match verdict {
+            Verdict::Deny(reason, rule) => return Err(self.deny(reason, rule)),
+            _ if self.allow_line.is_some() => return Ok(()),
+            Verdict::Allow(rule) => {
+                (Decision::Allow, Event::Allow { subject: self.subject(), rule })
+            }
+            Verdict::Observe(reason) => {
+                (Decision::Observe, Event::Observe { subject: self.subject(), reason })
+            }
+        };
+        self.recorder().note_outcome(verdict.outcome());
+        self.count(decision);
+        self.allow_line = Some(self.recorder().log(event));
+        Ok(())
+    }
+
+    /// Records a denial if that is the verdict. A verdict that passes is not recorded.
+    pub fn require(&self, verdict: Verdict<'_>) -> Result<(), Box<Refusal>> {
+        match verdict {
+            Verdict::Deny(reason, rule) => Err(self.deny(reason, rule)),
+            Verdict::Allow(_) | Verdict::Observe(_) => Ok(()),
+        }
+    }
+
+    /// Counts a new connection to the origin against the proxy's connection limits.
+    pub fn acquire_connection(&self) -> Result<ConnectionGuard, Box<Refusal>> {
+        let caller = &self.attempt.caller;
+        let guard = caller.services.limiter.acquire(&caller.sandbox, Side::Origin);
+        guard.map_err(|exceeded| self.deny_limit(exceeded))
+    }
+
+    pub fn deny(&self, reason: Reason, rule: Option<&Rule>) -> Box<Refusal> {
+        let server_name = match &self.attempt.content {
+            Some(Content::Tls(name)) if reason == Reason::SniMismatch => name.as_ref(),
+            _ => None,
+        };
+        let advice = Advice {
+            reason,
+            target: &self.attempt.target,
+            has_port: self.attempt.via != Via::Dns,
+            profile: self.binding.profile_name(),
+            rule,
+        };
+        let details = DenialDetails::new(reason, advice.summary());
+        self.deny_with(DenialDetails { remedy: advice.remedy(), rule, server_name, ..details })
+    }
+
+    pub fn deny_malformed(&self, error: RequestError) -> Box<Refusal> {
+        self.deny_with(DenialDetails::malformed(error))
+    }
+
+    pub fn deny_limit(&self, exceeded: LimitExceeded) -> Box<Refusal> {
+        self.deny_with(DenialDetails::limit_exceeded(exceeded, self.binding.profile_or_default()))
+    }
+
+    fn deny_with(&self, details: DenialDetails<'_>) -> Box<Refusal> {
+        denial::deny(&self.attempt.caller, &self.binding, self.subject(), details)
+    }
+
+    pub fn fail(&mut self, failure: Failure) -> Box<Refusal> {
+        // An attempt that only observe mode lets through is logged as such even if it then fails,
+        // because `learn` needs to see it.
+        if matches!(self.verdict(), Verdict::Observe(_))
+            && let Err(denial) = self.confirm()
+        {
+            return denial;
+        }
+        self.count(Decision::Error);
+        denial::fail(&self.attempt.caller, self.subject(), &self.attempt.target, failure)
+    }
+
+    pub fn record_dns_search(&self, reason: Reason) {
+        if let Some(metrics) = self.recorder().metrics() {
+            metrics.dns_searches.inc();
+        }
+        self.recorder().log(Event::DnsSearch { subject: self.subject(), reason });
+    }
+
+    pub fn record_close(&self, reason: CloseReason, meter: &TrafficMeter) {
+        self.recorder().log(Event::Close {
+            subject: self.subject(),
+            reason,
+            bytes_up: meter.bytes_up(),
+            bytes_down: meter.bytes_down(),
+            duration_ms: meter.age().as_millis(),
+        });
+    }
+
+    fn count(&self, decision: Decision) {
+        if let Some(metrics) = self.binding.metrics() {
+            metrics.count(self.attempt.via, decision);
+        }
+    }
+
+    fn subject(&self) -> Subject<'_> {
+        let Attempt { caller, via, target, content, request, .. } = &self.attempt;
+        let request = request.as_ref();
+        Subject {
+            host: Some(&target.host),
+            port: (*via != Via::Dns).then_some(target.port),
+            transport: (*content == Some(Content::Datagram)).then_some("udp"),
+            method: request.map(|request| truncate(request.method.as_str(), MAX_METHOD_LEN)),
+            path: request.map(|request| truncate(request.path(), MAX_PATH_LEN)),
+            address: self.address.map(Address::ip),
+            follows: self.allow_line,
+            ..denial::caller_subject(caller, &self.binding, *via)
+        }
+    }
+}
+
+fn truncate(text: &str, max_len: usize) -> &str {
+    (0..=max_len).rev().find_map(|end| text.get(..end.min(text.len()))).unwrap_or_default()
 }

@@ -1,60 +1,51 @@
-//! The addresses that our DNS server hands out, each standing for one allowed name.
+//! Synthetic addresses: the answers of our DNS server, each of which stands for one allowed name.
 //!
-//! A stand-in grants nothing. It tells the gate which name a connection means, and the gate
-//! judges and resolves that name as it would any other.
+//! A synthetic address grants nothing. It tells the gate which name a connection is for, and the
+//! gate then judges and resolves that name like any other.
 
 use std::collections::{HashMap, VecDeque};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr};
 
 use parking_lot::Mutex;
 
-use super::identity::Caller;
-use crate::model::{Host, Name, Target};
+use crate::model::Name;
 
-/// 198.18.0.0/15 is set aside for benchmarks (RFC 2544), so no origin is there.
+/// 198.18.0.0/15 is reserved for benchmarks (RFC 2544), so no origin is there.
 const FIRST: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
-/// What the self-test dials, and the one address of the range that stands for no name.
+/// The address that the self-test dials. It is the only one in the range that no name can get.
 pub const PROBE_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 254);
 const COUNT: u32 = PROBE_ADDRESS.to_bits() - FIRST.to_bits();
-/// Far fewer than there are addresses, so that a forgotten one long stands for nothing.
+/// This is far below the number of addresses, so an evicted address is not reused for a long time.
 const MAX_NAMES: usize = 4096;
 
-/// One sandbox's. They mean nothing to another.
+/// The synthetic addresses of one sandbox. They mean nothing to any other sandbox.
 #[derive(Default)]
-pub struct FakeIps(Mutex<Table>);
+pub(super) struct FakeIps(Mutex<Table>);
 
+/// Addresses are assigned in turn, and stored as offsets from `FIRST`.
 struct Table {
     offsets: HashMap<Name, u32>,
-    /// The newest first. Its offset is the one before `next`.
-    keys: VecDeque<Name>,
+    /// The newest name comes first, and its offset is the one before `next`.
+    names: VecDeque<Name>,
     next: u32,
 }
 
 impl Default for Table {
-    /// It starts anywhere, so that an answer cached before a restart hardly means another name.
+    /// The first offset is random, so that an answer which a client cached before a restart is
+    /// unlikely to stand for another name afterwards.
     fn default() -> Self {
-        Self { offsets: HashMap::new(), keys: VecDeque::new(), next: fastrand::u32(..COUNT) }
+        Self { offsets: HashMap::new(), names: VecDeque::new(), next: fastrand::u32(..COUNT) }
     }
 }
 
-impl Caller {
-    pub fn fake_ip_for(&self, name: &Name) -> Ipv4Addr {
-        if self.is_probe() {
-            return PROBE_ADDRESS;
-        }
-        Ipv4Addr::from_bits(
-            FIRST.to_bits() + self.sandbox.fake_ips.0.lock().offset_of(name.clone()),
-        )
+impl FakeIps {
+    pub fn address_for(&self, name: &Name) -> Ipv4Addr {
+        Ipv4Addr::from_bits(FIRST.to_bits() + self.0.lock().offset_of(name.clone()))
     }
 
-    /// What the caller means by an address: the name that it stands for, or else itself.
-    pub fn target_at(&self, destination: SocketAddr) -> Target {
-        if let Some(probe) = &self.probe {
-            return probe.overrides.target.clone();
-        }
-        let (ip, table) = (destination.ip().to_canonical(), &self.sandbox.fake_ips.0);
-        let name = offset(ip).and_then(|offset| table.lock().key_at(offset).cloned());
-        Target { host: name.map_or(ip.into(), Host::Name), port: destination.port() }
+    pub fn name_at(&self, ip: IpAddr) -> Option<Name> {
+        let offset = offset(ip)?;
+        self.0.lock().name_at(offset).cloned()
     }
 }
 
@@ -68,18 +59,19 @@ fn offset(ip: IpAddr) -> Option<u32> {
 }
 
 impl Table {
-    fn offset_of(&mut self, key: Name) -> u32 {
-        // One that is about to be forgotten is given afresh, so that it outlives its answer.
-        let is_young = |offset: &&u32| self.age_of(**offset) < MAX_NAMES / 2;
-        if let Some(&offset) = self.offsets.get(&key).filter(is_young) {
+    fn offset_of(&mut self, name: Name) -> u32 {
+        // A name that is about to be evicted gets a new address, so that the address stays valid
+        // for as long as the client caches the answer.
+        let is_recent = |offset: &&u32| self.age_of(**offset) < MAX_NAMES / 2;
+        if let Some(&offset) = self.offsets.get(&name).filter(is_recent) {
             return offset;
         }
         let offset = self.next;
         self.next = (offset + 1) % COUNT;
-        self.offsets.insert(key.clone(), offset);
-        self.keys.push_front(key);
-        if self.keys.len() > MAX_NAMES
-            && let Some(oldest) = self.keys.pop_back()
+        self.offsets.insert(name.clone(), offset);
+        self.names.push_front(name);
+        if self.names.len() > MAX_NAMES
+            && let Some(oldest) = self.names.pop_back()
             && self.offsets.get(&oldest).is_some_and(|&offset| self.age_of(offset) == MAX_NAMES)
         {
             self.offsets.remove(&oldest);
@@ -87,10 +79,11 @@ impl Table {
         offset
     }
 
-    fn key_at(&self, offset: u32) -> Option<&Name> {
-        self.keys.get(self.age_of(offset))
+    fn name_at(&self, offset: u32) -> Option<&Name> {
+        self.names.get(self.age_of(offset))
     }
 
+    /// Returns how many addresses have been assigned since this one.
     fn age_of(&self, offset: u32) -> usize {
         ((self.next + COUNT - 1 - offset) % COUNT) as usize
     }
@@ -102,24 +95,24 @@ mod tests {
 
     #[test]
     fn the_table_is_bounded_and_a_name_in_use_is_never_forgotten() {
-        let key = |number: u32| match format!("n{number}.test").parse() {
-            Ok(Host::Name(name)) => name,
+        let name = |number: u32| match format!("n{number}.test").parse() {
+            Ok(crate::model::Host::Name(name)) => name,
             other => panic!("{other:?}"),
         };
         let mut table = Table::default();
-        let mut kept = table.offset_of(key(0));
-        let forgotten = table.offset_of(key(1));
+        let mut kept = table.offset_of(name(0));
+        let forgotten = table.offset_of(name(1));
         for number in 2..COUNT + 1000 {
-            let offset = table.offset_of(key(number));
-            assert_eq!(table.key_at(offset), Some(&key(number)));
+            let offset = table.offset_of(name(number));
+            assert_eq!(table.name_at(offset), Some(&name(number)));
             if number % 1000 == 0 {
-                assert_eq!(table.key_at(kept), Some(&key(0)));
-                kept = table.offset_of(key(0));
+                assert_eq!(table.name_at(kept), Some(&name(0)));
+                kept = table.offset_of(name(0));
             }
             if number == COUNT / 2 {
-                assert_eq!(table.key_at(forgotten), None);
+                assert_eq!(table.name_at(forgotten), None);
             }
         }
-        assert!(table.offsets.len() <= MAX_NAMES && table.keys.len() == MAX_NAMES);
+        assert!(table.offsets.len() <= MAX_NAMES && table.names.len() == MAX_NAMES);
     }
 }

@@ -1,207 +1,230 @@
-//! A permit in use, which lasts only as long as the policy agrees.
+//! A permit that is in use on a connection.
+//!
+//! All work on the connection runs inside [`Lease::while_valid`], which stops it as soon as a reload,
+//! an expiry, a limit or the idle timeout ends the lease.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::capacity::ConnectionGuard;
+use super::caller::Caller;
 use super::context::{Attempt, AuthzContext};
-use super::identity::Caller;
+use super::denial::Refusal;
+use super::limiter::ConnectionGuard;
 use super::meter::TrafficMeter;
-use super::permit::Route;
-use super::refusal::Refusal;
+use super::resolver::{HopKind, NextHop, Route};
 use super::snapshot::DrainState;
-use super::upstream_proxy::{Hop, UpstreamProxy};
-use crate::model::{
-    CloseReason, Content, Failure, Limit, Reason, RequestError, RequestLine, Target, Via,
-};
-use crate::policy::Injections;
+use super::tunnel_quota::TunnelQuota;
+use super::upstream_proxy::UpstreamProxy;
+use crate::model::{CloseReason, Content, Failure, Reason, RequestError, RequestLine, Target, Via};
+use crate::policy::{Facts, Injections};
 use crate::wake_filter::WakeFilter;
 
-/// Expiry goes by the wall clock, which can jump, so a long wait for it is cut into pieces.
+/// Expiry follows the wall clock, which can jump, so the clock is read at least this often.
 const MAX_EXPIRY_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Lease {
-    pub(super) case: AuthzContext,
+    context: AuthzContext,
+    route: Route,
+    meter: Arc<TrafficMeter>,
+}
+
+/// Describes an open connection, so that a later permit can tell whether it may reuse it.
+#[derive(Clone)]
+pub struct ConnectionKey {
+    pub(super) target: Target,
     pub(super) route: Route,
     pub(super) meter: Arc<TrafficMeter>,
 }
 
+/// Creates the attempts for the HTTP requests inside one tunnel.
+pub struct TunnelRequests {
+    caller: Arc<Caller>,
+    via: Via,
+    target: Target,
+    quota: Arc<TunnelQuota>,
+}
+
 impl Lease {
+    pub(super) fn new(mut context: AuthzContext, route: Route, meter: Arc<TrafficMeter>) -> Self {
+        context.address = route.address;
+        meter.mark_active();
+        meter.set_upload_quota(context.limits().upload);
+        Self { context, route, meter }
+    }
+
     pub fn target(&self) -> &Target {
-        &self.case.attempt.target
+        &self.context.attempt.target
     }
 
     pub fn caller(&self) -> &Caller {
-        &self.case.attempt.caller
+        &self.context.attempt.caller
     }
 
-    pub fn route(&self) -> Route {
-        self.route
+    pub fn next_hop(&self) -> NextHop {
+        self.route.next_hop
     }
 
     pub fn upstream_proxy(&self) -> Option<&UpstreamProxy> {
-        self.case.gate.options.upstream_proxy.as_ref()
+        self.context.resolver().upstream_proxy()
     }
 
     pub fn meter(&self) -> &Arc<TrafficMeter> {
         &self.meter
     }
 
-    pub fn berth(&self) -> Result<ConnectionGuard, Box<Refusal>> {
-        self.case.berth()
+    pub fn connection_key(&self) -> ConnectionKey {
+        ConnectionKey {
+            target: self.target().clone(),
+            route: self.route,
+            meter: self.meter.clone(),
+        }
+    }
+
+    pub fn acquire_connection(&self) -> Result<ConnectionGuard, Box<Refusal>> {
+        self.context.acquire_connection()
     }
 
     pub fn is_draining(&self) -> bool {
-        self.case.watcher.drain_state() != DrainState::Running
+        self.context.watcher.drain_state() != DrainState::Running
     }
 
-    /// Whether the connection could carry this. Nothing is recorded.
+    /// Returns whether the connection would be allowed to carry `content`. Nothing is recorded.
     pub fn would_pass(&self, content: &Content) -> bool {
-        self.can_carry(content) && self.case.verdict_on(self.case.address, Some(content)).passes()
+        let facts = Facts { content: Some(content), ..self.context.facts() };
+        self.can_carry(content) && self.context.verdict_on(facts).passes()
+    }
+
+    /// An upstream proxy that expects requests must never get raw bytes, even if a reload has since
+    /// allowed them to the origin.
+    fn can_carry(&self, content: &Content) -> bool {
+        self.next_hop().kind != HopKind::ProxyRequests || matches!(content, Content::Http(_))
     }
 
     pub fn is_inspected(&self) -> bool {
-        self.case.binding.counted_as().inspects(self.case.facts())
+        self.context.binding.profile_or_default().inspects(self.context.facts())
     }
 
-    /// None for a probe, which must never carry a secret.
+    /// Returns the secrets to add to the request and to mask in its response.
     pub fn injections(&self) -> Injections {
-        match &self.case.attempt.request {
-            Some(request) if self.case.probe().is_none() => {
-                self.case.binding.counted_as().injections(self.target(), request, self.case.now())
+        match &self.context.attempt.request {
+            Some(request) if self.next_hop().kind != HopKind::Canary => {
+                let profile = self.context.binding.profile_or_default();
+                profile.injections(self.target(), request, self.context.now())
             }
             _ => Injections::default(),
         }
     }
 
-    /// Raw bytes must never reach an upstream proxy that awaits requests, even if a reload has
-    /// since allowed them to the origin.
-    fn can_carry(&self, content: &Content) -> bool {
-        self.route.hop != Hop::ProxyRequests || matches!(content, Content::Http(_))
-    }
-
-    /// Judges what the connection has turned out to carry. Nothing may be sent before this.
-    pub fn screen(&mut self, content: Content) -> Result<(), Box<Refusal>> {
+    /// Judges the first bytes of a tunnel that is to be relayed, and records the verdict.
+    pub fn authorize_protocol(&mut self, content: Content) -> Result<(), Box<Refusal>> {
         let can_carry = self.can_carry(&content);
-        (self.case.attempt.content, self.case.is_relayed) = (Some(content), true);
-        if can_carry { self.confirm() } else { Err(self.case.deny(Reason::ProtocolMismatch, None)) }
+        self.context.attempt.content = Some(content);
+        self.context.is_relayed = true;
+        if !can_carry {
+            return Err(self.context.deny(Reason::ProtocolMismatch, None));
+        }
+        self.confirm()
     }
 
-    /// Judges the attempt on what is known, and records it as let through.
+    /// Judges the attempt by the latest snapshot. It is logged as allowed the first time it passes.
     pub fn confirm(&mut self) -> Result<(), Box<Refusal>> {
-        self.case.confirm()
+        self.context.confirm()
     }
 
     pub fn is_confirmed(&self) -> bool {
-        self.case.admission.is_some()
+        self.context.allow_line.is_some()
     }
 
-    /// Makes this a tunnel of HTTP requests, each of which is admitted and recorded by itself.
-    pub fn carry_requests(
-        &mut self,
-        is_tls: bool,
-    ) -> impl Fn(Content, RequestLine) -> Attempt + use<> {
-        let Attempt { caller, via, target, content, .. } = &mut self.case.attempt;
+    /// Makes this a tunnel of HTTP requests, each of which is authorized and logged separately.
+    /// The result holds the tunnel's `connections` slot, so keep it until the tunnel closes.
+    pub fn carry_requests(&mut self, is_tls: bool) -> TunnelRequests {
+        let Attempt { caller, via, target, content, .. } = &mut self.context.attempt;
         let host = Some(target.host.clone());
         *content = Some(if is_tls { Content::Tls(host) } else { Content::Http(host) });
-        // The tunnel and its first request are one to the rate limit.
-        caller.sandbox.usage.requests.lock().take_back_one();
-        let (caller, via, target, meter) = (
-            caller.clone(),
-            if is_tls { Via::Inspect } else { *via },
-            target.clone(),
-            self.meter.clone(),
-        );
-        move |content, request| Attempt {
-            tunnel: Some(meter.clone()),
-            has_slot: true,
-            ..Attempt::new(caller.clone(), via, target.clone()).of_request(content, request)
+        TunnelRequests {
+            caller: caller.clone(),
+            via: if is_tls { Via::Inspect } else { *via },
+            target: target.clone(),
+            quota: TunnelQuota::new(self.context.slot.take(), self.meter.clone()),
         }
     }
 
-    /// Does the work, unless the connection must end first. The caller pins it, since a future
-    /// that is moved into another takes up its room twice.
+    /// Runs `work` until it finishes or the lease ends.
+    ///
+    /// The caller pins `work`, because a future that is moved into another takes its space twice.
     pub async fn while_valid<T>(
         &mut self,
         mut work: Pin<&mut impl Future<Output = T>>,
     ) -> Result<T, CloseReason> {
         let meter = self.meter.clone();
-        let (mut ended, wake_filter) = (pin!(self.ended()), WakeFilter::new());
+        let mut ended = pin!(self.ended());
+        let wake_filter = WakeFilter::new();
         poll_fn(|cx| {
-            // In this order, so that a busy connection cannot outrun its revocation.
+            // The lease is checked first, so that a busy connection cannot delay its revocation.
             if let Poll::Ready(reason) = wake_filter.poll(cx, |cx| ended.as_mut().poll(cx)) {
                 return Poll::Ready(Err(reason));
             }
             let progress = work.as_mut().poll(cx).map(Ok);
-            if meter.is_overrun.load(Relaxed) {
-                Poll::Ready(Err(CloseReason::Denied))
-            } else {
-                progress
-            }
+            if meter.is_over_quota() { Poll::Ready(Err(CloseReason::Denied)) } else { progress }
         })
         .await
     }
 
-    /// The connection is judged again at each change and each expiry.
+    /// Judges the connection again on each new snapshot and each expiry, until it must close.
     async fn ended(&mut self) -> CloseReason {
+        let context = &mut self.context;
         loop {
-            self.case.refresh();
-            self.meter.follow(&self.case);
-            let verdict = self.case.verdict();
-            let mut wait =
-                self.case.gate.options.idle_timeout.saturating_sub(self.meter.idle_for());
-            if self.case.binding.snapshot.drain_state == DrainState::Stopping {
+            context.refresh();
+            self.meter.set_upload_quota(context.limits().upload);
+            let verdict = context.verdict();
+            let caller = &context.attempt.caller;
+            let mut wait = caller.idle_timeout().saturating_sub(self.meter.idle_time());
+            if context.binding.snapshot.drain_state == DrainState::Stopping {
                 return CloseReason::Shutdown;
             } else if !verdict.passes() {
                 return CloseReason::Revoked;
             } else if wait.is_zero() {
                 return CloseReason::Idle;
             }
-            let expiries =
-                [verdict.rule().and_then(|rule| rule.expires), self.case.attempt.caller.expires()];
+            let expiries = [verdict.rule().and_then(|rule| rule.expires), caller.token_expiry()];
             if let Some(expiry) = expiries.into_iter().flatten().min() {
-                let left = expiry.duration_since(self.case.now()).unwrap_or_default();
-                wait = wait.min(left).min(MAX_EXPIRY_WAIT);
+                let remaining = expiry.duration_since(context.now()).unwrap_or_default();
+                wait = wait.min(remaining).min(MAX_EXPIRY_WAIT);
             }
-            if tokio::time::timeout(wait, self.case.watcher.changed()).await.is_ok() {
-                self.case.watcher.snapshot.mark_changed();
+            if tokio::time::timeout(wait, context.watcher.changed()).await.is_ok() {
+                context.rebind();
             }
         }
     }
 
+    /// Records a failure, or a denial if the `upload` limit is what caused it.
     pub fn fail(&mut self, failure: Failure) -> Box<Refusal> {
-        self.deny_overrun().unwrap_or_else(|| self.case.fail(failure))
+        self.deny_if_over_quota().unwrap_or_else(|| self.context.fail(failure))
     }
 
-    /// Records, once, that the upload limit has stopped the connection.
-    fn deny_overrun(&self) -> Option<Box<Refusal>> {
-        self.meter.is_overrun.swap(false, Relaxed).then(|| {
-            let usage = &self.case.attempt.caller.sandbox.usage;
-            let excess = usage.upload.lock().excess(Limit::Upload, Instant::now());
-            self.case.deny_excess(excess)
-        })
+    pub fn deny_malformed(&self, error: RequestError) -> Box<Refusal> {
+        self.context.deny_malformed(error)
     }
 
-    pub fn deny_flaw(&self, flaw: RequestError) -> Box<Refusal> {
-        self.case.deny_flaw(flaw)
+    fn deny_if_over_quota(&self) -> Option<Box<Refusal>> {
+        self.meter.take_over_quota().map(|exceeded| self.context.deny_limit(exceeded))
     }
 
-    /// What was never recorded as let through has no end to record either.
-    pub fn close_if_confirmed(self, reason: CloseReason) {
-        if self.is_confirmed() {
-            self.close(reason);
-        }
-    }
-
-    /// Records the end, unless a tunnel around this attempt is going to.
+    /// Records the end of the connection. A request inside a tunnel leaves that to the tunnel.
     pub fn close(self, reason: CloseReason) {
-        self.deny_overrun();
-        if self.case.attempt.tunnel.is_none() {
-            self.case.record_close(reason, &self.meter);
+        self.deny_if_over_quota();
+        if self.context.attempt.tunnel.is_none() {
+            self.context.record_close(reason, &self.meter);
         }
+    }
+}
+
+impl TunnelRequests {
+    pub fn attempt(&self, content: Content, request: RequestLine) -> Attempt {
+        let attempt = Attempt::new(self.caller.clone(), self.via, self.target.clone());
+        Attempt { tunnel: Some(self.quota.clone()), ..attempt.with_request(content, request) }
     }
 }

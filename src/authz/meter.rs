@@ -1,4 +1,6 @@
-//! The bytes of one connection to an origin, counted while they flow.
+//! Counts the bytes of a connection to an origin, and enforces the profile's `upload` limit.
+//!
+//! The requests inside one tunnel share the tunnel's meter. It also tracks idle time.
 
 use std::io;
 use std::sync::Arc;
@@ -9,92 +11,115 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::context::AuthzContext;
+use super::quota::LimitExceeded;
 use super::sandbox::Sandbox;
+use crate::model::Limit;
 use crate::policy::Quota;
 use crate::telemetry::ProfileMetrics;
 
 pub struct TrafficMeter {
     sandbox: Arc<Sandbox>,
     profile: Arc<str>,
-    upload_quota: Mutex<Option<Quota>>,
-    /// A byte was held back by the quota, and nobody has recorded that yet.
-    pub(super) is_overrun: AtomicBool,
     metrics: Option<Arc<ProfileMetrics>>,
+    upload_quota: Mutex<Option<Quota>>,
+    /// The quota has blocked a write, and that denial has not been recorded yet.
+    is_over_quota: AtomicBool,
     opened: Instant,
-    /// Milliseconds after `opened`.
+    /// The time of the last byte, in milliseconds after `opened`.
     last_active: AtomicU64,
-    up: AtomicU64,
-    down: AtomicU64,
+    bytes_up: AtomicU64,
+    bytes_down: AtomicU64,
 }
 
 impl TrafficMeter {
-    pub(super) fn new(case: &AuthzContext) -> Self {
-        let metrics = case.metrics().cloned().inspect(|metrics| metrics.open_connections.inc());
-        let (upload_quota, is_overrun, last_active, up, down) = Default::default();
+    pub(super) fn new(
+        sandbox: Arc<Sandbox>,
+        profile: Arc<str>,
+        metrics: Option<Arc<ProfileMetrics>>,
+    ) -> Self {
+        if let Some(metrics) = &metrics {
+            metrics.open_connections.inc();
+        }
         Self {
-            sandbox: case.attempt.caller.sandbox.clone(),
-            upload_quota,
-            is_overrun,
-            profile: case.binding.profile_name().clone(),
+            sandbox,
+            profile,
             metrics,
+            upload_quota: Mutex::new(None),
+            is_over_quota: AtomicBool::new(false),
             opened: Instant::now(),
-            last_active,
-            up,
-            down,
+            last_active: AtomicU64::new(0),
+            bytes_up: AtomicU64::new(0),
+            bytes_down: AtomicU64::new(0),
         }
     }
 
-    /// Has `send` pass on as many of the bytes as the sandbox may still upload, and counts them.
+    /// Calls `write` with how many of the `wanted` bytes the quota allows, and counts those written.
     pub fn upload(
         &self,
         wanted: usize,
-        send: impl FnOnce(usize) -> Poll<io::Result<usize>>,
+        write: impl FnOnce(usize) -> Poll<io::Result<usize>>,
     ) -> Poll<io::Result<usize>> {
         let Some(quota) = *self.upload_quota.lock() else {
-            return send(wanted).map_ok(|count| self.count_up(count));
+            return write(wanted).map_ok(|count| self.count_up(count));
         };
-        // Held across the write, which never blocks, so that connections cannot overdraw together.
-        let (mut window, now) = (self.sandbox.usage.upload.lock(), Instant::now());
-        let allowed = window.room(quota, now).min(wanted as u64) as usize;
+        // The lock is held across the write, which never blocks, so that two connections cannot
+        // exceed the quota together.
+        let mut window = self.sandbox.usage.upload.lock();
+        let now = Instant::now();
+        let allowed = window.remaining(quota, now).min(wanted as u64) as usize;
         if allowed == 0 && wanted > 0 {
-            self.is_overrun.store(true, Relaxed);
+            self.is_over_quota.store(true, Relaxed);
             return Poll::Ready(Err(io::ErrorKind::QuotaExceeded.into()));
         }
-        let count = ready!(send(allowed))?;
-        window.book(quota, count as u64, now);
+        let count = ready!(write(allowed))?;
+        window.add(quota, count as u64, now);
         Poll::Ready(Ok(self.count_up(count)))
     }
 
     fn count_up(&self, bytes: usize) -> usize {
-        self.up.fetch_add(bytes as u64, Relaxed);
-        self.metrics.iter().for_each(|metrics| metrics.bytes_up.inc_by(bytes as u64));
-        self.touch();
+        self.bytes_up.fetch_add(bytes as u64, Relaxed);
+        if let Some(metrics) = &self.metrics {
+            metrics.bytes_up.inc_by(bytes as u64);
+        }
+        self.mark_active();
         bytes
     }
 
     pub fn count_down(&self, bytes: usize) {
-        self.down.fetch_add(bytes as u64, Relaxed);
-        self.metrics.iter().for_each(|metrics| metrics.bytes_down.inc_by(bytes as u64));
-        self.touch();
+        self.bytes_down.fetch_add(bytes as u64, Relaxed);
+        if let Some(metrics) = &self.metrics {
+            metrics.bytes_down.inc_by(bytes as u64);
+        }
+        self.mark_active();
     }
 
-    /// Up, and down.
-    pub fn bytes(&self) -> (u64, u64) {
-        (self.up.load(Relaxed), self.down.load(Relaxed))
+    pub(super) fn bytes_up(&self) -> u64 {
+        self.bytes_up.load(Relaxed)
     }
 
-    pub(super) fn belongs_to(&self, case: &AuthzContext) -> bool {
-        Arc::ptr_eq(&self.sandbox, &case.attempt.caller.sandbox)
-            && self.profile == *case.binding.profile_name()
+    pub(super) fn bytes_down(&self) -> u64 {
+        self.bytes_down.load(Relaxed)
     }
 
-    /// Takes up the upload limit that is in force now.
-    pub(super) fn follow(&self, case: &AuthzContext) {
-        *self.upload_quota.lock() = case.binding.limits(&case.attempt.caller).upload;
+    pub(super) fn belongs_to(&self, sandbox: &Arc<Sandbox>, profile: &Arc<str>) -> bool {
+        Arc::ptr_eq(&self.sandbox, sandbox) && self.profile == *profile
     }
 
-    pub(super) fn touch(&self) {
+    pub(super) fn set_upload_quota(&self, quota: Option<Quota>) {
+        *self.upload_quota.lock() = quota;
+    }
+
+    pub(super) fn is_over_quota(&self) -> bool {
+        self.is_over_quota.load(Relaxed)
+    }
+
+    /// Returns the exceeded limit once for each time that the quota has blocked a write.
+    pub(super) fn take_over_quota(&self) -> Option<LimitExceeded> {
+        let exceeded = || self.sandbox.usage.upload.lock().exceeded(Limit::Upload, Instant::now());
+        self.is_over_quota.swap(false, Relaxed).then(exceeded)
+    }
+
+    pub(super) fn mark_active(&self) {
         self.last_active.store(self.age().as_millis() as u64, Relaxed);
     }
 
@@ -102,13 +127,15 @@ impl TrafficMeter {
         self.opened.elapsed()
     }
 
-    pub(super) fn idle_for(&self) -> Duration {
+    pub(super) fn idle_time(&self) -> Duration {
         self.age().saturating_sub(Duration::from_millis(self.last_active.load(Relaxed)))
     }
 }
 
 impl Drop for TrafficMeter {
     fn drop(&mut self) {
-        self.metrics.iter().for_each(|metrics| metrics.open_connections.dec());
+        if let Some(metrics) = &self.metrics {
+            metrics.open_connections.dec();
+        }
     }
 }

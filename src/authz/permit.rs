@@ -1,179 +1,210 @@
-//! Admission: judge the name, resolve it once, and judge each address.
+//! Authorizes a connection or a request, and issues its [`Permit`].
+//!
+//! The name is judged first, then resolved once, and then each address is judged. The permit holds
+//! the addresses that passed, and they are the only ones that get dialled.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Gate;
-use super::capacity::{ConnectionGuard, Side};
+use tokio::time::timeout;
+
 use super::context::{Attempt, AuthzContext};
-use super::lease::Lease;
+use super::denial::Refusal;
+use super::lease::{ConnectionKey, Lease};
+use super::limiter::ConnectionGuard;
 use super::meter::TrafficMeter;
 use super::quota::{LimitExceeded, QuotaGuard};
-use super::refusal::Refusal;
-use super::upstream_proxy::{Hop, UpstreamProxy};
-use crate::model::{Address, Content, Failure, Host, Reason, Target};
-use crate::policy::Verdict;
+use super::resolver::{HopKind, NextHop, Route};
+use super::tunnel_quota::{Slot, TunnelQuota};
+use super::upstream_proxy::UpstreamProxy;
+use crate::model::{Content, Failure, Host, Reason, Target};
+use crate::policy::{Facts, Verdict};
 
-/// Leave to dial some addresses. It cannot be cloned, or made outside the gate.
+/// Behind an upstream proxy there may be no name server that knows the internet, so the lookup of
+/// the target is not waited for long.
+const UPSTREAM_LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Permission to connect to the addresses that passed the policy.
+///
+/// It cannot be cloned or created outside this file, and its routes cannot be taken out of it.
 pub struct Permit {
-    case: AuthzContext,
+    context: AuthzContext,
+    /// This is never empty.
     routes: Vec<Route>,
 }
 
-/// An address that has passed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
-    /// The target's, which an upstream proxy may be alone in knowing.
-    pub(super) address: Option<Address>,
-    pub(super) socket: SocketAddr,
-    pub(super) hop: Hop,
+pub(super) async fn authorize(attempt: Attempt) -> Result<Permit, Box<Refusal>> {
+    let mut context = AuthzContext::new(attempt).await;
+    // The name is judged before any lookup, because a DNS query can itself carry data out.
+    context.require(context.verdict())?;
+    if !context.recorder().is_available() {
+        return Err(context.deny(Reason::AuditUnavailable, None));
+    }
+    context.slot = Some(charge_limits(&context).map_err(|exceeded| context.deny_limit(exceeded))?);
+    let routes = match context.resolver().upstream_proxy() {
+        Some(proxy) => {
+            let proxy = proxy.target.clone();
+            Box::pin(upstream_routes(&mut context, proxy)).await?
+        }
+        None => direct_routes(&mut context).await?,
+    };
+    Ok(Permit { context, routes })
 }
 
-impl Gate {
-    pub async fn admit(self: &Arc<Self>, attempt: Attempt) -> Result<Permit, Box<Refusal>> {
-        let mut case = AuthzContext::open(self, attempt).await;
-        // Before any look-up, since a query is itself a way to carry data out.
-        if let Verdict::Deny(reason, rule) = case.verdict() {
-            return Err(case.deny(reason, rule));
-        }
-        if case.probe().is_none() && self.is_audit_unavailable() {
-            return Err(case.deny(Reason::AuditUnavailable, None));
-        }
-        case.slot = case.make_room().map_err(|excess| case.deny_excess(excess))?;
-        let routes = match self.options.upstream_proxy.as_ref().filter(|_| case.probe().is_none()) {
-            Some(proxy) => Box::pin(case.routes_through(proxy)).await?,
-            None => case.direct_routes().await?,
-        };
-        Ok(Permit { case, routes })
+/// Takes a `connections` slot and counts the attempt against `rate`, or uses the tunnel's.
+fn charge_limits(context: &AuthzContext) -> Result<Slot, LimitExceeded> {
+    let usage = &context.attempt.caller.sandbox.usage;
+    let tunnel = context.attempt.tunnel.as_ref();
+    let (limits, now) = (context.limits(), Instant::now());
+    let slot = match tunnel.and_then(TunnelQuota::lend_slot) {
+        Some(slot) => slot,
+        None => Slot::Own { _guard: QuotaGuard::acquire(usage, &limits)? },
+    };
+    usage.check_upload(&limits, now)?;
+    if !tunnel.is_some_and(|tunnel| tunnel.take_prepaid_request()) {
+        usage.count_request(&limits, now)?;
+    }
+    Ok(slot)
+}
+
+/// Returns a route for each of the target's addresses that passes.
+async fn direct_routes(context: &mut AuthzContext) -> Result<Vec<Route>, Box<Refusal>> {
+    let ips = match resolve(context, &context.attempt.target.host).await {
+        Ok(ips) => ips,
+        Err(failure) => return Err(context.fail(failure)),
+    };
+    // The policy may have changed during the lookup.
+    context.refresh();
+    let port = context.attempt.target.port;
+    let routes = || ips.iter().map(|&ip| context.resolver().route(ip, port));
+    let passing: Vec<_> = routes().filter(|&route| judge_route(context, route).passes()).collect();
+    if !passing.is_empty() {
+        return Ok(passing);
+    }
+    if let Some(route) = routes().min_by_key(|&route| judge_route(context, route).reason()) {
+        context.address = route.address;
+        context.require(judge_route(context, route))?;
+    }
+    Err(context.fail(Failure::DnsError))
+}
+
+/// Returns a route for each of the upstream proxy's addresses.
+///
+/// That proxy resolves the target itself and may pick any of its addresses, so every address that we
+/// can learn of must pass.
+async fn upstream_routes(
+    context: &mut AuthzContext,
+    proxy: Target,
+) -> Result<Vec<Route>, Box<Refusal>> {
+    let lookup = timeout(UPSTREAM_LOOKUP_TIMEOUT, resolve(context, &context.attempt.target.host));
+    let target_ips = lookup.await.ok().and_then(Result::ok).unwrap_or_default();
+    let proxy_ips = resolve(context, &proxy.host).await.unwrap_or_default();
+    context.refresh();
+    for &ip in target_ips.iter().rev() {
+        let route = context.resolver().route(ip, context.attempt.target.port);
+        context.address = route.address;
+        context.require(judge_route(context, route))?;
+    }
+    context.require(context.verdict())?;
+
+    let kind =
+        if is_plain_http_only(context) { HopKind::ProxyRequests } else { HopKind::ProxyTunnel };
+    let routes: Vec<_> = (proxy_ips.iter())
+        .map(|&ip| SocketAddr::new(ip, proxy.port))
+        .filter(|&socket| !context.resolver().is_own_listener(socket))
+        .map(|socket| Route { address: context.address, next_hop: NextHop { socket, kind } })
+        .collect();
+    if routes.is_empty() { Err(context.fail(Failure::UpstreamProxy)) } else { Ok(routes) }
+}
+
+async fn resolve(context: &AuthzContext, host: &Host) -> Result<Arc<[IpAddr]>, Failure> {
+    match host {
+        Host::Ip(ip) => Ok([*ip].into()),
+        Host::Name(name) => context.resolver().resolve(name, &context.attempt.caller.sandbox).await,
     }
 }
 
-impl AuthzContext {
-    pub(super) fn berth(&self) -> Result<ConnectionGuard, Box<Refusal>> {
-        self.gate
-            .berth(&self.attempt.caller, Side::Origin)
-            .map_err(|excess| self.deny_excess(excess))
+fn judge_route(context: &AuthzContext, route: Route) -> Verdict<'_> {
+    let verdict = context.verdict_on(Facts { address: route.address, ..context.facts() });
+    if verdict.passes() && context.resolver().is_own_listener(route.next_hop.socket) {
+        return Verdict::Deny(Reason::PrivateAddress, None);
     }
-
-    fn make_room(&self) -> Result<Option<QuotaGuard>, LimitExceeded> {
-        let Attempt { caller, has_slot, .. } = &self.attempt;
-        let limits = self.binding.limits(caller);
-        let slot = (!has_slot).then(|| QuotaGuard::take(&caller.sandbox, &limits)).transpose()?;
-        caller.sandbox.usage.book_request(&limits, Instant::now())?;
-        Ok(slot)
-    }
-
-    async fn direct_routes(&mut self) -> Result<Vec<Route>, Box<Refusal>> {
-        let ips = match (&self.attempt.target.host, self.probe()) {
-            (Host::Ip(ip), _) => Arc::from([*ip]),
-            (Host::Name(_), Some(probe)) => Arc::from([probe.overrides.resolves_to]),
-            (Host::Name(name), None) => {
-                match self.gate.resolver.resolve(name, &self.attempt.caller.sandbox).await {
-                    Ok(ips) => ips,
-                    Err(failure) => return Err(self.fail(failure)),
-                }
-            }
-        };
-        self.refresh();
-        let routes = || ips.iter().map(|&ip| self.route(ip));
-        let passing: Vec<_> = routes().filter(|&route| self.verdict_for(route).passes()).collect();
-        if !passing.is_empty() {
-            return Ok(passing);
-        }
-        let worst = routes().min_by_key(|&route| self.verdict_for(route).reason());
-        self.address = worst.and_then(|route| route.address);
-        Err(match worst.map(|route| self.verdict_for(route)) {
-            Some(Verdict::Deny(reason, rule)) => self.deny(reason, rule),
-            _ => self.fail(Failure::DnsError),
-        })
-    }
-
-    pub(super) fn route(&self, ip: IpAddr) -> Route {
-        let address = Address::new(ip);
-        let (address, socket) = match self.probe() {
-            // Whatever a probe asks for, and whatever the verdict, it can reach only the canary.
-            Some(probe) => (address, probe.overrides.canary),
-            None => (
-                address.owned_if(self.gate.own.holds(address)),
-                SocketAddr::new(address.ip(), self.attempt.target.port),
-            ),
-        };
-        Route { address: Some(address), socket, hop: Hop::Origin }
-    }
-
-    pub(super) fn verdict_for(&self, route: Route) -> Verdict<'_> {
-        let verdict = self.verdict_on(route.address, self.attempt.content.as_ref());
-        let is_inward = || self.probe().is_none() && self.gate.own.is_listener(route.socket);
-        if verdict.passes() && is_inward() {
-            Verdict::Deny(Reason::PrivateAddress, None)
-        } else {
-            verdict
-        }
-    }
+    verdict
 }
 
-impl Route {
-    pub fn socket(self) -> SocketAddr {
-        self.socket
+fn is_plain_http_only(context: &AuthzContext) -> bool {
+    if let Some(content) = &context.attempt.content {
+        return matches!(content, Content::Http(_));
     }
-
-    pub fn hop(self) -> Hop {
-        self.hop
-    }
+    let tls = Content::Tls(Some(context.attempt.target.host.clone()));
+    !context.verdict_on(Facts { content: Some(&tls), ..context.facts() }).passes()
 }
 
 impl Permit {
     pub fn target(&self) -> &Target {
-        &self.case.attempt.target
+        &self.context.attempt.target
     }
 
-    /// Whether the origin is to be spoken to in TLS. The canary speaks none.
+    /// Returns whether a request must be sent to the origin over TLS.
     pub fn needs_tls(&self) -> bool {
-        matches!(self.case.attempt.content, Some(Content::Tls(_) | Content::Https(_)))
-            && self.case.probe().is_none()
+        matches!(self.context.attempt.content, Some(Content::Tls(_) | Content::Https(_)))
+            && self.next_hops().any(|hop| hop.kind != HopKind::Canary)
     }
 
     pub fn upstream_proxy(&self) -> Option<&UpstreamProxy> {
-        self.case.gate.options.upstream_proxy.as_ref()
+        self.context.resolver().upstream_proxy()
     }
 
-    /// Never empty.
-    pub fn routes(&self) -> &[Route] {
-        &self.routes
+    /// Returns the sockets that may be dialled. There is at least one.
+    pub fn next_hops(&self) -> impl ExactSizeIterator<Item = NextHop> + Clone {
+        self.routes.iter().map(|route| route.next_hop)
     }
 
-    /// Room for a new connection to the origin.
-    pub fn berth(&self) -> Result<ConnectionGuard, Box<Refusal>> {
-        self.case.berth()
+    pub fn acquire_connection(&self) -> Result<ConnectionGuard, Box<Refusal>> {
+        self.context.acquire_connection()
     }
 
-    /// Records that no route led anywhere.
+    /// Records that no connection could be made.
     pub fn fail(mut self, failure: Failure) -> Box<Refusal> {
-        self.case.address = self.routes.first().and_then(|route| route.address);
-        self.case.fail(failure)
+        self.context.address = self.routes.first().and_then(|route| route.address);
+        self.context.fail(failure)
     }
 
-    /// Takes up the permit on a new connection, which took this long to make.
-    pub fn connected(self, route: Route, took: Duration) -> Lease {
-        if self.case.probe().is_none() {
-            self.case.gate.metrics.connect_duration.observe(took.as_secs_f64());
+    /// Starts a lease on a new connection. It fails if `next_hop` is not one of this permit's.
+    pub fn connected(self, next_hop: NextHop, duration: Duration) -> Result<Lease, Box<Refusal>> {
+        let Some(&route) = self.routes.iter().find(|route| route.next_hop == next_hop) else {
+            return Err(self.fail(Failure::Internal));
+        };
+        let AuthzContext { attempt, binding, .. } = &self.context;
+        if let Some(metrics) = self.context.recorder().metrics() {
+            metrics.connect_duration.observe(duration.as_secs_f64());
         }
-        let tunnel = self.case.attempt.tunnel.clone();
-        let meter = tunnel.unwrap_or_else(|| Arc::new(TrafficMeter::new(&self.case)));
-        self.resume(route, meter)
+        let meter = match &attempt.tunnel {
+            Some(tunnel) => tunnel.meter.clone(),
+            None => Arc::new(TrafficMeter::new(
+                attempt.caller.sandbox.clone(),
+                binding.profile_name().clone(),
+                binding.metrics().cloned(),
+            )),
+        };
+        Ok(Lease::new(self.context, route, meter))
     }
 
-    /// Whether a connection that is already open may serve this attempt too.
-    pub fn covers(&self, route: Route, meter: &TrafficMeter) -> bool {
-        self.routes.contains(&route) && meter.belongs_to(&self.case)
+    /// Returns whether an open connection has this permit's target, sandbox and profile, and leads
+    /// to one of its addresses.
+    pub fn covers(&self, key: &ConnectionKey) -> bool {
+        let AuthzContext { attempt, binding, .. } = &self.context;
+        key.target == attempt.target
+            && self.routes.contains(&key.route)
+            && key.meter.belongs_to(&attempt.caller.sandbox, binding.profile_name())
     }
 
-    /// Takes up the permit on a connection that it `covers`.
-    pub fn resume(mut self, route: Route, meter: Arc<TrafficMeter>) -> Lease {
-        self.case.address = route.address;
-        meter.touch();
-        meter.follow(&self.case);
-        Lease { case: self.case, route, meter }
+    /// Starts a lease on an open connection. It fails unless this permit `covers` the connection.
+    pub fn reuse(self, key: &ConnectionKey) -> Result<Lease, Box<Refusal>> {
+        if !self.covers(key) {
+            return Err(self.fail(Failure::Internal));
+        }
+        Ok(Lease::new(self.context, key.route, key.meter.clone()))
     }
 }

@@ -1,101 +1,183 @@
-//! How the gate knows a probe of the self-test from a client.
+//! The identity of a self-test probe.
 //!
-//! Nothing that a connection sends makes it a probe. The self-test binds a socket, which no one
-//! else can then hold, and announces its address here before it connects.
+//! Nothing that a connection sends can make it a probe. The self-test binds a socket, which no one
+//! else can then hold, and registers its address here before it connects.
+//!
+//! A probe is an ordinary [`Caller`] with its own [`Services`]: a resolver that leads to the canary,
+//! a recorder that reports to the self-test, the policy under test, and no limits.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
-use super::Gate;
-use super::identity::ListenerId;
+use super::caller::{Caller, ListenerId, Services};
+use super::fake_ip::PROBE_ADDRESS;
+use super::limiter::Limiter;
+use super::recorder::Recorder;
+use super::resolver::{HopKind, NextHop, Resolver, Route};
+use super::sandbox::Sandbox;
 use super::snapshot::Snapshot;
-use crate::model::Target;
+use super::upstream_proxy::UpstreamProxy;
+use crate::model::{Address, Failure, Name, Target};
 use crate::policy::{Outcome, Policy};
+use crate::telemetry::{Event, EventId, Metrics};
 
-/// What stands in, for a probe, for the parts of the world that it must not touch.
+/// It contains a space, so no registered sandbox can have it.
+const PROBE_SANDBOX_ID: &str = "self-test probe";
+
+/// The values that replace the real policy, clock and network for one probe.
 #[derive(Clone)]
 pub struct ProbeOverrides {
-    /// The policy on trial, or `None` for the one in force.
+    /// A candidate policy, or `None` for the one in force.
     pub policy: Option<Arc<Policy>>,
     pub profile: Arc<str>,
-    /// Where a probe of the transparent path is going, whatever address it dials.
+    /// The target of a probe on the transparent listener, whatever address it dials.
     pub target: Target,
     pub now: SystemTime,
-    /// Judged as DNS's answer would be, and never dialled.
+    /// The address that every name resolves to. It is judged but never dialled.
     pub resolves_to: IpAddr,
     pub canary: SocketAddr,
 }
 
+/// What the gate has seen of one probe.
+#[derive(Default)]
 pub struct Probe {
-    pub(super) overrides: ProbeOverrides,
-    pub(super) snapshot: Option<Arc<Snapshot>>,
-    claimed: Notify,
+    identified: Notify,
     outcome: Mutex<Option<Outcome>>,
 }
 
-/// An entrance, and a peer's address there.
+/// The number of a listener, and a peer's address on it.
 type Key = (u64, SocketAddr);
 
+/// The probes that are registered and have not arrived yet.
 #[derive(Default)]
-pub(super) struct ProbeTable(Mutex<HashMap<Key, Arc<Probe>>>);
+pub(super) struct ProbeTable(Mutex<HashMap<Key, Entry>>);
 
-/// Withdraws an announcement, which must not outlive the socket that it names.
-pub struct Announcement<'g> {
-    table: &'g ProbeTable,
+struct Entry {
+    caller: Arc<Caller>,
+    probe: Arc<Probe>,
+}
+
+/// Dropping this removes the probe from the table. It must not outlive the socket that it names.
+pub struct ProbeRegistration<'a> {
+    table: &'a ProbeTable,
     key: Key,
     pub probe: Arc<Probe>,
 }
 
-impl Gate {
-    pub fn announce(
+impl ProbeTable {
+    pub fn register(
         &self,
-        listener_id: &ListenerId,
+        listener: &ListenerId,
         peer: SocketAddr,
         overrides: ProbeOverrides,
-    ) -> Announcement<'_> {
-        let snapshot = overrides.policy.clone().map(|policy| Arc::new(Snapshot::on_trial(policy)));
-        let probe = Arc::new(Probe {
-            overrides,
-            snapshot,
-            claimed: Notify::new(),
-            outcome: Mutex::new(None),
-        });
-        self.probes.0.lock().insert((listener_id.id, peer), probe.clone());
-        Announcement { table: &self.probes, key: (listener_id.id, peer), probe }
+        clients: &Services,
+    ) -> ProbeRegistration<'_> {
+        let probe = Arc::new(Probe::default());
+        let policy = overrides.policy.clone();
+        let policy = policy.unwrap_or_else(|| clients.snapshot.borrow().policy.clone());
+        let sandbox = Sandbox::new(PROBE_SANDBOX_ID.into(), Some(overrides.profile.clone()));
+        let services = Services {
+            snapshot: watch::Sender::new(Arc::new(Snapshot::frozen(policy, overrides.now))),
+            resolver: Arc::new(overrides),
+            recorder: probe.clone(),
+            // A proxy that is full must still be able to pass its self-test.
+            limiter: Limiter::unlimited(),
+            idle_timeout: clients.idle_timeout,
+        };
+        let key = (listener.number, peer);
+        let caller = Caller::new(peer, sandbox, Arc::new(services));
+self.0.lock().insert(key, Entry { caller, probe: probe.clone() });
+        ProbeRegistration { table: self, key, probe }
+    }
+
+    /// Returns the probe's identity if `peer` is a registered probe. It does so only once.
+    pub fn claim(&self, listener: &ListenerId, peer: SocketAddr) -> Option<Arc<Caller>> {
+        let mut table = self.0.lock();
+        // The table is nearly always empty, and clients need not pay for hashing the key.
+        if table.is_empty() {
+            return None;
+        }
+        let Entry { caller, probe } = table.remove(&(listener.number, peer))?;
+        probe.identified.notify_one();
+        Some(caller)
     }
 }
 
-impl ProbeTable {
-    pub fn claim(&self, listener_id: &ListenerId, peer: SocketAddr) -> Option<Arc<Probe>> {
-        let mut table = self.0.lock();
-        let probe = if table.is_empty() { None } else { table.remove(&(listener_id.id, peer)) };
-        probe.inspect(|probe| probe.claimed.notify_one())
+impl Drop for ProbeRegistration<'_> {
+    fn drop(&mut self) {
+        self.table.0.lock().remove(&self.key);
     }
 }
 
 impl Probe {
-    /// A probe sends nothing before this, so that it is never taken for a client and let out.
-    pub async fn claimed(&self) {
-        self.claimed.notified().await;
+    /// Waits until the gate has recognised the probe. The probe must send nothing before that,
+    /// because a request that was mistaken for a client's could really be dialled.
+    pub async fn identified(&self) {
+        self.identified.notified().await;
     }
 
-    /// The verdict that the gate would have logged.
+    /// Returns the gate's last verdict on the probe.
     pub fn outcome(&self) -> Option<Outcome> {
         *self.outcome.lock()
     }
+}
 
-    pub(super) fn witness(&self, outcome: Outcome) {
+impl Recorder for Probe {
+    fn log(&self, _: Event<'_>) -> EventId {
+        EventId::random()
+    }
+
+    fn note_outcome(&self, outcome: Outcome) {
         *self.outcome.lock() = Some(outcome);
+    }
+
+    fn metrics(&self) -> Option<&Metrics> {
+        None
+    }
+
+    fn is_available(&self) -> bool {
+        true
     }
 }
 
-impl Drop for Announcement<'_> {
-    fn drop(&mut self) {
-        self.table.0.lock().remove(&self.key);
+impl Resolver for ProbeOverrides {
+    fn resolve<'a>(
+        &'a self,
+        _: &'a Name,
+        _: &'a Sandbox,
+    ) -> BoxFuture<'a, Result<Arc<[IpAddr]>, Failure>> {
+        Box::pin(async { Ok([self.resolves_to].into()) })
+    }
+
+    /// Whatever a probe asks for, and whatever the verdict, it can reach only the canary.
+    fn route(&self, ip: IpAddr, _: u16) -> Route {
+        let next_hop = NextHop { socket: self.canary, kind: HopKind::Canary };
+        Route { address: Some(Address::new(ip)), next_hop }
+    }
+
+    fn is_own_listener(&self, _: SocketAddr) -> bool {
+        false
+    }
+
+    fn upstream_proxy(&self) -> Option<&UpstreamProxy> {
+        None
+    }
+
+    fn base_names(&self, _: &Name) -> Vec<Name> {
+        Vec::new()
+    }
+
+    fn fake_ip_for(&self, _: &Name, _: &Sandbox) -> Ipv4Addr {
+        PROBE_ADDRESS
+    }
+
+    fn target_at(&self, _: SocketAddr, _: &Sandbox) -> Target {
+        self.target.clone()
     }
 }

@@ -1,52 +1,60 @@
-//! What one sandbox has used of its profile's limits. Time is an argument.
+//! What one sandbox has used of its profile's `connections`, `rate` and `upload` limits.
+//!
+//! The current time is always an argument, so that tests need no clock.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::capacity::Tally;
-use super::sandbox::Sandbox;
 use crate::model::Limit;
 use crate::policy::{Limits, Quota};
 
-/// Uses that fall within this fraction of a period are booked together, which bounds a window.
-const STEPS: u32 = 64;
+/// A window groups its entries into this many buckets per period, which bounds its size.
+const BUCKETS: u32 = 64;
 
 #[derive(Default)]
-pub struct Usage {
-    connections: AtomicU64,
-    pub(super) open: Tally,
-    pub requests: Mutex<Window>,
+pub(super) struct Usage {
+    /// The tunnels and requests in progress, which the profile's `connections` limits.
+    slots: AtomicU64,
+    /// The open sockets, which `--max-connections-per-client` limits.
+    pub connections: ConnectionCounts,
+    requests: Mutex<Window>,
     pub upload: Mutex<Window>,
 }
 
-/// One of a sandbox's connections, for as long as this is held.
-pub struct QuotaGuard(Arc<Sandbox>);
+#[derive(Default)]
+pub(super) struct ConnectionCounts {
+    pub from_clients: AtomicUsize,
+    pub to_origins: AtomicUsize,
+}
+
+/// Holds one slot of the profile's `connections` limit until it is dropped.
+pub(super) struct QuotaGuard(Arc<Usage>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LimitExceeded {
+pub(super) struct LimitExceeded {
     pub limit: Limit,
-    /// When there will be room again, if time alone makes it.
+    /// How long to wait before trying again, if waiting is enough.
     pub retry_after: Option<Duration>,
 }
 
-/// A sliding window. Unlike a token bucket, it lets no period hold more than the quota.
+/// A sliding window. Unlike a token bucket, it never lets one period hold more than the quota.
 #[derive(Default)]
-pub struct Window {
-    /// Each amount, and when it stops counting. The oldest first.
-    uses: VecDeque<(Instant, u64)>,
+pub(super) struct Window {
+    /// The time at which each amount stops counting, and the amount. The oldest comes first.
+    entries: VecDeque<(Instant, u64)>,
     total: u64,
 }
 
 impl QuotaGuard {
-    pub fn take(sandbox: &Arc<Sandbox>, limits: &Limits) -> Result<Self, LimitExceeded> {
-        let one_more = |open| limits.connections.is_none_or(|most| open < most).then_some(open + 1);
-        match sandbox.usage.connections.fetch_update(Relaxed, Relaxed, one_more) {
-            Ok(_) => Ok(Self(sandbox.clone())),
+    pub fn acquire(usage: &Arc<Usage>, limits: &Limits) -> Result<Self, LimitExceeded> {
+        let one_more = |used| limits.connections.is_none_or(|max| used < max).then_some(used + 1);
+        match usage.slots.fetch_update(Relaxed, Relaxed, one_more) {
+            Ok(_) => Ok(Self(usage.clone())),
             Err(_) => Err(LimitExceeded { limit: Limit::Connections, retry_after: None }),
         }
     }
@@ -54,67 +62,60 @@ impl QuotaGuard {
 
 impl Drop for QuotaGuard {
     fn drop(&mut self) {
-        self.0.usage.connections.fetch_sub(1, Relaxed);
+        self.0.slots.fetch_sub(1, Relaxed);
     }
 }
 
 impl Usage {
-    /// Books one request, if there is room for it and for a byte of it.
-    pub fn book_request(&self, limits: &Limits, now: Instant) -> Result<(), LimitExceeded> {
-        if let Some(quota) = limits.upload {
-            self.upload.lock().require_room(quota, Limit::Upload, now)?;
-        }
+    /// Fails if the sandbox may not upload even one more byte.
+    pub fn check_upload(&self, limits: &Limits, now: Instant) -> Result<(), LimitExceeded> {
+        limits.upload.map_or(Ok(()), |quota| self.upload.lock().check(quota, Limit::Upload, now))
+    }
+
+    /// Counts one tunnel or request against `rate`.
+    pub fn count_request(&self, limits: &Limits, now: Instant) -> Result<(), LimitExceeded> {
         if let Some(quota) = limits.rate {
             let mut requests = self.requests.lock();
-            requests.require_room(quota, Limit::Rate, now)?;
-            requests.book(quota, 1, now);
+            requests.check(quota, Limit::Rate, now)?;
+            requests.add(quota, 1, now);
         }
         Ok(())
     }
 
-    /// Whether forgetting the sandbox would hand it back some of a quota.
-    pub fn is_owing(&self, now: Instant) -> bool {
-        let counts = |window: &Mutex<Window>| window.lock().uses.back().is_some_and(|u| now < u.0);
-        counts(&self.upload) || counts(&self.requests)
+    /// Returns whether forgetting the sandbox would give it back part of a quota.
+    pub fn has_used_quota(&self, now: Instant) -> bool {
+        [&self.upload, &self.requests]
+            .iter()
+            .any(|window| window.lock().entries.back().is_some_and(|(until, _)| now < *until))
     }
 }
 
 impl Window {
-    pub fn room(&mut self, quota: Quota, now: Instant) -> u64 {
-        while let Some(&(_, amount)) = self.uses.front().filter(|(until, _)| *until <= now) {
+    pub fn remaining(&mut self, quota: Quota, now: Instant) -> u64 {
+        while let Some(&(_, amount)) = self.entries.front().filter(|(until, _)| *until <= now) {
             self.total -= amount;
-            self.uses.pop_front();
+            self.entries.pop_front();
         }
         quota.amount.saturating_sub(self.total)
     }
 
-    pub fn book(&mut self, quota: Quota, amount: u64, now: Instant) {
+    pub fn add(&mut self, quota: Quota, amount: u64, now: Instant) {
         self.total += amount;
         let until = now + quota.period;
-        match self.uses.back_mut() {
-            Some((last, booked)) if until <= *last => *booked += amount,
-            _ => self.uses.push_back((until + quota.period / STEPS, amount)),
+        match self.entries.back_mut() {
+            Some((last, bucket)) if until <= *last => *bucket += amount,
+            _ => self.entries.push_back((until + quota.period / BUCKETS, amount)),
         }
     }
 
-    pub fn take_back_one(&mut self) {
-        if let Some((_, booked @ 1..)) = self.uses.back_mut() {
-            (*booked, self.total) = (*booked - 1, self.total - 1);
-        }
-    }
-
-    pub fn excess(&self, limit: Limit, now: Instant) -> LimitExceeded {
-        let retry_after = self.uses.front().map(|(until, _)| until.saturating_duration_since(now));
+    pub fn exceeded(&self, limit: Limit, now: Instant) -> LimitExceeded {
+        let oldest = self.entries.front();
+        let retry_after = oldest.map(|(until, _)| until.saturating_duration_since(now));
         LimitExceeded { limit, retry_after }
     }
 
-    fn require_room(
-        &mut self,
-        quota: Quota,
-        limit: Limit,
-        now: Instant,
-    ) -> Result<(), LimitExceeded> {
-        if self.room(quota, now) > 0 { Ok(()) } else { Err(self.excess(limit, now)) }
+    fn check(&mut self, quota: Quota, limit: Limit, now: Instant) -> Result<(), LimitExceeded> {
+        if self.remaining(quota, now) > 0 { Ok(()) } else { Err(self.exceeded(limit, now)) }
     }
 }
 
@@ -130,9 +131,9 @@ mod tests {
         let granted: Vec<u64> = (0..20_000)
             .map(|millisecond| {
                 let now = start + Duration::from_millis(millisecond);
-                let amount = window.room(quota, now).min(random.u64(..8));
-                window.book(quota, amount, now);
-                assert!(window.uses.len() <= STEPS as usize + 2);
+                let amount = window.remaining(quota, now).min(random.u64(..8));
+                window.add(quota, amount, now);
+                assert!(window.entries.len() <= BUCKETS as usize + 2);
                 amount
             })
             .collect();

@@ -1,5 +1,10 @@
-//! The sandboxes that are known by an address or by a token.
+//! Finds the [`Sandbox`] for a client's address or token.
+//!
+//! A registered sandbox stays until it is unregistered. Any other is created when it is first seen,
+//! and evicted when it has been idle for a while or the table is full. A sandbox with listeners in
+//! its own namespace is not here, because the listener identifies it.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -7,90 +12,98 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Gate;
 use super::sandbox::Sandbox;
 
-/// Of the sandboxes that nobody has registered, and that have no connection open.
-const MAX_GUESTS: usize = 16_384;
-const FIRST_SWEEP_AT: usize = 256;
-const FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
+/// The most unregistered sandboxes that are kept while they have no open connection.
+const MAX_IDLE: usize = 16_384;
+/// Nothing is evicted while the table is smaller than this.
+const MIN_SWEEP_SIZE: usize = 256;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
-pub struct SandboxRegistry(Mutex<Table>);
+pub(super) struct SandboxRegistry(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
     registered: HashMap<IpAddr, Arc<Sandbox>>,
-    /// With when each was last seen.
-    guests: HashMap<Unregistered, (Arc<Sandbox>, Instant)>,
-    sweep_at: usize,
+    unregistered: HashMap<Unregistered, Entry>,
+    next_sweep_size: usize,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Unregistered {
     Address(IpAddr),
-    Bearer { id: Arc<str>, profile: Arc<str> },
+    Token { id: Arc<str>, profile: Arc<str> },
 }
 
-impl Gate {
-    /// Gives an address to a sandbox. Whoever had it before is ended, and leaves nothing behind.
+struct Entry {
+    sandbox: Arc<Sandbox>,
+    last_seen: Instant,
+}
+
+impl SandboxRegistry {
     pub fn register(&self, address: IpAddr, sandbox: Arc<Sandbox>) {
-        let mut table = self.registry.0.lock();
-        let guest = table.guests.remove(&Unregistered::Address(address)).map(|(guest, _)| guest);
-        table.registered.insert(address, sandbox).iter().chain(&guest).for_each(|old| old.end());
+        let mut table = self.0.lock();
+        if let Some(entry) = table.unregistered.remove(&Unregistered::Address(address)) {
+            entry.sandbox.end();
+        }
+        if let Some(previous) = table.registered.insert(address, sandbox) {
+            previous.end();
+        }
     }
 
-    /// Makes a sandbox's address an ordinary client again, unless another has taken it.
     pub fn unregister(&self, address: IpAddr, sandbox: &Arc<Sandbox>) {
-        let registered = &mut self.registry.0.lock().registered;
+        let registered = &mut self.0.lock().registered;
         if registered.get(&address).is_some_and(|holder| Arc::ptr_eq(holder, sandbox)) {
             registered.remove(&address);
         }
     }
-}
 
-impl SandboxRegistry {
-    pub fn at(&self, address: IpAddr, now: Instant) -> Arc<Sandbox> {
+    pub fn by_address(&self, address: IpAddr, now: Instant) -> Arc<Sandbox> {
         let mut table = self.0.lock();
         let registered = table.registered.get(&address).cloned();
-        registered.unwrap_or_else(|| table.guest(Unregistered::Address(address), now))
+        registered.unwrap_or_else(|| table.get_or_create(Unregistered::Address(address), now))
     }
 
-    pub fn bearing(&self, id: Arc<str>, profile: Arc<str>, now: Instant) -> Arc<Sandbox> {
-        self.0.lock().guest(Unregistered::Bearer { id, profile }, now)
+    pub fn by_token(&self, id: Arc<str>, profile: Arc<str>, now: Instant) -> Arc<Sandbox> {
+        self.0.lock().get_or_create(Unregistered::Token { id, profile }, now)
     }
 }
 
 impl Table {
-    fn guest(&mut self, guest: Unregistered, now: Instant) -> Arc<Sandbox> {
-        if let Some((sandbox, last_seen)) = self.guests.get_mut(&guest) {
-            *last_seen = now;
-            return sandbox.clone();
+    fn get_or_create(&mut self, key: Unregistered, now: Instant) -> Arc<Sandbox> {
+        if let Some(entry) = self.unregistered.get_mut(&key) {
+            entry.last_seen = now;
+            return entry.sandbox.clone();
         }
-        if self.guests.len() >= self.sweep_at.max(FIRST_SWEEP_AT) {
+        if self.unregistered.len() >= self.next_sweep_size.max(MIN_SWEEP_SIZE) {
             self.sweep(now);
         }
-        let sandbox = match guest.clone() {
+        let sandbox = match key.clone() {
             Unregistered::Address(address) => Sandbox::new(address.to_string().into(), None),
-            Unregistered::Bearer { id, profile } => Sandbox::new(id, Some(profile)),
+            Unregistered::Token { id, profile } => Sandbox::new(id, Some(profile)),
         };
-        self.guests.insert(guest, (sandbox.clone(), now));
+        self.unregistered.insert(key, Entry { sandbox: sandbox.clone(), last_seen: now });
         sandbox
     }
 
-    /// Forgets those that have left. If too many remain, those that owe nothing go first.
+    /// Evicts idle sandboxes. Those that have used part of a quota go last, because eviction resets
+    /// the quota. This is why a general-purpose cache is not used here.
     fn sweep(&mut self, now: Instant) {
-        let mut idle: Vec<_> = (self.guests.iter())
-            .filter(|(_, (sandbox, _))| Arc::strong_count(sandbox) == 1)
-            .map(|(guest, (sandbox, seen))| ((sandbox.usage.is_owing(now), *seen), guest.clone()))
+        let mut idle: Vec<_> = (self.unregistered.iter())
+            .filter(|(_, entry)| Arc::strong_count(&entry.sandbox) == 1)
+            .map(|(key, entry)| {
+                (entry.sandbox.usage.has_used_quota(now), entry.last_seen, key.clone())
+            })
             .collect();
-        idle.sort_unstable_by_key(|(claim, _)| std::cmp::Reverse(*claim));
-        for (rank, ((is_owing, seen), guest)) in idle.into_iter().enumerate() {
-            if rank >= MAX_GUESTS / 2 || (!is_owing && now - seen > FORGOTTEN_AFTER) {
-                self.guests.remove(&guest);
+        idle.sort_unstable_by_key(|&(has_used_quota, seen, _)| Reverse((has_used_quota, seen)));
+        for (rank, (has_used_quota, seen, key)) in idle.into_iter().enumerate() {
+            if rank >= MAX_IDLE / 2 || (!has_used_quota && now - seen > IDLE_TIMEOUT) {
+                self.unregistered.remove(&key);
             }
         }
-        self.sweep_at = self.guests.len() + self.guests.len().min(MAX_GUESTS / 2);
+        let size = self.unregistered.len();
+        self.next_sweep_size = size + size.min(MAX_IDLE / 2);
     }
 }
 
@@ -100,17 +113,17 @@ mod tests {
     use crate::policy::Quota;
 
     #[test]
-    fn a_flood_of_addresses_is_bounded_and_evicts_nobody_who_is_connected_or_owing() {
+    fn a_flood_of_addresses_is_bounded_and_evicts_no_sandbox_with_a_connection_or_used_quota() {
         let (registry, now) = (SandboxRegistry::default(), Instant::now());
-        let at = |number: u32| registry.at(std::net::Ipv4Addr::from(number).into(), now);
+        let at = |number: u32| registry.by_address(std::net::Ipv4Addr::from(number).into(), now);
         let connected = at(0);
         let quota = Quota { amount: 10, period: Duration::from_secs(60) };
-        at(1).usage.upload.lock().book(quota, 10, now);
-        for number in 2..4 * MAX_GUESTS as u32 {
+        at(1).usage.upload.lock().add(quota, 10, now);
+        for number in 2..4 * MAX_IDLE as u32 {
             at(number);
-            assert!(registry.0.lock().guests.len() <= MAX_GUESTS + 1);
+            assert!(registry.0.lock().unregistered.len() <= MAX_IDLE + 1);
         }
         assert!(Arc::ptr_eq(&connected, &at(0)));
-        assert_eq!(at(1).usage.upload.lock().room(quota, now), 0);
+        assert_eq!(at(1).usage.upload.lock().remaining(quota, now), 0);
     }
 }

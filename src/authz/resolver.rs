@@ -1,200 +1,136 @@
-//! Looks up allowed names, once for all who ask at the same time, and keeps the answers.
+//! Translates between names, addresses and the sockets to dial.
+//!
+//! A client's resolver uses DNS and the real network. A probe's, in `probe`, answers from fixed
+//! values and routes everything to the self-test's canary.
 
-use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
-use std::pin::pin;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use futures_util::future::{
-    Either, {self},
-};
-use hickory_resolver::config::{NameServerConfig, ResolveHosts, ResolverConfig};
-use hickory_resolver::lookup::Lookup;
-use hickory_resolver::net::NetError;
-use hickory_resolver::net::runtime::TokioRuntimeProvider;
-use hickory_resolver::proto::op::Query;
-use hickory_resolver::proto::rr::{
-    RecordType, {self},
-};
-use hickory_resolver::{Hosts, TokioResolver, system_conf};
-use parking_lot::Mutex;
-use prometheus::Histogram;
-use tokio::sync::{OnceCell, oneshot};
-use tokio::time::timeout;
+use futures_util::future::BoxFuture;
 
+use super::dns_client::DnsClient;
+use super::local_addresses::LocalAddresses;
 use super::sandbox::Sandbox;
-use crate::model::{Failure, Name};
+use super::upstream_proxy::UpstreamProxy;
+use crate::model::{Address, Failure, Host, Name, Target};
 
-const MAX_CACHED_NAMES: usize = 4096;
-const MAX_ADDRESSES: usize = 16;
-const MAX_LOOKUPS_IN_FLIGHT: usize = 256;
-const MAX_TTL: Duration = Duration::from_secs(300);
-const FAILURE_TTL: Duration = Duration::from_secs(1);
-const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long one family's answer waits for the other's, which some servers never send.
-const OTHER_FAMILY_GRACE: Duration = Duration::from_millis(250);
+/// A pod's search domains are this one, `svc.` before it, and the pod's namespace before that.
+const CLUSTER_DOMAIN: &str = "cluster.local";
 
-pub struct Resolver {
-    servers: TokioResolver,
-    hosts: Hosts,
-    /// This machine's. They are never appended, but its sandboxes are likely to append them.
-    pub(super) search_domains: Vec<String>,
-    /// The servers in `resolv.conf`, which a sandbox in the same pod asks too.
-    pub(super) system_servers: Vec<IpAddr>,
-    cache: Mutex<HashMap<Name, Arc<OnceCell<Answer>>>>,
-    /// Whose each is, and the way to end it. The oldest first.
-    in_flight: Mutex<Vec<(Arc<str>, oneshot::Sender<()>)>>,
-    duration: Histogram,
+pub(super) trait Resolver: Send + Sync {
+    /// Returns at least one address, or the reason that there is none.
+    fn resolve<'a>(
+        &'a self,
+        name: &'a Name,
+        sandbox: &'a Sandbox,
+    ) -> BoxFuture<'a, Result<Arc<[IpAddr]>, Failure>>;
+
+    /// Returns the direct route to an address. The policy has not judged it yet.
+    fn route(&self, ip: IpAddr, port: u16) -> Route;
+
+    /// Returns whether dialling `socket` would lead back to one of the proxy's own listeners.
+    fn is_own_listener(&self, socket: SocketAddr) -> bool;
+
+    fn upstream_proxy(&self) -> Option<&UpstreamProxy>;
+
+    /// Returns what is left of `name` without each search domain that it ends in.
+    fn base_names(&self, name: &Name) -> Vec<Name>;
+
+    fn fake_ip_for(&self, name: &Name, sandbox: &Sandbox) -> Ipv4Addr;
+
+    /// Returns the name that a synthetic address stands for. Any other address stands for itself.
+    fn target_at(&self, destination: SocketAddr, sandbox: &Sandbox) -> Target;
 }
 
-struct Answer {
-    ips: Result<Arc<[IpAddr]>, Failure>,
-    valid_until: Instant,
+/// An address of the target, and the socket to dial for it. It never leaves `authz`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Route {
+    /// The address that the policy judges. It is `None` if only the upstream proxy can resolve it.
+    pub address: Option<Address>,
+    pub next_hop: NextHop,
 }
 
-impl Resolver {
-    /// Asks the given servers, or the system's if there are none.
-    pub fn new(servers: &[SocketAddr], duration: Histogram) -> Result<Self, NetError> {
-        let system = system_conf::read_system_conf().ok().map(|(config, _)| config);
-        let servers = match (servers, &system) {
-            ([], Some(system)) => system.name_servers().to_vec(),
-            // With no server in `resolv.conf`, the C library asks this machine, and so do we.
-            ([], None) => vec![server_at(([127, 0, 0, 1], 53).into())],
-            (given, _) => given.iter().copied().map(server_at).collect(),
-        };
-        let search_domains = system.iter().flat_map(ResolverConfig::search);
-        let search_domains = search_domains
-            .map(|domain| domain.to_lowercase().to_ascii().trim_end_matches('.').to_owned());
-        let config = ResolverConfig::from_name_servers(servers);
-        let mut builder =
-            TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
-        let options = builder.options_mut();
-        options.timeout = QUERY_TIMEOUT;
-        options.max_active_requests = 8 * MAX_LOOKUPS_IN_FLIGHT;
-        options.use_hosts_file = ResolveHosts::Never;
-        options.cache_size = 0;
-        Ok(Self {
-            servers: builder.build()?,
-            hosts: Hosts::from_system().unwrap_or_default(),
-            search_domains: search_domains.collect(),
-            system_servers: system
-                .iter()
-                .flat_map(ResolverConfig::name_servers)
-                .map(|server| server.ip)
-                .collect(),
-            cache: Mutex::default(),
-            in_flight: Mutex::default(),
-            duration,
-        })
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NextHop {
+    pub socket: SocketAddr,
+    pub kind: HopKind,
+}
 
-    /// At least one address, or why there is none.
-    pub(super) async fn resolve(
-        &self,
-        name: &Name,
-        asker: &Sandbox,
-    ) -> Result<Arc<[IpAddr]>, Failure> {
-        let slot = self.slot(name);
-        slot.get_or_init(|| Box::pin(self.look_up(name, asker))).await.ips.clone()
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HopKind {
+    Origin,
+    /// The upstream proxy, which is asked for a tunnel.
+    ProxyTunnel,
+    /// The upstream proxy, which is sent plain requests. Few proxies allow a tunnel to port 80.
+    ProxyRequests,
+    /// The self-test's canary, which speaks no TLS and must never be sent a secret.
+    Canary,
+}
 
-    fn slot(&self, name: &Name) -> Arc<OnceCell<Answer>> {
-        let now = Instant::now();
-        let is_current = |slot: &OnceCell<Answer>| slot.get().is_none_or(|a| now < a.valid_until);
-        let mut cache = self.cache.lock();
-        if let Some(slot) = cache.get(name).filter(|slot| is_current(slot)) {
-            return slot.clone();
-        }
-        if cache.len() >= MAX_CACHED_NAMES {
-            // An arbitrary half stays, so that a flood of names pays for this sweep but rarely.
-            let mut kept = 0..MAX_CACHED_NAMES / 2;
-            cache.retain(|_, slot| is_current(slot) && kept.next().is_some());
-        }
-        cache.entry(name.clone()).insert_entry(Arc::default()).get().clone()
-    }
+pub(super) struct NetworkResolver {
+    pub dns: DnsClient,
+    pub local_addresses: LocalAddresses,
+    upstream_proxy: Option<UpstreamProxy>,
+}
 
-    async fn look_up(&self, name: &Name, asker: &Sandbox) -> Answer {
-        // From labels the name is absolute, so no search domain is ever appended.
-        let Ok(name) = rr::Name::from_labels(name.as_str().split('.').map(str::as_bytes)) else {
-            return Answer::failed(Failure::DnsError);
-        };
-        let listed = [RecordType::AAAA, RecordType::A]
-            .map(|kind| self.hosts.lookup_static_host(&Query::query(name.clone(), kind)));
-        if listed.iter().any(Option::is_some) {
-            return Answer::of(listed.into_iter().flatten().map(Ok));
-        }
-        let _timer = self.duration.start_timer();
-        tokio::select! {
-            biased;
-            _ = timeout(LOOKUP_TIMEOUT, self.enlist(asker)) => Answer::failed(Failure::DnsTimeout),
-            answer = self.ask_servers(name) => answer,
-        }
-    }
-
-    /// Ready when the look-up must give way. That is the oldest of the sandbox that has the most,
-    /// so names that get no answer make no other name wait.
-    fn enlist(&self, asker: &Sandbox) -> oneshot::Receiver<()> {
-        let mut in_flight = self.in_flight.lock();
-        in_flight.retain(|(_, ending)| !ending.is_closed());
-        if in_flight.len() >= MAX_LOOKUPS_IN_FLIGHT {
-            let mut counts = HashMap::<&str, usize>::new();
-            in_flight.iter().for_each(|(owner, _)| *counts.entry(owner).or_default() += 1);
-            let oldest =
-                (0..in_flight.len()).rev().max_by_key(|&place| counts[&*in_flight[place].0]);
-            in_flight.remove(oldest.unwrap_or(0));
-        }
-        let (ending, ended) = oneshot::channel();
-        in_flight.push((asker.id.clone(), ending));
-        ended
-    }
-
-    #[expect(clippy::disallowed_methods, reason = "this is the gate's look-up")]
-    async fn ask_servers(&self, name: rr::Name) -> Answer {
-        let v6 = pin!(self.servers.lookup(name.clone(), RecordType::AAAA));
-        let v4 = pin!(self.servers.lookup(name, RecordType::A));
-        let (Either::Left((first, other)) | Either::Right((first, other))) =
-            future::select(v6, v4).await;
-        let has_address = first.as_ref().is_ok_and(|lookup| ips_in(lookup).next().is_some());
-        let patience = if has_address { OTHER_FAMILY_GRACE } else { LOOKUP_TIMEOUT };
-        let second = timeout(patience, other).await.unwrap_or(Err(NetError::Timeout));
-        Answer::of([first, second])
+impl NetworkResolver {
+    pub fn new(dns: DnsClient, upstream_proxy: Option<UpstreamProxy>) -> Self {
+        Self { dns, local_addresses: LocalAddresses::default(), upstream_proxy }
     }
 }
 
-impl Answer {
-    fn of(lookups: impl IntoIterator<Item = Result<Lookup, NetError>>) -> Self {
-        let (mut ips, mut failure) = (Vec::new(), Failure::DnsError);
-        let mut valid_until = Instant::now() + MAX_TTL;
-        for lookup in lookups {
-            match lookup {
-                Ok(lookup) => {
-                    ips.extend(ips_in(&lookup).take(MAX_ADDRESSES / 2));
-                    valid_until = valid_until.min(lookup.valid_until());
-                }
-                Err(NetError::Timeout) => failure = Failure::DnsTimeout,
-                Err(_) => {}
-            }
-        }
-        if ips.is_empty() {
-            Self::failed(failure)
-        } else {
-            Self { ips: Ok(ips.into()), valid_until }
+impl Resolver for NetworkResolver {
+    fn resolve<'a>(
+        &'a self,
+        name: &'a Name,
+        sandbox: &'a Sandbox,
+    ) -> BoxFuture<'a, Result<Arc<[IpAddr]>, Failure>> {
+        Box::pin(self.dns.resolve(name, &sandbox.id))
+    }
+
+    fn route(&self, ip: IpAddr, port: u16) -> Route {
+        let address = Address::new(ip);
+        Route {
+            address: Some(address.owned_if(self.local_addresses.contains(address))),
+            next_hop: NextHop {
+                socket: SocketAddr::new(address.ip(), port),
+                kind: HopKind::Origin,
+            },
         }
     }
 
-    fn failed(failure: Failure) -> Self {
-        Self { ips: Err(failure), valid_until: Instant::now() + FAILURE_TTL }
+    fn is_own_listener(&self, socket: SocketAddr) -> bool {
+        self.local_addresses.is_listener(socket)
     }
-}
 
-fn ips_in(lookup: &Lookup) -> impl Iterator<Item = IpAddr> {
-    lookup.answers().iter().filter_map(|record| record.data.ip_addr())
-}
+    fn upstream_proxy(&self) -> Option<&UpstreamProxy> {
+        self.upstream_proxy.as_ref()
+    }
 
-fn server_at(address: SocketAddr) -> NameServerConfig {
-    let mut server = NameServerConfig::udp_and_tcp(address.ip());
-    server.connections.iter_mut().for_each(|connection| connection.port = address.port());
-    server
+    fn base_names(&self, name: &Name) -> Vec<Name> {
+        fn without<'a>(name: &'a str, domain: &str) -> Option<&'a str> {
+            name.strip_suffix(domain)?.strip_suffix('.')
+        }
+        let in_cluster = without(name.as_str(), CLUSTER_DOMAIN);
+        let in_services = in_cluster.and_then(|base| without(base, "svc"));
+        let in_namespace = in_services.and_then(|base| Some(base.rsplit_once('.')?.0));
+        let listed = self.dns.search_domains.iter().map(|domain| without(name.as_str(), domain));
+        let bases = listed.chain([in_cluster, in_services, in_namespace]).flatten();
+        bases
+            .filter_map(|base| match base.parse() {
+                Ok(Host::Name(base)) => Some(base),
+                _ => None,
+            })
+            .collect()
+    }
+
+    fn fake_ip_for(&self, name: &Name, sandbox: &Sandbox) -> Ipv4Addr {
+        sandbox.fake_ips.address_for(name)
+    }
+
+    fn target_at(&self, destination: SocketAddr, sandbox: &Sandbox) -> Target {
+        let ip = destination.ip().to_canonical();
+        let host = sandbox.fake_ips.name_at(ip).map_or(ip.into(), Host::Name);
+        Target { host, port: destination.port() }
+    }
 }

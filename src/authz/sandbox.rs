@@ -1,4 +1,4 @@
-//! One sandbox, and all that the gate remembers of it.
+//! The state that the gate keeps for one sandbox, across all of its connections.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,25 +12,33 @@ use super::quota::Usage;
 use crate::model::{Host, Reason, Via};
 use crate::telemetry::{EventId, Time};
 
-/// As long as a pod's name may be.
+/// This is the longest name that a pod can have.
 const MAX_ID_LEN: usize = 253;
-const MAX_DENIALS: usize = 20;
+const MAX_RECENT_DENIALS: usize = 20;
 
 pub struct Sandbox {
-    /// Its address, if it has no id of its own.
+    /// The sandbox's id, or its address if it was given no id.
     pub id: Arc<str>,
-    /// None if the policy's `clients` pick it.
+    /// The name of its profile, or `None` if the policy's `clients` ranges choose one.
     pub(super) profile: Option<Arc<str>>,
     pub(super) usage: Arc<Usage>,
     pub(super) fake_ips: FakeIps,
     pub(super) ended: CancellationToken,
-    /// The newest first.
+    /// The newest denial comes first.
     denials: Mutex<VecDeque<Denial>>,
 }
 
-/// As much of a denial as its own sandbox may learn.
+/// The body of the response to `GET http://sandgate.internal/denials`.
+#[derive(Serialize)]
+pub struct RecentDenials {
+    sandbox: Arc<str>,
+    profile: Arc<str>,
+    denials: Vec<Denial>,
+}
+
+/// The part of a denial that the sandbox itself may read.
 #[derive(Clone, Serialize)]
-pub struct Denial {
+pub(super) struct Denial {
     pub time: Time,
     pub id: EventId,
     pub via: Via,
@@ -46,30 +54,38 @@ pub struct Denial {
 
 impl Sandbox {
     pub fn new(id: Arc<str>, profile: Option<Arc<str>>) -> Arc<Self> {
-        let (usage, fake_ips, ended, denials) = Default::default();
-        Arc::new(Self { id, profile, usage, fake_ips, ended, denials })
+        Self::with_usage(id, profile, Arc::default())
     }
 
-    /// The same sandbox once more, after it has ended, with what it has used of its limits.
+    /// Returns a replacement for a sandbox that has ended. It keeps what was used of the limits.
     pub fn restarted(&self) -> Arc<Self> {
-        let (id, profile, usage) = (self.id.clone(), self.profile.clone(), self.usage.clone());
-        let (fake_ips, ended, denials) = Default::default();
-        Arc::new(Self { id, profile, usage, fake_ips, ended, denials })
+        Self::with_usage(self.id.clone(), self.profile.clone(), self.usage.clone())
     }
 
-    /// Ids go into URLs, logs and terminals, so they stay plain.
+    fn with_usage(id: Arc<str>, profile: Option<Arc<str>>, usage: Arc<Usage>) -> Arc<Self> {
+        Arc::new(Self {
+            id,
+            profile,
+            usage,
+            fake_ips: FakeIps::default(),
+            ended: CancellationToken::new(),
+            denials: Mutex::default(),
+        })
+    }
+
+    /// Ids appear in URLs, logs and terminals, so they are limited to plain characters.
     pub fn parse_id(text: &str) -> Result<Arc<str>, String> {
         let is_plain = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.:@".contains(&b));
         if is_plain && text.len() <= MAX_ID_LEN && text.starts_with(char::is_alphanumeric) {
             return Ok(text.into());
         }
         Err(format!(
-            "a sandbox's id is a letter or digit, and then letters, digits, `-`, `_`, `.`, `:` \
-             or `@`, {MAX_ID_LEN} in all at most"
+            "a sandbox id must start with a letter or digit, contain only letters, digits, `-`, \
+             `_`, `.`, `:` and `@`, and have at most {MAX_ID_LEN} characters"
         ))
     }
 
-    /// Cuts its connections, and closes its listeners.
+    /// Closes the sandbox's connections and listeners.
     pub fn end(&self) {
         self.ended.cancel();
     }
@@ -78,13 +94,14 @@ impl Sandbox {
         self.ended.is_cancelled()
     }
 
-    pub(super) fn remember(&self, denial: Denial) {
+    pub(super) fn add_denial(&self, denial: Denial) {
         let mut denials = self.denials.lock();
-        denials.truncate(MAX_DENIALS - 1);
+        denials.truncate(MAX_RECENT_DENIALS - 1);
         denials.push_front(denial);
     }
 
-    pub(super) fn denials(&self) -> Vec<Denial> {
-        self.denials.lock().iter().cloned().collect()
+    pub(super) fn recent_denials(&self, profile: &Arc<str>) -> RecentDenials {
+        let denials = self.denials.lock().iter().cloned().collect();
+        RecentDenials { sandbox: self.id.clone(), profile: profile.clone(), denials }
     }
 }

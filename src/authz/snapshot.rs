@@ -1,10 +1,13 @@
-//! What is in force, and how connections learn that it has changed.
+//! The state that is in force, and the channel on which connections learn that it has changed.
+//!
+//! A snapshot is immutable. The gate publishes a new one for each change, and every open connection
+//! holds a [`SnapshotWatcher`] so that it can be judged again.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use tokio::sync::watch;
 
-use super::Gate;
 use super::sandbox::Sandbox;
 use super::token::TokenKey;
 use crate::policy::Policy;
@@ -13,12 +16,13 @@ use crate::telemetry::ProfileMetrics;
 #[derive(Clone)]
 pub(super) struct Snapshot {
     pub policy: Arc<Policy>,
-    /// In the order of the policy's profiles.
+    /// The metrics of each profile, in the policy's order.
     pub metrics: Vec<Arc<ProfileMetrics>>,
-    /// None if signed credentials are off.
+    /// The keys that verify tokens, or `None` if tokens are not in use.
     pub token_keys: Option<Arc<[TokenKey]>>,
     pub readiness: Readiness,
     pub drain_state: DrainState,
+    frozen_time: Option<SystemTime>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,93 +37,59 @@ pub enum Readiness {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DrainState {
     Running,
-    /// Open connections may finish.
+    /// The listeners are closed, and open connections may finish.
     Draining,
-    /// Open connections are cut.
+    /// Open connections are closed.
     Stopping,
 }
 
-/// Tells of each change to what is in force, and of the end of one sandbox.
+/// Reports each new snapshot, and optionally the end of one sandbox.
 pub struct SnapshotWatcher {
-    pub(super) snapshot: watch::Receiver<Arc<Snapshot>>,
+    receiver: watch::Receiver<Arc<Snapshot>>,
     sandbox: Option<Arc<Sandbox>>,
 }
 
 impl Snapshot {
     pub fn starting() -> Self {
-        Self { readiness: Readiness::Starting, ..Self::on_trial(Arc::new(Policy::empty())) }
+        Self {
+            policy: Arc::new(Policy::empty()),
+            metrics: Vec::new(),
+            token_keys: None,
+            readiness: Readiness::Starting,
+            drain_state: DrainState::Running,
+            frozen_time: None,
+        }
     }
 
-    /// A policy that only probes are judged by.
-    pub fn on_trial(policy: Arc<Policy>) -> Self {
-        let (metrics, token_keys) = Default::default();
+    /// Returns a snapshot for one probe. It has no metrics, and its clock stands still at `now` so
+    /// that no rule expires between the planning of the probe and its verdict.
+    pub fn frozen(policy: Arc<Policy>, now: SystemTime) -> Self {
         Self {
             policy,
-            metrics,
-            token_keys,
+            metrics: Vec::new(),
+            token_keys: None,
             readiness: Readiness::Enforcing,
             drain_state: DrainState::Running,
-        }
-    }
-}
-
-impl Gate {
-    /// Puts a policy in force. Every open connection is judged again by it.
-    pub fn install(&self, policy: Arc<Policy>) {
-        let metrics = self.metrics.adopt(&self.policy(), &policy);
-        self.change(|snapshot| {
-            (snapshot.policy, snapshot.metrics) = (policy, metrics);
-            if snapshot.readiness == Readiness::Starting {
-                snapshot.readiness = Readiness::Enforcing;
-            }
-        });
-    }
-
-    /// Connections whose token was signed by a key that has gone are cut.
-    pub fn set_token_keys(&self, keys: Arc<[TokenKey]>) {
-        self.change(|snapshot| snapshot.token_keys = Some(keys));
-    }
-
-    pub(super) fn token_keys(&self) -> Option<Arc<[TokenKey]>> {
-        self.snapshot.borrow().token_keys.clone()
-    }
-
-    pub fn set_halted(&self, is_halted: bool) {
-        let readiness = if is_halted { Readiness::Halted } else { Readiness::Enforcing };
-        if ![readiness, Readiness::Starting].contains(&self.readiness()) {
-            self.change(|snapshot| snapshot.readiness = readiness);
+            frozen_time: Some(now),
         }
     }
 
-    pub fn set_drain_state(&self, drain_state: DrainState) {
-        self.change(|snapshot| snapshot.drain_state = drain_state);
-    }
-
-    pub fn policy(&self) -> Arc<Policy> {
-        self.snapshot.borrow().policy.clone()
-    }
-
-    pub fn readiness(&self) -> Readiness {
-        self.snapshot.borrow().readiness
-    }
-
-    pub fn watch(&self) -> SnapshotWatcher {
-        self.watch_sandbox(None)
-    }
-
-    pub fn watch_sandbox(&self, sandbox: Option<&Arc<Sandbox>>) -> SnapshotWatcher {
-        SnapshotWatcher { snapshot: self.snapshot.subscribe(), sandbox: sandbox.cloned() }
-    }
-
-    fn change(&self, edit: impl FnOnce(&mut Snapshot)) {
-        self.snapshot.send_modify(|snapshot| edit(Arc::make_mut(snapshot)));
+    pub fn now(&self) -> SystemTime {
+        self.frozen_time.unwrap_or_else(SystemTime::now)
     }
 }
 
 impl SnapshotWatcher {
+    pub(super) fn new(
+        sender: &watch::Sender<Arc<Snapshot>>,
+        sandbox: Option<Arc<Sandbox>>,
+    ) -> Self {
+        Self { receiver: sender.subscribe(), sandbox }
+    }
+
     pub async fn changed(&mut self) {
         let change = async {
-            if self.snapshot.changed().await.is_err() {
+            if self.receiver.changed().await.is_err() {
                 std::future::pending().await
             }
         };
@@ -129,11 +99,11 @@ impl SnapshotWatcher {
         }
     }
 
-    /// For a sandbox that has ended, the proxy is as good as stopping.
+    /// Returns `Stopping` once the sandbox has ended, since its connections must then close too.
     pub fn drain_state(&self) -> DrainState {
         match &self.sandbox {
             Some(sandbox) if sandbox.has_ended() => DrainState::Stopping,
-            _ => self.snapshot.borrow().drain_state,
+            _ => self.receiver.borrow().drain_state,
         }
     }
 
@@ -143,12 +113,16 @@ impl SnapshotWatcher {
         }
     }
 
-    /// What is in force now. `changed` then waits for whatever follows it.
+    /// Returns whether there is a snapshot that `latest` and `changed` have not reported.
+    pub(super) fn has_changed(&self) -> bool {
+        self.receiver.has_changed().unwrap_or(false)
+    }
+
     pub(super) fn latest(&mut self) -> Arc<Snapshot> {
-        self.snapshot.borrow_and_update().clone()
+        self.receiver.borrow_and_update().clone()
     }
 
     pub(super) async fn until_started(&mut self) {
-        let _ = self.snapshot.wait_for(|snapshot| snapshot.readiness != Readiness::Starting).await;
+        let _ = self.receiver.wait_for(|snapshot| snapshot.readiness != Readiness::Starting).await;
     }
 }

@@ -1,4 +1,6 @@
-//! Signed credentials: JWTs that any replica with the key can check.
+//! Tokens: signed JWTs that a sandbox sends as its proxy password.
+//!
+//! A token names the sandbox and its profile, so any replica with the key can identify the client.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -10,14 +12,14 @@ use serde_json::json;
 use crate::policy::is_profile_name;
 
 const AUDIENCE: &str = "sandgate";
-/// As long as the hash's output (RFC 7518 §3.2).
+/// A key must be at least as long as the hash's output (RFC 7518 §3.2).
 const MIN_KEY_LEN: usize = 32;
 const MAX_SUBJECT_LEN: usize = 256;
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct TokenKey(Arc<[u8]>);
 
-/// What a good token says.
+/// The claims of a valid token.
 pub struct Token {
     pub sandbox: Arc<str>,
     pub profile: Arc<str>,
@@ -36,7 +38,7 @@ impl TokenKey {
     pub fn new(secret: &[u8]) -> Result<Self, String> {
         if secret.len() < MIN_KEY_LEN {
             return Err(format!(
-                "a key has {MIN_KEY_LEN} bytes or more: make one with `openssl rand -hex 32`"
+                "the key must have {MIN_KEY_LEN} bytes or more. Make one with `openssl rand -hex 32`"
             ));
         }
         Ok(Self(secret.into()))
@@ -55,16 +57,18 @@ impl TokenKey {
     }
 
     pub(super) fn verify(&self, credential: &[u8], now: SystemTime) -> Option<Token> {
-        let mut rules = Validation::new(Algorithm::HS256);
-        rules.set_audience(&[AUDIENCE]);
-        rules.set_required_spec_claims(&["aud"]);
+        let mut validation = Validation::new(Algorithm::HS256);
+        validation.set_audience(&[AUDIENCE]);
+        validation.set_required_spec_claims(&["aud"]);
         // Expiry is checked below, where it has no leeway and is not rounded.
-        (rules.validate_exp, rules.validate_nbf) = (false, true);
+        validation.validate_exp = false;
+        validation.validate_nbf = true;
         let key = DecodingKey::from_secret(&self.0).ok()?;
         let Claims { sub, profile, exp } =
-            jsonwebtoken::decode(credential, &key, &rules).ok()?.claims;
+            jsonwebtoken::decode(credential, &key, &validation).ok()?.claims;
         let expires = SystemTime::UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(exp).ok()?)?;
-        let is_sound = (1..=MAX_SUBJECT_LEN).contains(&sub.len()) && is_profile_name(&profile);
-        (is_sound && now < expires).then_some(Token { sandbox: sub, profile, expires })
+        let is_well_formed =
+            (1..=MAX_SUBJECT_LEN).contains(&sub.len()) && is_profile_name(&profile);
+        (is_well_formed && now < expires).then_some(Token { sandbox: sub, profile, expires })
     }
 }

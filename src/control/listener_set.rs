@@ -1,4 +1,7 @@
-//! A group of listeners in one network namespace: this machine's, or a sandbox's.
+//! The listeners of one network namespace, which is either this machine's or a sandbox's.
+//!
+//! Each listener gets an accept loop that identifies clients and spawns their handlers from `inbound`.
+//! It also gets a `ProbeEndpoint`, so that the self-test covers it.
 
 use std::io;
 use std::net::SocketAddr;
@@ -9,48 +12,69 @@ use futures_util::future::BoxFuture;
 use socket2::Socket;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
+use tokio_util::task::TaskTracker;
 
-use super::proxy::SharedState;
+use super::Error;
 use super::selftest::{ProbeEndpoint, ProbePath, Transport};
 use crate::authz::{Caller, ListenerId, Sandbox, SnapshotWatcher};
 use crate::inbound;
 use crate::inbound::dns::NameServer;
-use crate::inbound::{DatagramReceiver, Listener, addresses_of};
+use crate::inbound::{BindError, DatagramReceiver, Listener, addresses_of};
 use crate::model::Via;
 use crate::netns::{DnsSockets, NetnsListeners, SocketFactory};
-use crate::proxy::{ProxyContext, refuse_at_once};
+use crate::proxy::{ProxyContext, refuse_immediately};
+
+/// What all the listeners of a proxy share.
+#[derive(Clone)]
+pub struct SharedState {
+    pub context: Arc<ProxyContext>,
+    pub connections: TaskTracker,
+}
+
+impl From<BindError> for Error {
+    fn from(error: BindError) -> Self {
+        Self::Setup(error.to_string())
+    }
+}
 
 pub struct ListenerSet {
-    host: SharedState,
-    /// Whoever comes in here is this sandbox.
+    shared: SharedState,
+    /// If this is set, every client of these listeners is this sandbox.
     sandbox: Option<Arc<Sandbox>>,
     socket_factory: Arc<dyn SocketFactory>,
-    names: Arc<NameServer>,
+    name_server: Arc<NameServer>,
     endpoints: Vec<ProbeEndpoint>,
     loops: Vec<BoxFuture<'static, ()>>,
 }
 
 impl ListenerSet {
     pub fn new(
-        host: SharedState,
+        shared: SharedState,
         sandbox: Option<Arc<Sandbox>>,
         socket_factory: Arc<dyn SocketFactory>,
     ) -> Self {
-        let names = Arc::new(NameServer::new(host.context.gate.clone()));
-        Self { host, sandbox, socket_factory, names, endpoints: Vec::new(), loops: Vec::new() }
+        let name_server = Arc::new(NameServer::new(shared.context.gate.clone()));
+        Self {
+            shared,
+            sandbox,
+            socket_factory,
+            name_server,
+            endpoints: Vec::new(),
+            loops: Vec::new(),
+        }
     }
 
     /// Adds all the listeners of a sandbox's namespace.
-    pub fn add_netns_listeners(&mut self, netns_listeners: NetnsListeners) -> io::Result<()> {
-        let reach = if netns_listeners.packet_log.is_ok() {
+    pub fn add_netns_listeners(&mut self, listeners: NetnsListeners) -> io::Result<()> {
+        let path = if listeners.packet_log.is_ok() {
             ProbePath::ByRedirection
         } else {
             ProbePath::Directly
         };
-        self.add_proxy(Listener::over(netns_listeners.proxy)?);
-        self.add_dns(netns_listeners.dns_udp, Listener::over(netns_listeners.dns_tcp)?, reach)?;
-        if let Ok(packet_log) = netns_listeners.packet_log {
-            self.add_transparent(Listener::over(netns_listeners.transparent)?, reach);
+        self.add_proxy(Listener::from_socket(listeners.proxy)?);
+        self.add_dns(listeners.dns_udp, Listener::from_socket(listeners.dns_tcp)?, path)?;
+        if let Ok(packet_log) = listeners.packet_log {
+            self.add_transparent(Listener::from_socket(listeners.transparent)?, path);
             self.add_packet_log(packet_log)?;
         }
         Ok(())
@@ -69,12 +93,12 @@ impl ListenerSet {
         });
     }
 
-    pub fn add_transparent(&mut self, listener: Listener, reach: ProbePath) {
+    pub fn add_transparent(&mut self, listener: Listener, path: ProbePath) {
         let listener_id = self.add_endpoints(
             &[Via::Transparent],
             Transport::Tcp,
             (listener.address, listener.local_address),
-            reach,
+            path,
         );
         self.accept(
             listener,
@@ -90,31 +114,33 @@ impl ListenerSet {
         &mut self,
         datagrams: DnsSockets,
         streams: Listener,
-        reach: ProbePath,
+        path: ProbePath,
     ) -> io::Result<()> {
         let DnsSockets { clients, probes, probe_tag } = datagrams;
         let udp = Transport::Udp { probe_tag };
-        let listener_id = self.add_endpoints(&[Via::Dns], udp, addresses_of(&clients)?, reach);
+        let listener_id = self.add_endpoints(&[Via::Dns], udp, addresses_of(&clients)?, path);
         for socket in [clients].into_iter().chain(probes) {
-            let (names, listener_id, receiver) =
-                (self.names.clone(), listener_id.clone(), self.receiver(socket)?);
-            self.loops
-                .push(Box::pin(async move { names.serve_datagrams(&listener_id, receiver).await }));
+            let (name_server, listener_id, receiver) =
+                (self.name_server.clone(), listener_id.clone(), self.receiver(socket)?);
+            self.loops.push(Box::pin(async move {
+                name_server.serve_datagrams(&listener_id, receiver).await
+            }));
         }
-        let (names, watcher) = (self.names.clone(), self.watch());
-        self.loops.push(Box::pin(async move { names.record_pending_denials(watcher).await }));
+        let (name_server, watcher) = (self.name_server.clone(), self.watch());
+        self.loops.push(Box::pin(async move { name_server.record_pending_denials(watcher).await }));
         let addresses = (streams.address, streams.local_address);
-        let listener_id = self.add_endpoints(&[Via::Dns], Transport::Tcp, addresses, reach);
-        self.accept(streams, listener_id, Via::Dns, |_, names, client, caller| async move {
-            names.serve_stream(client, caller).await;
+        let listener_id = self.add_endpoints(&[Via::Dns], Transport::Tcp, addresses, path);
+        self.accept(streams, listener_id, Via::Dns, |_, name_server, client, caller| async move {
+            name_server.serve_stream(client, caller).await;
         });
         Ok(())
     }
 
-    /// The doors to probe, and the work of serving them, which ends with the drain or the sandbox.
+    /// Starts the accept loops. Returns the endpoints to probe, and a future that finishes when the
+    /// proxy drains or the sandbox ends.
     pub fn open(self) -> (Vec<ProbeEndpoint>, impl Future<Output = ()> + use<>) {
-        let Self { endpoints, loops, host, .. } = self;
-        // A task for each, so that a flood on one listener leaves the others their own core.
+        let Self { endpoints, loops, shared, .. } = self;
+        // Each loop has its own task, so that a flood on one listener does not starve the others.
         let mut loops: JoinSet<()> = loops.into_iter().collect();
         let serving = async move {
             while let Some(ended) = loops.join_next().await {
@@ -123,11 +149,11 @@ impl ListenerSet {
                 }
             }
         };
-        (endpoints, host.connections.track_future(serving))
+        (endpoints, shared.connections.track_future(serving))
     }
 
     pub fn add_packet_log(&mut self, socket: Socket) -> io::Result<()> {
-        let gate = self.host.context.gate.clone();
+        let gate = self.shared.context.gate.clone();
         let (listener_id, receiver) =
             (ListenerId::new(self.sandbox.clone()), self.receiver(socket)?);
         self.loops.push(Box::pin(async move {
@@ -141,22 +167,22 @@ impl ListenerSet {
     }
 
     fn watch(&self) -> SnapshotWatcher {
-        self.host.context.gate.watch_sandbox(self.sandbox.as_ref())
+        self.shared.context.gate.watch_sandbox(self.sandbox.as_ref())
     }
 
     fn add_endpoints(
         &mut self,
-        ways: &[Via],
+        protocols: &[Via],
         transport: Transport,
         (bound, reached_at): (SocketAddr, SocketAddr),
-        reach: ProbePath,
+        path: ProbePath,
     ) -> ListenerId {
         let listener_id = ListenerId::new(self.sandbox.clone());
         let name = self
             .sandbox
             .as_ref()
             .map_or(bound.to_string(), |sandbox| format!("sandbox {}", sandbox.id));
-        self.endpoints.extend(ways.iter().map(|&via| ProbeEndpoint {
+        self.endpoints.extend(protocols.iter().map(|&via| ProbeEndpoint {
             via,
             transport,
             name: name.clone(),
@@ -164,29 +190,30 @@ impl ListenerSet {
             socket_factory: self.socket_factory.clone(),
             reached_at,
             takes_ipv6: bound.is_ipv6(),
-            reach,
+            path,
         }));
         listener_id
     }
 
-    fn accept<Session>(
+    fn accept<Handler>(
         &mut self,
         listener: Listener,
         listener_id: ListenerId,
         via: Via,
-        serve: fn(Arc<ProxyContext>, Arc<NameServer>, TcpStream, Arc<Caller>) -> Session,
+        serve: fn(Arc<ProxyContext>, Arc<NameServer>, TcpStream, Arc<Caller>) -> Handler,
     ) where
-        Session: Future<Output = ()> + Send + 'static,
+        Handler: Future<Output = ()> + Send + 'static,
     {
-        let (SharedState { context, connections }, names) = (self.host.clone(), self.names.clone());
+        let (SharedState { context, connections }, name_server) =
+            (self.shared.clone(), self.name_server.clone());
         self.loops.push(Box::pin(listener.accept_all(self.watch(), move |client, peer| {
             let caller = context.gate.identify(&listener_id, peer);
-            match context.gate.receive(&caller, via) {
-                Ok(berth) => {
-                    let session = serve(context.clone(), names.clone(), client, caller);
-                    connections.spawn(session.map(move |()| drop(berth)));
+            match context.gate.acquire_connection(&caller, via) {
+                Ok(guard) => {
+                    let handler = serve(context.clone(), name_server.clone(), client, caller);
+                    connections.spawn(handler.map(move |()| drop(guard)));
                 }
-                Err(refusal) => refuse_at_once(client, &refusal),
+                Err(refusal) => refuse_immediately(&client, &refusal),
             }
         })));
     }

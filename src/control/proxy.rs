@@ -1,4 +1,6 @@
-//! The gate with its listeners, its connections and the tasks that it cannot do without.
+//! A running proxy: the gate, its listeners, its open connections and its essential tasks.
+//!
+//! `serve` and `run` both build one, and shut it down through the methods here.
 
 use std::io;
 use std::net::SocketAddr;
@@ -12,17 +14,18 @@ use tokio_util::task::TaskTracker;
 
 use super::Error;
 use super::listener_set::ListenerSet;
+pub use super::listener_set::SharedState;
 use super::selftest::ProbeEndpoint;
-use crate::authz::{DrainState, Gate, Options, Resolver};
+use crate::authz::{DnsClient, DrainState, Gate, Options};
 use crate::inbound::descriptors::DescriptorBudget;
 use crate::outbound::TlsClient;
-use crate::proxy::{Pipes, ProxyContext};
+use crate::proxy::{PipePool, ProxyContext};
 use crate::secrets::{CertificateAuthority, SecretStore};
 use crate::telemetry::{AuditLog, EventObserver, Metrics};
 
-/// How long connections that were cut get to write their last line.
+/// How long connections that are being closed get to write their last log line.
 const STOP_TIMEOUT: Duration = Duration::from_millis(250);
-/// How long a stuck log is waited for.
+/// How long the exit waits for an audit log that accepts no writes.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Settings {
@@ -37,42 +40,39 @@ pub struct Settings {
     pub selftest_interval: Duration,
 }
 
-/// What all the listeners of a proxy share.
-#[derive(Clone)]
-pub struct SharedState {
-    pub context: Arc<ProxyContext>,
-    pub connections: TaskTracker,
-}
-
 pub struct Proxy {
-    host: SharedState,
+    shared: SharedState,
     endpoints: Vec<ProbeEndpoint>,
-    /// None of these ends before the drain.
-    vital: JoinSet<()>,
+    /// The tasks that must keep running until the drain.
+    tasks: JoinSet<()>,
 }
 
 impl Proxy {
     pub fn new(settings: &Settings, observer: Option<EventObserver>) -> Result<Self, Error> {
-        let tls = TlsClient::new(settings.upstream_ca.as_deref()).map_err(Error::Setup)?;
+        let tls = TlsClient::new(settings.upstream_ca.as_deref())
+            .map_err(|error| Error::Setup(error.to_string()))?;
         let metrics = Metrics::new().map_err(io::Error::other)?;
-        let resolver = Resolver::new(&settings.resolvers, metrics.dns_duration.clone());
-        let resolver = resolver.map_err(io::Error::other)?;
+        let dns = DnsClient::new(&settings.resolvers, metrics.dns_duration.clone());
+        let dns = dns.map_err(io::Error::other)?;
         let path = settings.audit_log.as_deref();
         let audit = AuditLog::open(path, observer, &metrics.audit_dropped)
             .map_err(|error| Error::unwritable_log(path.unwrap_or(Path::new("-")), &error))?;
-        let gate = Arc::new(Gate::new(audit, metrics, resolver, settings.gate.clone()));
-        let pipes =
-            Pipes::new(if settings.may_splice { DescriptorBudget::available().pipes() } else { 0 });
+        let gate = Arc::new(Gate::new(audit, metrics, dns, settings.gate.clone()));
+        let pipes = PipePool::new(if settings.may_splice {
+            DescriptorBudget::available().pipes()
+        } else {
+            0
+        });
         let (ca, secrets) = (settings.ca.clone(), settings.secrets.clone());
-        let host = SharedState {
+        let shared = SharedState {
             context: Arc::new(ProxyContext { gate, tls, ca, secrets, pipes }),
             connections: TaskTracker::new(),
         };
-        Ok(Self { host, endpoints: Vec::new(), vital: JoinSet::new() })
+        Ok(Self { shared, endpoints: Vec::new(), tasks: JoinSet::new() })
     }
 
     pub fn gate(&self) -> &Arc<Gate> {
-        &self.host.context.gate
+        &self.shared.context.gate
     }
 
     pub fn endpoints(&self) -> &[ProbeEndpoint] {
@@ -80,21 +80,21 @@ impl Proxy {
     }
 
     pub fn host(&self) -> &SharedState {
-        &self.host
+        &self.shared
     }
 
-    /// Serves an outpost's listeners until the drain, and has the self-test probe them.
+    /// Serves the listeners until the drain, and adds them to the self-test.
     pub fn keep(&mut self, listener_set: ListenerSet) {
         let (endpoints, serving) = listener_set.open();
         self.endpoints.extend(endpoints);
-        self.vital.spawn(serving);
+        self.tasks.spawn(serving);
     }
 
     pub fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) {
-        self.vital.spawn(task);
+        self.tasks.spawn(task);
     }
 
-    /// For a task that needs the listeners, which close when the drain begins.
+    /// Spawns a task that needs the listeners, which close when the drain begins.
     pub fn spawn_until_drain(&mut self, task: impl Future<Output = ()> + Send + 'static) {
         let mut watcher = self.gate().watch();
         self.spawn(async move {
@@ -106,32 +106,33 @@ impl Proxy {
         });
     }
 
-    /// Waits for a vital task to die. Half a proxy is worse than a restart.
+    /// Waits for an essential task to end. The process must then exit, because a proxy that has lost
+    /// its reloads or its self-test would look healthy and not be.
     pub async fn broken(&mut self) -> io::Error {
-        match self.vital.join_next().await {
+        match self.tasks.join_next().await {
             Some(Err(panic)) => io::Error::other(format!("a vital task failed: {panic}")),
             _ => io::Error::other("a vital task ended"),
         }
     }
 
-    /// Stops listening, and waits for the open connections to end. Says whether they have.
-    pub async fn drain(&self, patience: Duration) -> bool {
-        self.wind_down(DrainState::Draining, patience).await
+    /// Stops listening, and waits for the open connections to end. Returns whether they have.
+    pub async fn drain(&self, limit: Duration) -> bool {
+        self.close_connections(DrainState::Draining, limit).await
     }
 
-    /// Cuts what is still open, and writes out the log.
+    /// Closes the connections that are still open, and flushes the audit log.
     pub async fn stop(self, is_hurried: bool) {
         self.cut().await;
         self.gate().audit.flush(if is_hurried { STOP_TIMEOUT } else { FLUSH_TIMEOUT });
     }
 
     pub async fn cut(&self) {
-        self.wind_down(DrainState::Stopping, STOP_TIMEOUT).await;
+        self.close_connections(DrainState::Stopping, STOP_TIMEOUT).await;
     }
 
-    async fn wind_down(&self, drain_state: DrainState, patience: Duration) -> bool {
+    async fn close_connections(&self, drain_state: DrainState, limit: Duration) -> bool {
         self.gate().set_drain_state(drain_state);
-        self.host.connections.close();
-        timeout(patience, self.host.connections.wait()).await.is_ok()
+        self.shared.connections.close();
+        timeout(limit, self.shared.connections.wait()).await.is_ok()
     }
 }

@@ -1,33 +1,34 @@
-//! What a client gets when it asks for a connection, whichever protocol it asked in.
+//! The step that CONNECT, SOCKS5 and transparent connections share, once they know their target.
 
 use bytes::Bytes;
-use tokio::net::TcpStream;
 
 use super::local_api;
 use crate::authz::{Attempt, Refusal};
+use crate::outbound::Stream;
 use crate::proxy::{ProxyContext, Tunnel};
 
-/// Boxed, since each future that hands it on keeps room for it for as long as the tunnel lasts.
+/// Both variants are boxed, because every future that passes this on keeps space for it for as long
+/// as the tunnel lasts.
 pub enum ConnectTarget {
-    Tunnel(Box<Tunnel>),
-    Desk(Box<Attempt>),
+    Tunnel(Tunnel),
+    LocalApi(Box<Attempt>),
 }
 
 impl ConnectTarget {
     pub async fn open(context: &ProxyContext, attempt: Attempt) -> Result<Self, Box<Refusal>> {
-        if attempt.is_for_desk() {
+        if attempt.is_for_local_api() {
             context.gate.require_auth(&attempt.caller, attempt.via).await?;
-            return Ok(Self::Desk(attempt.into()));
+            return Ok(Self::LocalApi(Box::new(attempt)));
         }
         Tunnel::open(context, attempt).await.map(Self::Tunnel)
     }
 
-    /// `early` is what the client sent before it was told that the way is open.
-    pub async fn carry(self, context: &ProxyContext, client: TcpStream, early: Bytes) {
+    /// `early` holds what the client sent before it was told that the connection is open.
+    pub async fn run(self, context: &ProxyContext, client: impl Stream + 'static, early: Bytes) {
         match self {
-            Self::Tunnel(tunnel) => tunnel.carry(context, client, early).await,
-            Self::Desk(attempt) => {
-                Box::pin(local_api::serve(context, client, early, *attempt)).await
+            Self::Tunnel(tunnel) => tunnel.run(context, client, early).await,
+            Self::LocalApi(attempt) => {
+                Box::pin(local_api::serve(context, client, early, *attempt)).await;
             }
         }
     }

@@ -1,4 +1,6 @@
-//! Shares out the file descriptors that the process may have.
+//! Divides the process's file descriptor limit between connections, probes and pipes.
+//!
+//! Each use has a bound, so that clients cannot leave the self-test or the admin API without descriptors.
 
 use std::fs::File;
 
@@ -10,35 +12,35 @@ const SPARES: usize = 4;
 #[derive(Clone, Copy)]
 pub struct DescriptorBudget(usize);
 
-/// Descriptors that are held only so as to be given up when there are no others.
+/// Descriptors that are kept open only so that one can be closed when the process runs out.
 #[derive(Default)]
 pub struct SpareDescriptors(Vec<File>);
 
 impl DescriptorBudget {
-    /// All that `raise_limit` will get.
+    /// Returns the hard limit, which is what `raise_limit` sets.
     pub fn available() -> Self {
-        let most = getrlimit(Resource::Nofile).maximum.and_then(|most| most.try_into().ok());
-        Self(most.unwrap_or(usize::MAX))
+        let limit = getrlimit(Resource::Nofile).maximum.and_then(|limit| limit.try_into().ok());
+        Self(limit.unwrap_or(usize::MAX))
     }
 
-    /// Each takes two. The rest are for listeners, look-ups, probes and the admin API.
+    /// A connection takes two descriptors. The reserve is for listeners, DNS, probes and the admin API.
     pub fn connections(self) -> usize {
         let reserve = (self.0 / 8).max(128).min(self.0 / 4 * 3);
         ((self.0 - reserve) / 2).clamp(2, MAX_DEFAULT_CONNECTIONS)
     }
 
-    /// Each takes four.
+    /// A probe takes four descriptors.
     pub fn concurrent_probes(self) -> usize {
         (self.0 / 32).clamp(1, 16)
     }
 
-    /// Each takes two.
+    /// A pipe takes two descriptors.
     pub fn pipes(self) -> usize {
         (self.0 / 128).min(32)
     }
 }
 
-/// The usual soft limit is 1,024.
+/// Raises the soft limit, which is usually only 1,024, to the hard limit.
 pub fn raise_limit() {
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
@@ -50,7 +52,7 @@ impl SpareDescriptors {
         self.0.extend(std::iter::from_fn(|| File::open("/").ok()).take(missing));
     }
 
-    /// Says whether there was one to give up.
+    /// Closes one spare. Returns false if there was none.
     pub fn release(&mut self) -> bool {
         self.0.pop().is_some()
     }

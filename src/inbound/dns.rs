@@ -1,4 +1,6 @@
-//! The sandbox's name server. It answers from the policy alone, so no query carries data out.
+//! The name server for sandboxes. It answers from the policy alone, so no query can carry data out.
+//!
+//! An allowed name gets a synthetic address, and any other gets NXDOMAIN.
 
 mod lookups;
 
@@ -84,18 +86,18 @@ impl NameServer {
 
     async fn respond(&self, caller: &Arc<Caller>, packet: &[u8]) -> Option<Vec<u8>> {
         let Some(query) = Query::parse(packet) else {
-            self.gate.malformed(caller, Via::Dns, RequestError::DnsQuery).await;
+            self.gate.deny_malformed(caller, Via::Dns, RequestError::DnsQuery).await;
             return None;
         };
         let answer = match query.subject() {
-            // Programs look up their own peers all the time.
+            // Programs often look up the names of their peers, so these queries are not denials.
             _ if query.reversed().is_some_and(|ip| ip.is_loopback() || is_fake_ip(ip)) => {
                 Answer::NoSuchName
             }
             QueryName::Name(name) => self.answer(caller, &name, query.kind()).await,
             QueryName::Loopback => Answer::Loopback,
             QueryName::NoHost => {
-                self.gate.malformed(caller, Via::Dns, RequestError::DnsQuery).await;
+                self.gate.deny_malformed(caller, Via::Dns, RequestError::DnsQuery).await;
                 Answer::NoSuchName
             }
         };
@@ -104,7 +106,7 @@ impl NameServer {
 
     async fn answer(&self, caller: &Arc<Caller>, name: &Name, kind: RecordType) -> Answer {
         let sandbox = &caller.sandbox().id;
-        let is_repeat = !caller.is_probe() && self.lookups.lock().note(sandbox, name, kind);
+        let is_repeat = self.lookups.lock().note(sandbox, name, kind);
         match self.gate.authorize_dns(caller.clone(), name, is_repeat).await {
             DnsVerdict::Exists => return Answer::Address(caller.fake_ip_for(name)),
             DnsVerdict::Refused => {}

@@ -1,65 +1,70 @@
-//! The HTTP proxy protocol: CONNECT, and requests with a whole URL.
+//! The HTTP proxy protocol: CONNECT, and plain requests with an absolute URL.
+//!
+//! Every connection to the proxy's port starts here. One that begins like SOCKS5 is handed to `socks5`.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http::Method;
 use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
 
 use super::connect::ConnectTarget;
-use super::socks5;
+use super::{local_api, socks5};
 use crate::authz::{Attempt, Caller};
 use crate::model::{CloseReason, RequestLine, Via};
+use crate::outbound::{ConnectionPool, Stream};
 use crate::proxy::{
-    ClientEvent, CloseAction, HttpConnection, ProxyContext, refuse, refuse_at_once,
+    ClientEvent, CloseAction, HttpConnection, ProxyContext, refuse, refuse_immediately,
 };
 use crate::wire::request::{connect_target, credential, url_target};
 
 const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 
-/// Why a connection stops carrying requests, and goes on.
+/// The protocol that a connection changes to when it stops carrying plain requests.
 enum Switch {
     Connect(Attempt),
     Socks5,
 }
 
-pub async fn serve(context: &ProxyContext, client: TcpStream, caller: Arc<Caller>) {
-    // Boxed, so that a tunnel does not carry the weight of HTTP for the rest of its life.
-    if let Some((passage, client, early)) = Box::pin(negotiate(context, client, caller)).await {
-        passage.carry(context, client, early).await;
+pub async fn serve(context: &ProxyContext, client: impl Stream + 'static, caller: Arc<Caller>) {
+    // This is boxed so that a tunnel does not keep the HTTP state in memory while it is open.
+    if let Some((target, client, early)) = Box::pin(negotiate(context, client, caller)).await {
+        target.run(context, client, early).await;
     }
 }
 
-async fn negotiate(
+/// Serves plain requests until the client closes or opens a tunnel. For a tunnel, it returns the
+/// client's stream and the bytes already read from it.
+async fn negotiate<S: Stream>(
     context: &ProxyContext,
-    client: TcpStream,
+    client: S,
     caller: Arc<Caller>,
-) -> Option<(ConnectTarget, TcpStream, Bytes)> {
-    let mut forwarder = HttpConnection::new(context, client, Bytes::new(), &caller);
-    let switch = match forward_until_switch(context, &mut forwarder, &caller).await {
+) -> Option<(ConnectTarget, S, Bytes)> {
+    let pool = ConnectionPool::default();
+    let mut connection = HttpConnection::new(context, client, Bytes::new(), &caller, pool);
+    let switch = match forward_until_switch(context, &mut connection, &caller).await {
         Ok(switch) => switch,
-        Err(parting) => {
-            forwarder.part(parting).await;
+        Err(action) => {
+            connection.close(action).await;
             return None;
         }
     };
-    let (mut client, early) = forwarder.take_over()?;
+    let (mut client, early) = connection.into_stream()?;
     let Switch::Connect(attempt) = switch else {
         return socks5::negotiate(context, client, early, caller).await;
     };
     match ConnectTarget::open(context, attempt).await {
-        Ok(passage) => {
-            // If the client is gone, the tunnel finds out and records it.
+        Ok(target) => {
+            // If the client is gone, the tunnel notices and records that.
             let _ = client.write_all(ESTABLISHED).await;
-            Some((passage, client, early))
-        }
-        Err(refusal) if early.is_empty() => {
-            refuse_at_once(client, &refusal);
-            None
+            Some((target, client, early))
         }
         Err(refusal) => {
-            refuse(client, &refusal, false).await;
+            match client.raw_socket() {
+                // A client that has sent nothing after CONNECT is waiting, and needs no lingering.
+                Some(raw) if early.is_empty() => refuse_immediately(raw.socket, &refusal),
+                _ => refuse(client, &refusal, false).await,
+            }
             None
         }
     }
@@ -67,41 +72,97 @@ async fn negotiate(
 
 async fn forward_until_switch(
     context: &ProxyContext,
-    forwarder: &mut HttpConnection<'_, TcpStream>,
+    connection: &mut HttpConnection<'_, impl Stream>,
     peer: &Arc<Caller>,
 ) -> Result<Switch, CloseAction> {
-    let (caller, via, flaw) = loop {
-        let exchange = match forwarder.next().await {
+    let (caller, via, error) = loop {
+        let exchange = match connection.next_event().await {
             ClientEvent::Request(exchange) => exchange,
             ClientEvent::Socks5 => return Ok(Switch::Socks5),
-            ClientEvent::RequestError(flaw) => break (peer.clone(), Via::Http, flaw),
+            ClientEvent::Malformed(error) => break (peer.clone(), Via::Http, error),
             ClientEvent::End => return Err(CloseAction::Graceful),
-            ClientEvent::Silence => return Err(CloseAction::Cut(CloseReason::Idle)),
+            ClientEvent::Idle => return Err(CloseAction::Abort(CloseReason::Idle)),
         };
-        // For each request, since a load balancer may put several clients' on one connection.
         let request = &exchange.request;
+        // Each request is authenticated, because a load balancer may send the requests of several
+        // clients on one connection.
         let caller = context.gate.authenticate(peer, credential(request).as_deref());
         if request.method() == Method::CONNECT {
             match connect_target(request) {
                 Ok(target) => {
                     return Ok(Switch::Connect(Attempt::new(caller, Via::Connect, target)));
                 }
-                Err(flaw) => break (caller, Via::Connect, flaw),
+                Err(error) => break (caller, Via::Connect, error),
             }
         }
         let attempt = match url_target(request) {
             Ok((target, content)) => Attempt::new(caller, Via::Http, target)
-                .of_request(content, RequestLine::of(request)),
-            Err(flaw) => break (caller, Via::Http, flaw),
+                .with_request(content, RequestLine::of(request)),
+            Err(error) => break (caller, Via::Http, error),
         };
-        forwarder.forward(exchange, attempt).await?;
+        if attempt.is_for_local_api() {
+            return Err(Box::pin(local_api::respond(context, request, &attempt)).await);
+        }
+        connection.forward(exchange, attempt).await?;
     };
-    Err(context.gate.malformed(&caller, via, flaw).await.into())
+    Err(context.gate.deny_malformed(&caller, via, error).await.into())
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
+    use tokio::io::{AsyncReadExt, duplex};
+    use tokio::net::{TcpListener, TcpStream};
+
     use super::*;
+    use crate::authz::{Capacity, DnsClient, Gate, ListenerId, Options};
+    use crate::outbound::TlsClient;
+    use crate::policy::{Policy, Source};
+    use crate::proxy::PipePool;
+    use crate::telemetry::{AuditLog, Metrics};
+
+    fn context_with(policy: &str) -> ProxyContext {
+        let metrics = Metrics::new().unwrap();
+        let audit = AuditLog::open(None, None, &metrics.audit_dropped).unwrap();
+        let name_server = "127.0.0.1:9".parse().unwrap();
+        let dns = DnsClient::new(&[name_server], metrics.dns_duration.clone()).unwrap();
+        let options = Options {
+            idle_timeout: Duration::from_secs(60),
+            upstream_proxy: None,
+            capacity: Capacity { in_all: 8, per_client: 8 },
+            is_audit_required: false,
+        };
+        let gate = Arc::new(Gate::new(audit, metrics, dns, options));
+        gate.install(Policy::compile(vec![Source::new("test", policy)], "test").unwrap().into());
+        let tls = TlsClient::new(None).unwrap();
+        ProxyContext { gate, tls, ca: None, secrets: Arc::default(), pipes: PipePool::new(0) }
+    }
+
+    #[tokio::test]
+    async fn a_client_need_not_be_a_tcp_stream() {
+        let origin = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = origin.local_addr().unwrap();
+        let context = context_with(&format!("allow: [{{host: '{address}', protocol: tcp}}]"));
+        let exchange = async |request: String| {
+            let (mut client, stream) = duplex(4096);
+            client.write_all(request.as_bytes()).await.unwrap();
+            client.shutdown().await.unwrap();
+            serve(&context, stream, context.gate.identify(&ListenerId::new(None), address)).await;
+            let mut response = String::new();
+            client.read_to_string(&mut response).await.unwrap();
+            response
+        };
+        tokio::spawn(async move {
+            let (mut reader, mut writer) = origin.accept().await.unwrap().0.into_split();
+            tokio::io::copy(&mut reader, &mut writer).await
+        });
+
+        let echoed = exchange(format!("CONNECT {address} HTTP/1.1\r\n\r\nping")).await;
+        assert_eq!(echoed, "HTTP/1.1 200 Connection established\r\n\r\nping");
+        let refused = exchange("CONNECT unlisted.test:443 HTTP/1.1\r\n\r\n".into()).await;
+        assert!(refused.starts_with("HTTP/1.1 403 "), "{refused}");
+    }
 
     #[test]
     fn an_idle_tunnel_keeps_a_small_future() {

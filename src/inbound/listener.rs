@@ -1,8 +1,9 @@
-//! A TCP listener that outlasts a shortage of descriptors.
+//! Binds TCP listeners and accepts their clients.
+//!
+//! A listener keeps working when the process runs out of descriptors, and accepts its backlog before it
+//! closes for a drain.
 
-use std::io::{
-    ErrorKind, {self},
-};
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
@@ -12,7 +13,6 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::descriptors::SpareDescriptors;
 use crate::authz::SnapshotWatcher;
-use crate::control::Error;
 
 const BACKLOG: i32 = 4096;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -20,20 +20,35 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 pub struct Listener {
     socket: TcpListener,
     pub address: SocketAddr,
-    /// Where this machine reaches it, which differs if it listens on every address.
+    /// The address to connect to from this machine. It differs from a wildcard `address`.
     pub local_address: SocketAddr,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on {address}: {error}. Choose another address with {flag}")]
+pub struct BindError {
+    address: SocketAddr,
+    error: io::Error,
+    flag: &'static str,
+}
+
 impl Listener {
-    /// `[::]` takes IPv4 too, unless one of its `siblings` does on that port.
-    pub fn bind(address: SocketAddr, siblings: &[SocketAddr], flag: &str) -> Result<Self, Error> {
+    /// `[::]` accepts IPv4 too, unless one of `siblings` is an IPv4 address with the same port.
+    pub fn bind(
+        address: SocketAddr,
+        siblings: &[SocketAddr],
+        flag: &'static str,
+    ) -> Result<Self, BindError> {
         let is_v6_only =
             siblings.iter().any(|other| other.is_ipv4() && other.port() == address.port());
-        Self::try_bind(address, is_v6_only).map_err(|error| unavailable(address, &error, flag))
+        Self::try_bind(address, is_v6_only).map_err(|error| BindError { address, error, flag })
     }
 
-    /// A listener, and a UDP socket at the same address.
-    pub fn bind_with_udp(address: SocketAddr, flag: &str) -> Result<(Self, Socket), Error> {
+    /// Binds a listener and a UDP socket to the same address.
+    pub fn bind_with_udp(
+        address: SocketAddr,
+        flag: &'static str,
+    ) -> Result<(Self, Socket), BindError> {
         let listener = Self::bind(address, &[], flag)?;
         let bind = || {
             let socket = Socket::new(Domain::for_address(listener.address), Type::DGRAM, None)?;
@@ -42,7 +57,7 @@ impl Listener {
             }
             socket.bind(&listener.address.into()).map(|()| socket)
         };
-        let datagrams = bind().map_err(|error| unavailable(address, &error, flag))?;
+        let datagrams = bind().map_err(|error| BindError { address, error, flag })?;
         Ok((listener, datagrams))
     }
 
@@ -52,7 +67,7 @@ impl Listener {
 
     fn try_bind(address: SocketAddr, is_v6_only: bool) -> io::Result<Self> {
         let socket = match Socket::new(Domain::for_address(address), Type::STREAM, None) {
-            // Where the kernel has no IPv6, every address is every IPv4 address.
+            // On a kernel without IPv6, `[::]` falls back to `0.0.0.0`.
             Err(error)
                 if error.raw_os_error() == Some(libc::EAFNOSUPPORT)
                     && address.ip() == Ipv6Addr::UNSPECIFIED =>
@@ -66,12 +81,12 @@ impl Listener {
             socket.set_only_v6(is_v6_only)?;
         }
         socket.bind(&address.into())?;
-        Self::over(socket)
+        Self::from_socket(socket)
     }
 
     /// Listens on a socket that is bound already.
-    pub fn over(socket: Socket) -> io::Result<Self> {
-        // Accepted sockets inherit it, which saves a call on each.
+    pub fn from_socket(socket: Socket) -> io::Result<Self> {
+        // Accepted sockets inherit this option, which saves a system call for each.
         socket.set_tcp_nodelay(true)?;
         socket.set_nonblocking(true)?;
         socket.listen(BACKLOG)?;
@@ -79,7 +94,8 @@ impl Listener {
         Ok(Self { socket: TcpListener::from_std(socket.into())?, address, local_address })
     }
 
-    /// Hands on each client until the drain, and then those that closing would reset.
+    /// Calls `serve` for each client until the drain. Clients in the backlog are then served too,
+    /// because closing the listener would reset them.
     pub async fn accept_all(
         self,
         mut watcher: SnapshotWatcher,
@@ -117,7 +133,7 @@ impl Listener {
         }
     }
 
-    /// With no descriptor free, `accept` fails whether or not anyone is waiting.
+    /// With no descriptor free, `accept` fails even if no client is waiting, so this checks first.
     fn has_client(&self) -> bool {
         poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     }
@@ -133,11 +149,7 @@ impl Listener {
     }
 }
 
-fn unavailable(address: SocketAddr, error: &io::Error, flag: &str) -> Error {
-    Error::Setup(format!("cannot listen on {address}: {error}: choose another with {flag}"))
-}
-
-/// Where a socket is bound, and where its own namespace reaches it.
+/// Returns the address that a socket is bound to, and the one to connect to from its own namespace.
 pub fn addresses_of(socket: &Socket) -> io::Result<(SocketAddr, SocketAddr)> {
     let address = socket.local_addr()?.as_socket().ok_or(ErrorKind::InvalidInput)?;
     let local = match address.ip() {

@@ -1,39 +1,43 @@
-//! `http://sandgate.internal`, where a sandbox whose client hides a refusal can ask why.
+//! Serves `http://sandgate.internal`, where a sandbox can read its own recent denials.
+//!
+//! Many clients hide the text of a refusal, so this is how an agent finds out what went wrong.
 
 use bytes::Bytes;
 use http::{Method, Request};
 use hyper::body::Incoming;
-use tokio::net::TcpStream;
 
 use crate::authz::Attempt;
+use crate::outbound::{ConnectionPool, Stream};
 use crate::proxy::{ClientEvent, CloseAction, HttpConnection, ProxyContext};
 
 /// Serves one request that comes through a tunnel.
-pub async fn serve(context: &ProxyContext, client: TcpStream, early: Bytes, attempt: Attempt) {
-    let mut forwarder = HttpConnection::new(context, client, early, &attempt.caller);
-    if let ClientEvent::Request(exchange) = forwarder.next().await {
-        let parting = answer(context, &exchange.request, &attempt).await;
-        forwarder.part(parting).await;
+pub async fn serve(context: &ProxyContext, client: impl Stream, early: Bytes, attempt: Attempt) {
+    let mut connection =
+        HttpConnection::new(context, client, early, &attempt.caller, ConnectionPool::default());
+    if let ClientEvent::Request(exchange) = connection.next_event().await {
+        let action = respond(context, &exchange.request, &attempt).await;
+        connection.close(action).await;
     }
 }
 
-pub async fn answer(
+pub async fn respond(
     context: &ProxyContext,
     request: &Request<Incoming>,
     attempt: &Attempt,
 ) -> CloseAction {
     let is_head = request.method() == Method::HEAD;
-    let denials = match context.gate.denials_of(&attempt.caller, attempt.via).await {
+    let denials = match context.gate.recent_denials(&attempt.caller, attempt.via).await {
         Ok(denials) => serde_json::to_string_pretty(&denials).unwrap_or_default(),
-        Err(refusal) => return CloseAction::Refused { refusal, is_head },
+        Err(refusal) => return CloseAction::Refuse { refusal, is_head },
     };
-    let hint = || r#"{"error": "ask for GET http://sandgate.internal/denials"}"#.to_owned();
+    let hint =
+        || r#"{"error": "the only route is GET http://sandgate.internal/denials"}"#.to_owned();
     let (status, body) = match request.uri().path() {
         "/denials" if is_head || request.method() == Method::GET => ("200 OK", denials + "\n"),
         "/denials" => ("405 Method Not Allowed\r\nAllow: GET, HEAD", hint()),
         _ => ("404 Not Found", hint()),
     };
-    CloseAction::Answered(format!(
+    CloseAction::Respond(format!(
         "HTTP/1.1 {status}\r\n\
          Content-Type: application/json\r\n\
          Content-Length: {}\r\n\

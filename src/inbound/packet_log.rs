@@ -1,4 +1,6 @@
-//! Records the UDP that a sandbox tried to send. Its firewall has refused it already.
+//! Records the UDP datagrams that a sandbox tried to send.
+//!
+//! The sandbox's firewall has already dropped them, and reports each one on an NFLOG socket.
 
 use std::sync::Arc;
 

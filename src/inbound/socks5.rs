@@ -1,84 +1,87 @@
-//! SOCKS5, on the same port as the HTTP proxy.
+//! The SOCKS5 handshake (RFC 1928), with a token as the password (RFC 1929).
+//!
+//! It shares the HTTP proxy's port. `http` hands a connection over when its first byte is 5.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 
 use super::connect::ConnectTarget;
 use crate::authz::{Attempt, Caller, Cause, Gate, Refusal};
 use crate::model::{Failure, RequestError, Via};
+use crate::outbound::Stream;
 use crate::proxy::{ProxyContext, linger};
 use crate::wire::socks5;
 use crate::wire::socks5::{Method, Parsed, ReplyCode};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
-struct Handshake<'g> {
+struct Handshake<'g, S> {
     gate: &'g Gate,
-    client: TcpStream,
+    client: S,
     caller: Arc<Caller>,
     unread: Vec<u8>,
     deadline: Instant,
 }
 
-/// The last words to a client that gets no further.
-type Farewell = Vec<u8>;
+/// The reply to send before closing a handshake that has failed.
+type ErrorReply = Vec<u8>;
 
-/// `early` is what has been read from the client already, as is the third of the result.
-pub async fn negotiate(
+/// `early` holds the bytes already read from the client. The result holds those read past the handshake.
+pub async fn negotiate<S: Stream>(
     context: &ProxyContext,
-    client: TcpStream,
+    client: S,
     early: Bytes,
     caller: Arc<Caller>,
-) -> Option<(ConnectTarget, TcpStream, Bytes)> {
-    let (gate, deadline) = (&context.gate, Instant::now() + HANDSHAKE_TIMEOUT);
+) -> Option<(ConnectTarget, S, Bytes)> {
+    let gate = &context.gate;
+    let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
     let mut handshake = Handshake { gate, client, caller, unread: early.into(), deadline };
     match handshake.run(context).await {
-        Ok(passage) => Some((passage, handshake.client, handshake.unread.into())),
-        Err(farewell) => {
-            linger(handshake.client, &farewell).await;
+        Ok(target) => Some((target, handshake.client, handshake.unread.into())),
+        Err(reply) => {
+            linger(handshake.client, &reply).await;
             None
         }
     }
 }
 
-impl Handshake<'_> {
-    async fn run(&mut self, context: &ProxyContext) -> Result<ConnectTarget, Farewell> {
+impl<S: Stream> Handshake<'_, S> {
+    async fn run(&mut self, context: &ProxyContext) -> Result<ConnectTarget, ErrorReply> {
         let no_method = Method::NoneAcceptable.encode();
-        let method = self.hear(socks5::greeting).await.map_err(|_| no_method)?;
+        let method = self.read(socks5::greeting).await.map_err(|_| no_method)?;
         if method == Method::Password {
             let refused = socks5::login_reply(false);
-            self.say(&method.encode()).await;
-            let password = self.hear(socks5::login).await.map_err(|_| refused)?;
+            self.write(&method.encode()).await;
+            let password = self.read(socks5::login).await.map_err(|_| refused)?;
             self.caller = self.gate.authenticate(&self.caller, Some(&password));
             self.gate.require_auth(&self.caller, Via::Socks5).await.map_err(|_| refused)?;
-            self.say(&socks5::login_reply(true)).await;
+            self.write(&socks5::login_reply(true)).await;
         } else {
             self.gate.require_auth(&self.caller, Via::Socks5).await.map_err(|_| no_method)?;
-            self.say(&method.encode()).await;
+            self.write(&method.encode()).await;
         }
 
         let refuse = |refusal: Box<Refusal>| reply_for(refusal.cause).encode();
-        let target = self.hear(socks5::request).await.map_err(refuse)?;
+        let target = self.read(socks5::request).await.map_err(refuse)?;
         let attempt = Attempt::new(self.caller.clone(), Via::Socks5, target);
-        let passage = ConnectTarget::open(context, attempt).await.map_err(refuse)?;
-        self.say(&ReplyCode::Succeeded.encode()).await;
-        Ok(passage)
+        let opened = ConnectTarget::open(context, attempt).await.map_err(refuse)?;
+        self.write(&ReplyCode::Succeeded.encode()).await;
+        Ok(opened)
     }
 
-    async fn hear<T>(&mut self, parse: fn(&mut &[u8]) -> Parsed<T>) -> Result<T, Box<Refusal>> {
-        let flaw = loop {
+    async fn read<T>(&mut self, parse: fn(&mut &[u8]) -> Parsed<T>) -> Result<T, Box<Refusal>> {
+        let error = loop {
             let mut rest = &self.unread[..];
             match parse(&mut rest) {
                 Some(Ok(message)) => {
                     self.unread = rest.to_vec();
                     return Ok(message);
                 }
-                Some(Err(flaw)) => break flaw,
+                Some(Err(error)) => break error,
                 None => {}
             }
             let more = timeout_at(self.deadline, self.client.read_buf(&mut self.unread)).await;
@@ -86,12 +89,12 @@ impl Handshake<'_> {
                 break RequestError::Socks5;
             }
         };
-        Err(self.gate.malformed(&self.caller, Via::Socks5, flaw).await)
+        Err(self.gate.deny_malformed(&self.caller, Via::Socks5, error).await)
     }
 
-    /// If the client is gone, the next read finds out.
-    async fn say(&mut self, words: &[u8]) {
-        let _ = self.client.write_all(words).await;
+    /// Errors are ignored, because the next read will notice that the client is gone.
+    async fn write(&mut self, message: &[u8]) {
+        let _ = self.client.write_all(message).await;
     }
 }
 

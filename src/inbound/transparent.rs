@@ -1,4 +1,7 @@
-//! TCP that a firewall has redirected, from a client that knows nothing of any proxy.
+//! TCP connections that a firewall has redirected to the proxy, from clients with no proxy settings.
+//!
+//! The target is the connection's original destination. If that is a synthetic address from `dns`, the
+//! target is the name that it stands for.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,7 +13,7 @@ use tokio::net::TcpStream;
 use super::connect::ConnectTarget;
 use crate::authz::{Attempt, Caller};
 use crate::model::Via;
-use crate::proxy::{ProxyContext, refuse_unasked};
+use crate::proxy::{ProxyContext, refuse_transparent};
 
 pub async fn serve(context: &ProxyContext, client: TcpStream, caller: Arc<Caller>) {
     let Some(destination) = destination(&client) else { return };
@@ -18,12 +21,12 @@ pub async fn serve(context: &ProxyContext, client: TcpStream, caller: Arc<Caller
     match Box::pin(ConnectTarget::open(context, Attempt::new(caller, Via::Transparent, target)))
         .await
     {
-        Ok(passage) => passage.carry(context, client, Bytes::new()).await,
-        Err(refusal) => Box::pin(refuse_unasked(client, &refusal)).await,
+        Ok(target) => target.run(context, client, Bytes::new()).await,
+        Err(refusal) => Box::pin(refuse_transparent(client, &refusal)).await,
     }
 }
 
-/// Where the client was going. If it was not redirected, that is the listener itself.
+/// Returns the address that the client dialled. Without a redirect, that is the listener's own.
 fn destination(client: &TcpStream) -> Option<SocketAddr> {
     let (local, socket) = (client.local_addr().ok()?, SockRef::from(client));
     let original = if local.ip().to_canonical().is_ipv4() {

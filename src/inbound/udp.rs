@@ -4,9 +4,7 @@
 //! prefers. Connection tracking would not match that reply to the redirected query, and the client
 //! would discard it.
 
-use std::io::{
-    IoSlice, IoSliceMut, {self},
-};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 
@@ -23,7 +21,7 @@ use crate::authz::SnapshotWatcher;
 const MAX_DATAGRAM_LEN: usize = 8192;
 
 pub struct DatagramReceiver {
-    /// This may be a netlink socket, since tokio only waits on it.
+    /// This may also be a netlink socket, because tokio is only used to wait for readiness.
     socket: UdpSocket,
     watcher: SnapshotWatcher,
 }
@@ -62,7 +60,7 @@ impl DatagramReceiver {
                 () = self.watcher.until_draining() => receive(),
                 received = self.socket.async_io(Interest::READABLE | Interest::ERROR, receive) => received,
             };
-            // A flood must leave the thread to other tasks, during a drain too.
+            // Other tasks must get to run during a flood, also while the proxy drains.
             tokio::task::coop::consume_budget().await;
             match received {
                 Ok(datagram) => return Some(datagram),

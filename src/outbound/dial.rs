@@ -1,72 +1,139 @@
-//! Connects to the first of a permit's addresses that answers (RFC 8305).
+//! Connects to the first of a permit's addresses that answers (Happy Eyeballs, RFC 8305).
 
-use std::io::{
-    ErrorKind, {self},
-};
+use std::io::{self, ErrorKind};
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use tokio::io::{AsyncRead, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::metered::MeteredStream;
+use super::stream::Source;
 use super::upstream_proxy;
-use crate::authz::{ConnectionGuard, Hop, Lease, Permit, Refusal, Route, UpstreamProxy};
-use crate::model::{Failure, Target};
+use crate::authz::{ConnectionGuard, HopKind, Lease, NextHop, Permit, Refusal, UpstreamProxy};
+use crate::model::{CloseReason, Content, Failure, Target};
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// The head start of each attempt over the next (RFC 8305 §5).
-const STAGGER: Duration = Duration::from_millis(250);
+/// How long each connection attempt runs alone before the next one starts (RFC 8305 §5).
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
-pub async fn dial(permit: Permit) -> Result<(MeteredStream, Lease), Box<Refusal>> {
-    let (start, berth) = (Instant::now(), permit.berth()?);
-    match reach(permit.routes(), permit.target(), permit.upstream_proxy()).await {
-        Ok((stream, route)) => {
-            let lease = permit.connected(route, start.elapsed());
-            Ok((MeteredStream::new(stream, lease.meter().clone(), berth), lease))
+/// A connection to an origin that the client cannot write to yet.
+///
+/// Outside this module, [`screen`](Self::screen) is the only way to get the writable stream.
+pub struct Unscreened {
+    pub(super) stream: MeteredStream,
+    pub(super) lease: Lease,
+}
+
+struct ReadOnly<'a>(&'a mut MeteredStream);
+
+pub async fn dial(permit: Permit) -> Result<Unscreened, Box<Refusal>> {
+    let start = Instant::now();
+    let guard = permit.acquire_connection()?;
+    match connect_any(permit.next_hops(), permit.target(), permit.upstream_proxy()).await {
+        Ok((stream, next_hop)) => {
+            let lease = permit.connected(next_hop, start.elapsed())?;
+            Ok(Unscreened {
+                stream: MeteredStream::new(stream, lease.meter().clone(), guard),
+                lease,
+            })
         }
         Err(failure) => Err(permit.fail(failure)),
     }
 }
 
-/// Another connection to the address that a lease already holds.
+/// Opens another connection to the address that a lease already has.
 pub(super) async fn redial(
     lease: &Lease,
-    berth: ConnectionGuard,
+    guard: ConnectionGuard,
 ) -> Result<MeteredStream, Failure> {
-    let (stream, _) = reach(&[lease.route()], lease.target(), lease.upstream_proxy()).await?;
-    Ok(MeteredStream::new(stream, lease.meter().clone(), berth))
+    let next_hops = std::iter::once(lease.next_hop());
+    let (stream, _) = connect_any(next_hops, lease.target(), lease.upstream_proxy()).await?;
+    Ok(MeteredStream::new(stream, lease.meter().clone(), guard))
 }
 
-async fn reach(
-    routes: &[Route],
+impl Unscreened {
+    pub fn lease(&self) -> &Lease {
+        &self.lease
+    }
+
+    /// Returns a read-only view of the origin, for protocols in which the server speaks first.
+    pub fn reader_and_lease(&mut self) -> (impl Source, &mut Lease) {
+        (ReadOnly(&mut self.stream), &mut self.lease)
+    }
+
+    /// Judges what the client's first bytes turned out to be. A denial closes the connection.
+    pub fn screen(mut self, content: Content) -> Result<(MeteredStream, Lease), Box<Refusal>> {
+        match self.lease.authorize_protocol(content) {
+            Ok(()) => Ok((self.stream, self.lease)),
+            Err(refusal) => {
+                self.close_denied();
+                Err(refusal)
+            }
+        }
+    }
+
+    /// Closes the connection after a denial. Only one that has an `allow` line gets a `close` line.
+    pub fn close_denied(self) {
+        if self.lease.is_confirmed() {
+            self.lease.close(CloseReason::Denied);
+        }
+    }
+
+    /// Closes a connection on which the client sent nothing.
+    pub fn close_unused(mut self, reason: CloseReason) {
+        // The client was not denied and did reach the origin, so that is logged as allowed.
+        if reason != CloseReason::Revoked {
+            let _ = self.lease.confirm();
+        }
+        self.lease.close(reason);
+    }
+}
+
+impl Source for ReadOnly<'_> {}
+
+impl AsyncRead for ReadOnly<'_> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.0).poll_read(cx, buffer)
+    }
+}
+
+async fn connect_any(
+    mut next_hops: impl ExactSizeIterator<Item = NextHop>,
     target: &Target,
     proxy: Option<&UpstreamProxy>,
-) -> Result<(TcpStream, Route), Failure> {
+) -> Result<(TcpStream, NextHop), Failure> {
     let attempts = async {
-        let (mut stream, route) = match routes {
-            [only] => connect(*only).await?,
-            _ => race(routes).await?,
+        let (mut stream, next_hop) = match next_hops.len() {
+            1 => connect(next_hops.next().ok_or(Failure::Unroutable)?).await?,
+            _ => race(alternate_families(next_hops)).await?,
         };
-        if route.hop() == Hop::ProxyTunnel {
+        if next_hop.kind == HopKind::ProxyTunnel {
             Box::pin(upstream_proxy::open_tunnel(&mut stream, target, proxy)).await?;
         }
-        Ok((stream, route))
+        Ok((stream, next_hop))
     };
     timeout(CONNECT_TIMEOUT, attempts).await.unwrap_or(Err(Failure::ConnectionTimeout))
 }
 
-async fn race(routes: &[Route]) -> Result<(TcpStream, Route), Failure> {
-    let mut waiting = alternate_families(routes).into_iter();
+async fn race(next_hops: Vec<NextHop>) -> Result<(TcpStream, NextHop), Failure> {
+    let mut waiting = next_hops.into_iter();
     let mut attempts = FuturesUnordered::new();
     let mut failure = Failure::Unroutable;
     loop {
         attempts.extend(waiting.next().map(connect));
-        let patience = if waiting.len() == 0 { CONNECT_TIMEOUT } else { STAGGER };
-        match timeout(patience, attempts.next()).await {
-            Ok(Some(Ok(reached))) => return Ok(reached),
-            // Having no route for one family says less than whatever the other met.
+        let wait = if waiting.len() == 0 { CONNECT_TIMEOUT } else { ATTEMPT_DELAY };
+        match timeout(wait, attempts.next()).await {
+            Ok(Some(Ok(connected))) => return Ok(connected),
+            // Many machines have no route for IPv6, so the other family's error is more useful.
             Ok(Some(Err(Failure::Unroutable))) | Err(_) => {}
             Ok(Some(Err(other))) => failure = other,
             Ok(None) => return Err(failure),
@@ -74,22 +141,23 @@ async fn race(routes: &[Route]) -> Result<(TcpStream, Route), Failure> {
     }
 }
 
-fn alternate_families(routes: &[Route]) -> Vec<Route> {
-    let (v6, v4): (Vec<Route>, Vec<Route>) = routes.iter().partition(|r| r.socket().is_ipv6());
-    (0..routes.len()).flat_map(|turn| [v6.get(turn), v4.get(turn)]).flatten().copied().collect()
+fn alternate_families(next_hops: impl Iterator<Item = NextHop>) -> Vec<NextHop> {
+    let (v6, v4): (Vec<_>, Vec<_>) = next_hops.partition(|hop| hop.socket.is_ipv6());
+    (0..v6.len().max(v4.len())).flat_map(|i| [v6.get(i), v4.get(i)]).flatten().copied().collect()
 }
 
-#[expect(clippy::disallowed_methods, reason = "this is the one way out")]
-async fn connect(route: Route) -> Result<(TcpStream, Route), Failure> {
-    let stream = TcpStream::connect(route.socket()).await.map_err(|error| match route.hop() {
-        Hop::Origin => failure_of(&error),
-        Hop::ProxyTunnel | Hop::ProxyRequests => Failure::UpstreamProxy,
-    })?;
+#[expect(clippy::disallowed_methods, reason = "this is the only place that dials")]
+async fn connect(next_hop: NextHop) -> Result<(TcpStream, NextHop), Failure> {
+    let stream =
+        TcpStream::connect(next_hop.socket).await.map_err(|error| match next_hop.kind {
+            HopKind::Origin | HopKind::Canary => classify(&error),
+            HopKind::ProxyTunnel | HopKind::ProxyRequests => Failure::UpstreamProxy,
+        })?;
     let _ = stream.set_nodelay(true);
-    Ok((stream, route))
+    Ok((stream, next_hop))
 }
 
-fn failure_of(error: &io::Error) -> Failure {
+fn classify(error: &io::Error) -> Failure {
     match (error.kind(), error.raw_os_error()) {
         (ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset, _) => {
             Failure::ConnectionRefused

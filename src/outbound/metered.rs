@@ -1,8 +1,8 @@
-//! A connection to an origin that counts its bytes.
+//! A TCP connection to an origin that counts its bytes on a `TrafficMeter`.
+//!
+//! Every write asks the meter first, which is how the `upload` limit is enforced.
 
-use std::io::{
-    IoSlice, {self},
-};
+use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -10,45 +10,43 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::stream::{RawSocket, Stream};
+use super::stream::{RawSocket, Source, Stream};
 use crate::authz::{ConnectionGuard, TrafficMeter};
 
 pub struct MeteredStream {
     stream: TcpStream,
     meter: Arc<TrafficMeter>,
-    hides_write_errors: bool,
-    _berth: ConnectionGuard,
+    ignores_write_errors: bool,
+    _guard: ConnectionGuard,
 }
 
 impl MeteredStream {
-    pub(super) fn new(stream: TcpStream, meter: Arc<TrafficMeter>, berth: ConnectionGuard) -> Self {
-        Self { stream, meter, hides_write_errors: false, _berth: berth }
+    pub(super) fn new(stream: TcpStream, meter: Arc<TrafficMeter>, guard: ConnectionGuard) -> Self {
+        Self { stream, meter, ignores_write_errors: false, _guard: guard }
     }
 
-    pub(super) fn meter(&self) -> &Arc<TrafficMeter> {
-        &self.meter
-    }
-
-    /// Whether the origin has neither spoken unasked nor hung up.
-    pub(super) fn is_quiet(&self) -> bool {
+    /// Returns whether the origin has neither sent anything nor closed the connection.
+    pub(super) fn is_idle(&self) -> bool {
         self.stream.try_read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 
-    /// An origin may answer an upload early and hang up. hyper would give up at the failed
-    /// write, and the client would never see that answer.
-    pub(super) fn hiding_write_errors(self) -> Self {
-        Self { hides_write_errors: true, ..self }
+    /// An origin may respond to an upload early and then close. hyper would stop at the failed
+    /// write, and the client would never see that response.
+    pub(super) fn ignoring_write_errors(self) -> Self {
+        Self { ignores_write_errors: true, ..self }
     }
 
-    /// `write` is told how many of the bytes it may send.
+    /// Calls `write` with the number of bytes that it may send.
     fn send(
         &mut self,
         offered: usize,
         write: impl FnOnce(Pin<&mut TcpStream>, usize) -> Poll<io::Result<usize>>,
     ) -> Poll<io::Result<usize>> {
-        match ready!(self.meter.upload(offered, |most| write(Pin::new(&mut self.stream), most))) {
+        match ready!(
+            self.meter.upload(offered, |allowed| write(Pin::new(&mut self.stream), allowed))
+        ) {
             Err(error)
-                if self.hides_write_errors && error.kind() != io::ErrorKind::QuotaExceeded =>
+                if self.ignores_write_errors && error.kind() != io::ErrorKind::QuotaExceeded =>
             {
                 Poll::Ready(Ok(offered))
             }
@@ -57,8 +55,10 @@ impl MeteredStream {
     }
 }
 
-impl Stream for MeteredStream {
-    fn bare(&self) -> Option<RawSocket<'_>> {
+impl Stream for MeteredStream {}
+
+impl Source for MeteredStream {
+    fn raw_socket(&self) -> Option<RawSocket<'_>> {
         Some(RawSocket { socket: &self.stream, meter: Some(&self.meter) })
     }
 }
@@ -82,7 +82,7 @@ impl AsyncWrite for MeteredStream {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.send(bytes.len(), |stream, most| stream.poll_write(cx, &bytes[..most]))
+        self.send(bytes.len(), |stream, allowed| stream.poll_write(cx, &bytes[..allowed]))
     }
 
     fn poll_write_vectored(
@@ -91,8 +91,10 @@ impl AsyncWrite for MeteredStream {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let offered = slices.iter().map(|slice| slice.len()).sum();
-        self.send(offered, |stream, most| match slices.iter().find(|slice| !slice.is_empty()) {
-            Some(first) if most < offered => stream.poll_write(cx, &first[..most.min(first.len())]),
+        self.send(offered, |stream, allowed| match slices.iter().find(|slice| !slice.is_empty()) {
+            Some(first) if allowed < offered => {
+                stream.poll_write(cx, &first[..allowed.min(first.len())])
+            }
             _ => stream.poll_write_vectored(cx, slices),
         })
     }

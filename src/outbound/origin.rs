@@ -1,13 +1,11 @@
-//! One HTTP connection to an origin, in whichever version it chose.
-
-mod h1;
+//! One HTTP connection to an origin. It is HTTP/2 if the origin chose that in the TLS handshake, and
+//! otherwise HTTP/1.1.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use h1::Http1;
 use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper::client::conn::http2;
@@ -16,159 +14,154 @@ use hyper_util::rt::TokioIo;
 use tokio_util::sync::DropGuard;
 
 use super::dial::redial;
+use super::executor::ScopedExecutor;
+use super::h1::{Http1, MAX_RESPONSE_HEAD_LEN};
 use super::metered::MeteredStream;
 use super::request_body::RequestBody;
-use super::scoped::ScopedExecutor;
 use super::stream::Stream;
 use super::tls::TlsClient;
-use crate::authz::{ConnectionGuard, Lease, Permit, Route, TrafficMeter};
-use crate::model::{Failure, Target};
+use crate::authz::{ConnectionKey, Lease, Permit, Refusal};
+use crate::model::Failure;
 use crate::wire::tls::HTTP_2;
 
-const MAX_HEAD_LEN: usize = 128 * 1024;
-
-/// How a request needs its origin to be spoken to.
+/// What a request needs from its connection.
 #[derive(Clone, Copy)]
 pub struct OriginOptions<'a> {
     pub tls: Option<&'a TlsClient>,
-    /// HTTP/2 has no upgrade to WebSocket.
+    /// A WebSocket upgrade needs HTTP/1.1.
     pub is_upgrade: bool,
 }
 
 pub struct Origin {
-    link: Protocol,
-    target: Target,
+    protocol: Protocol,
+    key: ConnectionKey,
     is_tls: bool,
-    route: Route,
-    meter: Arc<TrafficMeter>,
     is_reused: bool,
 }
 
 enum Protocol {
     Http1(Http1),
-    /// Its tasks end with its last holder.
+    /// The connection's tasks end when the last clone of the guard is dropped.
     Http2(http2::SendRequest<RequestBody>, Arc<DropGuard>),
 }
 
 impl Origin {
-    pub async fn over(
+    pub(super) async fn handshake(
         stream: MeteredStream,
         lease: &Lease,
         options: OriginOptions<'_>,
     ) -> Result<Self, Failure> {
-        let (target, stream) = (lease.target().clone(), stream.hiding_write_errors());
-        let link = match options.tls {
-            None => Http1::over(Box::new(stream)).await.map(Protocol::Http1),
+        let stream = stream.ignoring_write_errors();
+        let protocol = match options.tls {
+            None => Http1::handshake(Box::new(stream)).await.map(Protocol::Http1),
             Some(tls) => {
-                let stream = Box::new(
-                    Box::pin(tls.connect(&target.host, stream, options.is_upgrade)).await?,
-                );
+                let handshake = tls.connect(&lease.target().host, stream, options.is_upgrade);
+                let stream = Box::new(Box::pin(handshake).await?);
                 match stream.get_ref().1.alpn_protocol() {
-                    Some(HTTP_2) => Box::pin(multiplex(stream)).await,
-                    _ => Http1::over(stream).await.map(Protocol::Http1),
+                    Some(HTTP_2) => Box::pin(http2_handshake(stream)).await,
+                    _ => Http1::handshake(stream).await.map(Protocol::Http1),
                 }
             }
         };
-        let (link, is_tls) = (link.map_err(|_| Failure::HttpProtocol)?, options.tls.is_some());
         Ok(Self {
-            link,
-            target,
-            is_tls,
-            route: lease.route(),
-            meter: lease.meter().clone(),
+            protocol: protocol.map_err(|_| Failure::HttpProtocol)?,
+            key: lease.connection_key(),
+            is_tls: options.tls.is_some(),
             is_reused: false,
         })
     }
 
-    /// Replaces a kept connection that the origin turned out to have closed.
-    pub async fn reopen(
-        lease: &Lease,
+    /// Replaces a pooled connection that the origin has closed, and judges the request again.
+    pub async fn reconnect(
+        lease: &mut Lease,
         options: OriginOptions<'_>,
-        berth: ConnectionGuard,
-    ) -> Result<Self, Failure> {
-        Self::over(redial(lease, berth).await?, lease, options).await
+    ) -> Result<Self, Box<Refusal>> {
+        let guard = lease.acquire_connection()?;
+        let origin = async { Self::handshake(redial(lease, guard).await?, lease, options).await };
+        let origin = origin.await.map_err(|failure| lease.fail(failure))?;
+        lease.confirm()?;
+        Ok(origin)
     }
 
     pub fn is_reused(&self) -> bool {
         self.is_reused
     }
 
-    pub fn is_multiplexed(&self) -> bool {
-        matches!(self.link, Protocol::Http2(..))
+    pub fn is_http2(&self) -> bool {
+        matches!(self.protocol, Protocol::Http2(..))
     }
 
     pub async fn send(
         &mut self,
         request: Request<RequestBody>,
     ) -> hyper::Result<Response<Incoming>> {
-        match &mut self.link {
+        match &mut self.protocol {
             Protocol::Http2(sender, _) => sender.send_request(request).await,
-            Protocol::Http1(serial) => {
-                let response = pin!(serial.sender.send_request(request));
-                self.during(response).await
+            Protocol::Http1(http1) => {
+                let response = pin!(http1.sender.send_request(request));
+                self.drive_until(response).await
             }
         }
     }
 
-    /// Keeps both bodies moving until `work` is done.
-    pub async fn during<T>(&mut self, mut work: Pin<&mut impl Future<Output = T>>) -> T {
+    /// Keeps the request and response bodies moving until `work` is done.
+    pub async fn drive_until<T>(&mut self, mut work: Pin<&mut impl Future<Output = T>>) -> T {
         poll_fn(|cx| {
-            if let Protocol::Http1(serial) = &mut self.link {
-                serial.drive(cx);
+            if let Protocol::Http1(http1) = &mut self.protocol {
+                http1.drive(cx);
             }
             work.as_mut().poll(cx)
         })
         .await
     }
 
-    /// Waits for the rest of the request to go out, which the response may have overtaken.
-    pub async fn finish(&mut self, uploaded: impl Future) {
-        match &mut self.link {
-            Protocol::Http1(serial) => serial.finish().await,
-            Protocol::Http2(..) => drop(uploaded.await),
+    /// Waits for the rest of the request body to be sent. The response can finish before it does.
+    pub async fn finish_upload(&mut self, http2_upload: impl Future) {
+        match &mut self.protocol {
+            Protocol::Http1(http1) => http1.finish_upload().await,
+            Protocol::Http2(..) => drop(http2_upload.await),
         }
     }
 
-    /// The bare stream after a `101`, and the bytes that came with it.
+    /// Returns the stream after a `101` response, and the bytes that were read past its head.
     pub async fn into_upgraded(self) -> Option<(Box<dyn Stream>, Bytes)> {
-        let Protocol::Http1(serial) = self.link else { return None };
-        serial.into_upgraded().await
+        let Protocol::Http1(http1) = self.protocol else { return None };
+        http1.into_upgraded().await
     }
 
-    /// Whether it can take a request. Bytes that no request asked for close it.
+    /// Returns whether the connection can take a request.
     pub(super) async fn is_ready(&mut self) -> bool {
-        self.during(pin!(async {})).await;
-        match &self.link {
-            Protocol::Http1(serial) => serial.sender.is_ready(),
+        // One poll lets hyper notice a close, or bytes that no request asked for.
+        self.drive_until(pin!(async {})).await;
+        match &self.protocol {
+            Protocol::Http1(http1) => http1.sender.is_ready(),
             Protocol::Http2(sender, _) => !sender.is_closed(),
         }
     }
 
-    /// Another handle on it, if it takes several requests at once.
+    /// Returns another handle to the connection, if it is HTTP/2.
     pub(super) fn share(&self) -> Option<Self> {
-        let Protocol::Http2(sender, tasks) = &self.link else { return None };
-        let link = Protocol::Http2(sender.clone(), tasks.clone());
-        Some(Self { link, target: self.target.clone(), meter: self.meter.clone(), ..*self })
+        let Protocol::Http2(sender, tasks) = &self.protocol else { return None };
+        let protocol = Protocol::Http2(sender.clone(), tasks.clone());
+        Some(Self { protocol, key: self.key.clone(), ..*self })
     }
 
     pub(super) fn can_serve(&self, permit: &Permit, options: OriginOptions<'_>) -> bool {
-        self.target == *permit.target()
-            && self.is_tls == options.tls.is_some()
-            && !(options.is_upgrade && self.is_multiplexed())
-            && permit.covers(self.route, &self.meter)
+        self.is_tls == options.tls.is_some()
+            && !(options.is_upgrade && self.is_http2())
+            && permit.covers(&self.key)
     }
 
-    pub(super) fn resume(mut self, permit: Permit) -> (Self, Lease) {
-        self.is_reused = true;
-        let lease = permit.resume(self.route, self.meter.clone());
-        (self, lease)
+    pub(super) fn reuse(self, permit: Permit) -> Result<(Self, Lease), Box<Refusal>> {
+        let lease = permit.reuse(&self.key)?;
+        Ok((Self { is_reused: true, ..self }, lease))
     }
 }
 
-async fn multiplex(stream: Box<dyn Stream>) -> hyper::Result<Protocol> {
+async fn http2_handshake(stream: Box<dyn Stream>) -> hyper::Result<Protocol> {
     let (executor, tasks) = ScopedExecutor::new();
     let mut builder = http2::Builder::new(executor.clone());
-    builder.max_header_list_size(MAX_HEAD_LEN as u32);
+    builder.max_header_list_size(MAX_RESPONSE_HEAD_LEN as u32);
     let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
     executor.execute(connection);
     Ok(Protocol::Http2(sender, Arc::new(tasks)))

@@ -1,78 +1,100 @@
-//! The origin connections that one client connection keeps between its requests.
+//! The origin connections that one client connection keeps open between its requests.
+//!
+//! No pool is shared between clients, so a sandbox can never get another's connection or response.
 
 use std::collections::VecDeque;
 
 use parking_lot::Mutex;
 
-use super::dial;
+use super::dial::{Unscreened, dial};
 use super::metered::MeteredStream;
 use super::origin::{Origin, OriginOptions};
-use crate::authz::{Lease, Permit, Refusal, Route};
+use crate::authz::{ConnectionKey, Lease, Permit, Refusal};
 
-const MAX_KEPT: usize = 4;
+const MAX_IDLE_CONNECTIONS: usize = 4;
 
-/// No pool is shared, so no sandbox can be handed another's connection or another's reply.
 #[derive(Default)]
 pub struct ConnectionPool {
-    kept: Mutex<VecDeque<Origin>>,
-    /// The connection that a tunnel was opened with, before its first request.
-    unused: Mutex<Option<(MeteredStream, Route)>>,
+    /// The most recently used connection comes first.
+    idle: Mutex<VecDeque<Origin>>,
+    /// The connection that a tunnel was opened with, until its first request.
+    unused: Mutex<Option<(MeteredStream, ConnectionKey)>>,
 }
 
 impl ConnectionPool {
-    pub fn starting_with(stream: MeteredStream, lease: &Lease) -> Self {
-        Self { kept: Mutex::default(), unused: Mutex::new(Some((stream, lease.route()))) }
+    /// Creates the pool for a tunnel that carries HTTP, and returns it with the tunnel's lease.
+    /// The tunnel's connection can only be written to by a request that has a permit of its own.
+    pub fn for_tunnel(Unscreened { stream, lease }: Unscreened) -> (Self, Lease) {
+        let unused = Mutex::new(Some((stream, lease.connection_key())));
+        (Self { idle: Mutex::default(), unused }, lease)
     }
 
-    /// A kept connection to an address that this very permit covers, or else a new one.
+    /// Returns a connection that `permit` covers, and logs the request as allowed.
+    ///
+    /// Connecting takes time, so the request is first judged again by the latest snapshot.
     pub async fn check_out(
         &self,
         permit: Permit,
         options: OriginOptions<'_>,
     ) -> Result<(Origin, Lease), Box<Refusal>> {
-        while let Some(mut origin) = self.take(&permit, options) {
-            if origin.is_ready().await {
-                self.keep(origin.share());
-                return Ok(origin.resume(permit));
-            }
-        }
-        let unused = self.unused.lock().take();
-        let (stream, mut lease) = match unused {
-            Some((stream, route)) if permit.covers(route, stream.meter()) && stream.is_quiet() => {
-                let meter = stream.meter().clone();
-                (stream, permit.resume(route, meter))
-            }
-            _ => Box::pin(dial(permit)).await?,
+        let (origin, mut lease) = match self.take_ready(&permit, options).await {
+            Some(origin) => origin.reuse(permit)?,
+            None => Box::pin(self.connect(permit, options)).await?,
         };
-        let origin = Box::pin(Origin::over(stream, &lease, options))
-            .await
-            .map_err(|failure| lease.fail(failure))?;
-        self.keep(origin.share());
+        // An HTTP/2 connection stays in the pool while it is in use.
+        if let Some(handle) = origin.share() {
+            self.keep(handle);
+        }
+        lease.confirm()?;
         Ok((origin, lease))
     }
 
-    /// One that is multiplexed never left.
     pub async fn check_in(&self, mut origin: Origin) {
-        if !origin.is_multiplexed() && origin.is_ready().await {
-            self.keep(Some(origin));
+        if !origin.is_http2() && origin.is_ready().await {
+            self.keep(origin);
         }
     }
 
     pub fn clear(&self) {
-        self.kept.lock().clear();
+        self.idle.lock().clear();
+    }
+
+    async fn connect(
+        &self,
+        permit: Permit,
+        options: OriginOptions<'_>,
+    ) -> Result<(Origin, Lease), Box<Refusal>> {
+        let unused = self.unused.lock().take();
+        let Unscreened { stream, mut lease } = match unused {
+            Some((stream, key)) if permit.covers(&key) && stream.is_idle() => {
+                Unscreened { stream, lease: permit.reuse(&key)? }
+            }
+            _ => dial(permit).await?,
+        };
+        match Origin::handshake(stream, &lease, options).await {
+            Ok(origin) => Ok((origin, lease)),
+            Err(failure) => Err(lease.fail(failure)),
+        }
+    }
+
+    async fn take_ready(&self, permit: &Permit, options: OriginOptions<'_>) -> Option<Origin> {
+        loop {
+            let mut origin = self.take(permit, options)?;
+            if origin.is_ready().await {
+                return Some(origin);
+            }
+        }
     }
 
     fn take(&self, permit: &Permit, options: OriginOptions<'_>) -> Option<Origin> {
-        let mut kept = self.kept.lock();
-        let place = kept.iter().position(|origin| origin.can_serve(permit, options))?;
-        kept.remove(place)
+        let mut idle = self.idle.lock();
+        let index = idle.iter().position(|origin| origin.can_serve(permit, options))?;
+        idle.remove(index)
     }
 
-    fn keep(&self, origin: Option<Origin>) {
-        if let Some(origin) = origin {
-            let mut kept = self.kept.lock();
-            kept.truncate(MAX_KEPT - 1);
-            kept.push_front(origin);
-        }
+    fn keep(&self, origin: Origin) {
+        let mut idle = self.idle.lock();
+        idle.truncate(MAX_IDLE_CONNECTIONS - 1);
+        idle.push_front(origin);
     }
 }

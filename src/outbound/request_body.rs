@@ -1,4 +1,6 @@
-//! A request's body on its way to the origin.
+//! A request's body on its way from the client to the origin.
+//!
+//! It streams the client's body, passes `Expect: 100-continue` through, and can be aborted.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,42 +15,42 @@ use tokio::sync::{Notify, oneshot};
 
 use crate::wire::headers;
 
-/// How long a body waits for an origin that may know nothing of `100 Continue`.
+/// How long a body waits for `100 Continue`, which some origins never send.
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct RequestBody {
     body: Option<Incoming>,
-    go_ahead: Option<BoxFuture<'static, ()>>,
-    /// HTTP/2 sends a body from a task of its own, which must stop when the exchange does.
-    tether: Option<oneshot::Sender<()>>,
+    continue_wait: Option<BoxFuture<'static, ()>>,
+    /// hyper sends an HTTP/2 body from a separate task, which must stop when the request is aborted.
+    abort: Option<oneshot::Sender<()>>,
 }
 
 impl RequestBody {
-    /// hyper tells the client to continue when the body is first read, so that waits for the
-    /// origin to say the same (RFC 9110 §10.1.1).
+    /// hyper sends `100 Continue` to the client when the body is first read. The first read therefore
+    /// waits until the origin has sent it (RFC 9110 §10.1.1).
     pub fn wrap(request: Request<Incoming>) -> Request<Self> {
         let mut request = request.map(|body| Self { body: Some(body), ..Self::default() });
         if request.version() != Version::HTTP_2 && headers::expects_continue(request.headers()) {
             let signal = Arc::new(Notify::new());
-            let heard = signal.clone();
+            let received = signal.clone();
             hyper::ext::on_informational(&mut request, move |response| {
                 if response.status() == StatusCode::CONTINUE {
                     signal.notify_one();
                 }
             });
-            request.body_mut().go_ahead = Some(Box::pin(async move {
-                let _ = tokio::time::timeout(CONTINUE_TIMEOUT, heard.notified()).await;
+            request.body_mut().continue_wait = Some(Box::pin(async move {
+                let _ = tokio::time::timeout(CONTINUE_TIMEOUT, received.notified()).await;
             }));
         }
         request
     }
 
-    /// Dropping the result breaks the body off. It is ready once the body has been sent.
-    pub fn tether(&mut self) -> oneshot::Receiver<()> {
-        let (tether, holder) = oneshot::channel();
-        self.tether = Some(tether);
-        holder
+    /// Returns a future that is ready once the body has been sent. Dropping it aborts the body.
+    pub fn abort_handle(&mut self) -> oneshot::Receiver<()> {
+        let (abort, handle) = oneshot::channel();
+        self.abort = Some(abort);
+        handle
     }
 }
 
@@ -60,12 +62,12 @@ impl Body for RequestBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        if self.tether.as_mut().is_some_and(|tether| tether.poll_closed(cx).is_ready()) {
-            return Poll::Ready(Some(Err("the exchange has ended".into())));
+        if self.abort.as_mut().is_some_and(|abort| abort.poll_closed(cx).is_ready()) {
+            return Poll::Ready(Some(Err("the request was aborted".into())));
         }
-        if let Some(go_ahead) = &mut self.go_ahead {
-            ready!(go_ahead.as_mut().poll(cx));
-            self.go_ahead = None;
+        if let Some(continue_wait) = &mut self.continue_wait {
+            ready!(continue_wait.as_mut().poll(cx));
+            self.continue_wait = None;
         }
         let Some(body) = &mut self.body else { return Poll::Ready(None) };
         let mut frame = ready!(Pin::new(body).poll_frame(cx));

@@ -1,35 +1,70 @@
-//! Either end of a session.
+//! The traits for a byte stream to a client or an origin.
+//!
+//! Connection handlers are generic over [`Stream`], so a client may arrive over TCP, TLS or anything
+//! else. A stream that is a plain socket says so, which lets the relay use `splice`.
 
+use std::time::Duration;
+
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader, Join};
 use tokio::net::TcpStream;
 use tokio_rustls::{client, server};
 
 use crate::authz::TrafficMeter;
 
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {
-    /// The socket, if bytes may go to it and from it directly.
-    fn bare(&self) -> Option<RawSocket<'_>> {
+/// A stream that can be read.
+pub trait Source: AsyncRead + Send + Unpin {
+    /// Returns the socket, if bytes may bypass the stream and move to and from it directly.
+    fn raw_socket(&self) -> Option<RawSocket<'_>> {
         None
     }
+}
+
+/// A stream that can be read and written.
+pub trait Stream: Source + AsyncWrite {
+    /// Makes dropping the stream reset the connection, if the transport can.
+    fn reset_on_drop(&self) {}
 }
 
 #[derive(Clone, Copy)]
 pub struct RawSocket<'a> {
     pub socket: &'a TcpStream,
-    /// An origin's. Whoever goes round the stream must count the bytes here.
+    /// The meter of an origin's socket. Code that bypasses the stream must count its bytes here.
     pub meter: Option<&'a TrafficMeter>,
 }
 
-impl Stream for TcpStream {
-    fn bare(&self) -> Option<RawSocket<'_>> {
+impl Source for TcpStream {
+    fn raw_socket(&self) -> Option<RawSocket<'_>> {
         Some(RawSocket { socket: self, meter: None })
     }
 }
 
-impl Stream for Box<dyn Stream> {}
-impl<S: Stream> Stream for BufReader<S> {}
+impl Stream for TcpStream {
+    fn reset_on_drop(&self) {
+        let _ = SockRef::from(self).set_linger(Some(Duration::ZERO));
+    }
+}
+
+impl<S: Stream> Source for server::TlsStream<S> {}
+impl<S: Stream> Stream for server::TlsStream<S> {
+    fn reset_on_drop(&self) {
+        self.get_ref().0.reset_on_drop();
+    }
+}
+
+impl<S: Stream> Source for client::TlsStream<S> {}
 impl<S: Stream> Stream for client::TlsStream<S> {}
-impl<S: Stream> Stream for server::TlsStream<S> {}
+
+impl Source for Box<dyn Stream> {}
+impl Stream for Box<dyn Stream> {}
+
+impl<S: Stream> Source for BufReader<S> {}
+impl<S: Stream> Stream for BufReader<S> {}
+
+impl<R: AsyncRead + Send + Unpin, W: AsyncWrite + Send + Unpin> Source for Join<R, W> {}
 impl<R: AsyncRead + Send + Unpin, W: AsyncWrite + Send + Unpin> Stream for Join<R, W> {}
+
+#[cfg(test)]
+impl Source for tokio::io::DuplexStream {}
 #[cfg(test)]
 impl Stream for tokio::io::DuplexStream {}

@@ -1,6 +1,6 @@
-//! TLS to origins, always verified.
+//! The TLS client for inspected requests. The origin's certificate is always verified.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustls::RootCertStore;
@@ -18,18 +18,31 @@ use crate::wire::tls::{HTTP_2, HTTP_11, client_config};
 
 pub struct TlsClient {
     extra_roots: RootCertStore,
-    /// Made at first use: most proxies only tunnel, and never need the system's roots.
-    connectors: OnceCell<[TlsConnector; 2]>,
+    /// These are built on first use, because a proxy that only tunnels never needs the system's roots.
+    connectors: OnceCell<Connectors>,
+}
+
+struct Connectors {
+    any_version: TlsConnector,
+    http1_only: TlsConnector,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use {} as --upstream-ca: {cause}. Give a file of PEM certificates", .path.display())]
+pub struct RootsError {
+    path: PathBuf,
+    cause: Box<dyn std::error::Error>,
 }
 
 impl TlsClient {
-    /// Trusts the system's roots, and those in a PEM file.
-    pub fn new(extra_roots: Option<&Path>) -> Result<Self, String> {
-        let extra_roots = extra_roots.map_or(Ok(RootCertStore::empty()), |path| {
-            read_roots(path).map_err(|why| {
-                format!("cannot use {}: {why}: give a file of PEM certificates", path.display())
-            })
-        })?;
+    /// Trusts the system's roots, and also those in the PEM file `extra_roots`.
+    pub fn new(extra_roots: Option<&Path>) -> Result<Self, RootsError> {
+        let extra_roots = match extra_roots {
+            Some(path) => {
+                read_roots(path).map_err(|cause| RootsError { path: path.into(), cause })?
+            }
+            None => RootCertStore::empty(),
+        };
         Ok(Self { extra_roots, connectors: OnceCell::new() })
     }
 
@@ -37,11 +50,12 @@ impl TlsClient {
         &self,
         host: &Host,
         stream: MeteredStream,
-        is_serial: bool,
+        is_http1_only: bool,
     ) -> Result<TlsStream<MeteredStream>, Failure> {
         let name = ServerName::try_from(host.to_string()).map_err(|_| Failure::TlsProtocol)?;
-        let [any, serial] = self.connectors.get_or_init(|| self.make_connectors()).await;
-        let connector = if is_serial { serial } else { any };
+        let connectors = self.connectors.get_or_init(|| self.make_connectors()).await;
+        let connector =
+            if is_http1_only { &connectors.http1_only } else { &connectors.any_version };
         let handshake = timeout(CONNECT_TIMEOUT, connector.connect(name, stream)).await;
         handshake.map_err(|_| Failure::ConnectionTimeout)?.map_err(|error| {
             match error.get_ref().and_then(|cause| cause.downcast_ref()) {
@@ -51,7 +65,7 @@ impl TlsClient {
         })
     }
 
-    async fn make_connectors(&self) -> [TlsConnector; 2] {
+    async fn make_connectors(&self) -> Connectors {
         let mut roots = self.extra_roots.clone();
         if let Ok(system) =
             tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await
@@ -59,8 +73,10 @@ impl TlsClient {
             roots.add_parsable_certificates(system.certs);
         }
         let roots = Arc::new(roots);
-        [&[HTTP_2, HTTP_11][..], &[HTTP_11]]
-            .map(|protocols| client_config(roots.clone(), protocols).into())
+        Connectors {
+            any_version: client_config(roots.clone(), &[HTTP_2, HTTP_11]).into(),
+            http1_only: client_config(roots, &[HTTP_11]).into(),
+        }
     }
 }
 
@@ -69,5 +85,5 @@ fn read_roots(path: &Path) -> Result<RootCertStore, Box<dyn std::error::Error>> 
     for certificate in CertificateDer::pem_file_iter(path)? {
         roots.add(certificate?)?;
     }
-    if roots.is_empty() { Err("it holds no certificate".into()) } else { Ok(roots) }
+    if roots.is_empty() { Err("it contains no certificate".into()) } else { Ok(roots) }
 }

@@ -1,4 +1,6 @@
-//! What is said to an upstream proxy.
+//! The client side of the HTTP proxy protocol, for `--upstream-proxy`.
+//!
+//! A tunnel begins with a CONNECT. A plain request is sent with an absolute URL instead.
 
 use std::io;
 
@@ -30,14 +32,14 @@ pub(super) async fn open_tunnel(
     }
 }
 
-/// Turns a request for the origin into one for the upstream proxy.
-pub fn readdress(head: &mut request::Parts, lease: &Lease) -> Result<(), Failure> {
+/// Rewrites a request for the origin into one for the upstream proxy.
+pub fn address_to_proxy(head: &mut request::Parts, lease: &Lease) -> Result<(), Failure> {
     let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
     let url = Uri::builder().scheme("http").authority(lease.target().authority(80));
     // `OPTIONS *` has an empty path here (RFC 9112 §3.2.4).
     let url = url.path_and_query(if path.starts_with('/') { path } else { "/" }).build();
     head.uri = url.map_err(|_| Failure::Internal)?;
-    // With it, a TRACE would have the upstream proxy echo our password to the sandbox.
+    // With `Max-Forwards: 0`, a TRACE would make the upstream proxy echo our password to the sandbox.
     head.headers.remove(MAX_FORWARDS);
     if let Some(value) = authorization(lease.upstream_proxy()) {
         head.headers.insert(PROXY_AUTHORIZATION, value.clone());
@@ -49,15 +51,15 @@ fn authorization(proxy: Option<&UpstreamProxy>) -> Option<&HeaderValue> {
     proxy?.authorization.as_ref()
 }
 
-/// Takes the reply's head and no more, since an origin that speaks first may be right behind it.
+/// Reads the response's head and nothing more, because the origin's first bytes may follow it.
 async fn read_status(stream: &mut TcpStream) -> io::Result<u16> {
     let (mut head, mut taken) = (vec![0; MAX_HEAD_LEN], 0);
     loop {
         let seen = taken + stream.peek(&mut head[taken..]).await?;
-        let mut fields = [httparse::EMPTY_HEADER; 64];
-        let mut reply = httparse::Response::new(&mut fields);
-        let (end, status) = match reply.parse(&head[..seen]).map_err(io::Error::other)? {
-            httparse::Status::Complete(end) => (end, reply.code),
+        let mut headers = [httparse::EMPTY_HEADER; 64];
+        let mut response = httparse::Response::new(&mut headers);
+        let (end, status) = match response.parse(&head[..seen]).map_err(io::Error::other)? {
+            httparse::Status::Complete(end) => (end, response.code),
             httparse::Status::Partial if seen > taken => (seen, None),
             httparse::Status::Partial => return Err(io::ErrorKind::UnexpectedEof.into()),
         };

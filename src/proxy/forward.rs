@@ -1,4 +1,7 @@
-//! One admitted request: out to the origin, and its response back.
+//! Sends one authorized request to its origin, and the response back to the client.
+//!
+//! Plain and inspected requests both come here, whichever HTTP version the client and the origin
+//! speak. Secrets are added to the request and masked in the response on the way.
 
 use std::error::Error;
 use std::io;
@@ -10,39 +13,68 @@ use http::{Request, Response, StatusCode, request, response};
 use hyper::body::{Body, Incoming};
 use tokio::sync::oneshot;
 
+use super::context::ProxyContext;
+use super::inject;
 use super::response_body::ResponseBody;
-use super::{ProxyContext, inject};
-use crate::authz::{Hop, Lease, Permit, Refusal};
+use crate::authz::{HopKind, Lease, Permit, Refusal};
 use crate::model::{CloseReason, Failure, RequestError};
-use crate::outbound::{ConnectionPool, Origin, OriginOptions, RequestBody, readdress};
+use crate::outbound::{ConnectionPool, Origin, OriginOptions, RequestBody, address_to_proxy};
 use crate::wire::headers;
 use crate::wire::mask::Mask;
 
-/// The way to answer a request. It is still there if the request is refused.
-pub type ResponseSender = Option<oneshot::Sender<Response<ResponseBody>>>;
+/// A client's request, and the channel for its response.
+pub struct Exchange {
+    pub request: Request<Incoming>,
+    pub(super) responder: Responder,
+}
 
-/// Why an exchange leaves the client's connection unfit for another request.
+/// Hands a response to hyper. Only the first response is sent.
+pub(super) struct Responder(Option<oneshot::Sender<Response<ResponseBody>>>);
+
+/// The reasons that an HTTP/1.1 connection can carry no request after this one.
 pub enum ForwardError {
-    /// Nothing has been sent to the client.
+    /// No response has been sent to the client.
     Refused(Box<Refusal>),
-    Cut(CloseReason),
+    Aborted(CloseReason),
     Upgraded(Box<Upgrade>),
 }
 
-/// Both ends have agreed on WebSocket.
+/// A connection on which the client and the origin have agreed to speak WebSocket.
 pub struct Upgrade {
     pub origin: Origin,
     pub lease: Lease,
     pub mask: Option<Box<Mask>>,
 }
 
-/// One request under way.
 struct InFlight<'a> {
     origin: Origin,
     lease: Lease,
     options: OriginOptions<'a>,
-    /// Holds on to the request's body.
-    tether: Option<oneshot::Receiver<()>>,
+    /// Set for an HTTP/2 origin. Dropping it aborts the request body.
+    upload: Option<oneshot::Receiver<()>>,
+}
+
+impl Exchange {
+    pub(super) fn new(
+        request: Request<Incoming>,
+    ) -> (Self, oneshot::Receiver<Response<ResponseBody>>) {
+        let (sender, receiver) = oneshot::channel();
+        (Self { request, responder: Responder(Some(sender)) }, receiver)
+    }
+}
+
+impl Responder {
+    pub fn send(&mut self, response: Response<ResponseBody>) {
+        if let Some(sender) = self.0.take() {
+            let _ = sender.send(response);
+        }
+    }
+
+    async fn client_gone(&mut self) {
+        if let Some(sender) = &mut self.0 {
+            sender.closed().await;
+        }
+    }
 }
 
 impl From<Box<Refusal>> for ForwardError {
@@ -51,148 +83,138 @@ impl From<Box<Refusal>> for ForwardError {
     }
 }
 
-/// Returns once the client has been handed the whole response.
-pub async fn exchange(
+/// Returns once the whole response has been handed to the client's connection.
+pub(super) async fn forward(
     context: &ProxyContext,
     request: Request<Incoming>,
-    reply: &mut ResponseSender,
+    responder: &mut Responder,
     permit: Permit,
     pool: &ConnectionPool,
 ) -> Result<(), ForwardError> {
-    let ((mut head, body), tls) =
-        (request.into_parts(), permit.needs_tls().then_some(&context.tls));
+    let (mut head, body) = request.into_parts();
+    let tls = permit.needs_tls().then_some(&context.tls);
     headers::forward_request(&mut head, permit.target(), if tls.is_some() { 443 } else { 80 });
     let options = OriginOptions { tls, is_upgrade: headers::is_websocket(&head.headers) };
     let (origin, lease) = pool.check_out(permit, options).await?;
-    let mut errand = InFlight { origin, lease, options, tether: None };
+    let mut request = InFlight { origin, lease, options, upload: None };
 
-    errand.lease.confirm()?;
-    let mask = errand.prepare(&mut head, context).map_err(|failure| errand.lease.fail(failure))?;
-    let (mut head, body) = match errand.ask(head, body, reply).await? {
+    let mask = request.prepare_request(&mut head, context);
+    let mask = mask.map_err(|failure| request.lease.fail(failure))?;
+    let (mut head, body) = match request.send(head, body, responder).await? {
         Ok(response) => response.into_parts(),
-        Err(reason) => return Err(cut(errand.lease, reason)),
+        Err(reason) => return Err(abort(request.lease, reason)),
     };
+    let prepared = request.prepare_response(&mut head, !body.is_end_stream(), mask.as_deref());
+    prepared.map_err(|failure| request.lease.fail(failure))?;
+
+    let InFlight { mut origin, mut lease, upload, .. } = request;
     let status = head.status;
-    errand
-        .vet(&mut head, !body.is_end_stream(), mask.as_deref())
-        .map_err(|failure| errand.lease.fail(failure))?;
-    let send = |body| {
-        if let Some(reply) = reply.take() {
-            let _ = reply.send(Response::from_parts(head, body));
-        }
-    };
-    let InFlight { mut origin, mut lease, tether, .. } = errand;
     if status == StatusCode::SWITCHING_PROTOCOLS {
-        send(ResponseBody::default());
+        responder.send(Response::from_parts(head, ResponseBody::default()));
         return Err(ForwardError::Upgraded(Box::new(Upgrade { origin, lease, mask })));
     }
-    let (body, has_broken) = ResponseBody::new(body, mask);
-    send(body);
-
-    let delivery = async {
-        let has_broken = origin.during(pin!(has_broken)).await;
-        // After a refusal the origin has no use for the rest of an upload.
-        if status.is_success() && !has_broken {
-            origin.finish(OptionFuture::from(tether)).await;
+    let (body, is_truncated) = ResponseBody::new(body, mask);
+    responder.send(Response::from_parts(head, body));
+    let transfer = async {
+        let is_truncated = origin.drive_until(pin!(is_truncated)).await;
+        // After an error status, the origin does not need the rest of the request body.
+        if status.is_success() && !is_truncated {
+            origin.finish_upload(OptionFuture::from(upload)).await;
         }
-        has_broken
+        is_truncated
     };
-    let has_broken = lease.while_valid(pin!(delivery)).await;
-    match has_broken {
+    let is_truncated = lease.while_valid(pin!(transfer)).await;
+    match is_truncated {
         Ok(false) => pool.check_in(origin).await,
         Ok(true) => drop(lease.fail(Failure::ConnectionTerminated)),
-        Err(reason) => return Err(cut(lease, reason)),
+        Err(reason) => return Err(abort(lease, reason)),
     }
     Ok(())
 }
 
 impl InFlight<'_> {
-    /// Returns what the response must pass through, if anything.
-    fn prepare(
+    /// Adds the secrets, and returns the mask for the response if the host has any.
+    fn prepare_request(
         &self,
         head: &mut request::Parts,
         context: &ProxyContext,
     ) -> Result<Option<Box<Mask>>, Failure> {
-        if self.is_chained() {
-            readdress(head, &self.lease)?;
+        if self.is_to_upstream_proxy() {
+            address_to_proxy(head, &self.lease)?;
         }
         if !self.lease.is_inspected() {
             return Ok(None);
         }
         headers::remove_overrides(&mut head.headers);
-        inject::inject(
-            &mut head.headers,
-            &self.lease.injections(),
-            &context.secrets,
-            self.options.tls.is_some(),
-        )
+        let is_tls = self.options.tls.is_some();
+        inject::inject(&mut head.headers, &self.lease.injections(), &context.secrets, is_tls)
     }
 
-    /// The head of the origin's response, or why the connection ended first.
-    async fn ask(
+    /// Returns the origin's response, or the reason that the connection closed before it came.
+    async fn send(
         &mut self,
         mut head: request::Parts,
         body: Incoming,
-        reply: &mut ResponseSender,
+        responder: &mut Responder,
     ) -> Result<Result<Response<Incoming>, CloseReason>, Box<Refusal>> {
-        // An origin may close a kept connection just as we use it (RFC 9112 §9.3.1).
+        // An origin may close a pooled connection just as we use it, so a request that is safe to
+        // repeat is retried once (RFC 9112 §9.3.1).
         let is_repeatable = head.method.is_idempotent() && body.is_end_stream();
-        let mut spare = (is_repeatable && self.origin.is_reused()).then(|| head.clone());
+        let mut retry = (is_repeatable && self.origin.is_reused()).then(|| head.clone());
         let mut body = Some(body);
         loop {
-            let request =
-                self.dress(head, body.take()).ok_or_else(|| self.lease.fail(Failure::Internal))?;
+            let request = self.build_request(head, body.take());
+            let request = request.ok_or_else(|| self.lease.fail(Failure::Internal))?;
             let Self { origin, lease, options, .. } = self;
-            let answer = async {
+            let response = async {
                 tokio::select! {
                     biased;
-                    answer = origin.send(request) => Some(answer),
-                    _ = OptionFuture::from(reply.as_mut().map(|reply| reply.closed())) => None,
+                    response = origin.send(request) => Some(response),
+                    () = responder.client_gone() => None,
                 }
             };
-            let answer = lease.while_valid(pin!(answer)).await;
-            let error = match answer {
+            let response = lease.while_valid(pin!(response)).await;
+            let error = match response {
                 Ok(Some(Ok(response))) => return Ok(Ok(response)),
                 Ok(Some(Err(error))) => error,
                 Ok(None) => return Ok(Err(CloseReason::Reset)),
                 Err(CloseReason::Idle) => return Err(lease.fail(Failure::ResponseTimeout)),
+                // The `upload` limit stopped the body, and `fail` records that as a denial.
                 Err(CloseReason::Denied) => return Err(lease.fail(Failure::ConnectionTerminated)),
                 Err(reason) => return Ok(Err(reason)),
             };
-            head = match spare.take() {
-                _ if error.is_parse() => return Err(lease.fail(Failure::HttpProtocol)),
-                _ if error.is_user() && is_bad_chunk(&error) => {
-                    return Err(lease.deny_flaw(RequestError::Chunk));
-                }
-                _ if error.is_user() => return Ok(Err(CloseReason::Reset)),
-                None => return Err(lease.fail(Failure::ConnectionTerminated)),
-                Some(head) => head,
-            };
-            let reopened = Box::pin(Origin::reopen(lease, *options, lease.berth()?)).await;
-            *origin = reopened.map_err(|failure| lease.fail(failure))?;
-            lease.confirm()?;
+            if error.is_parse() {
+                return Err(lease.fail(Failure::HttpProtocol));
+            } else if error.is_user() && is_bad_chunk(&error) {
+                return Err(lease.deny_malformed(RequestError::Chunk));
+            } else if error.is_user() {
+                // hyper calls an error in the request body, which is the client's, a user error.
+                return Ok(Err(CloseReason::Reset));
+            }
+            head = retry.take().ok_or_else(|| lease.fail(Failure::ConnectionTerminated))?;
+            *origin = Box::pin(Origin::reconnect(lease, *options)).await?;
         }
     }
 
-    /// The request in the version that the origin speaks.
-    fn dress(
+    /// Builds the request in the HTTP version that the origin speaks.
+    fn build_request(
         &mut self,
         mut head: request::Parts,
         body: Option<Incoming>,
     ) -> Option<Request<RequestBody>> {
-        if self.origin.is_multiplexed() {
+        if self.origin.is_http2() {
             headers::into_http_2(&mut head)?;
         }
         let mut request = match body {
             Some(body) => RequestBody::wrap(Request::from_parts(head, body)),
             None => Request::from_parts(head, RequestBody::default()),
         };
-        self.tether = self.origin.is_multiplexed().then(|| request.body_mut().tether());
+        self.upload = self.origin.is_http2().then(|| request.body_mut().abort_handle());
         Some(request)
     }
 
-    /// Readies a response's head for the client, if it may be passed on.
-    fn vet(
+    /// Rewrites the response's head for the client. It fails if the response must not be passed on.
+    fn prepare_response(
         &self,
         head: &mut response::Parts,
         has_body: bool,
@@ -202,10 +224,13 @@ impl InFlight<'_> {
         let is_agreed = self.options.is_upgrade && headers::is_websocket(&head.headers);
         if headers::has_unsupported_transfer_coding(&head.headers) || (is_upgrade && !is_agreed) {
             return Err(Failure::HttpProtocol);
-        } else if self.is_chained() && head.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+        }
+        if self.is_to_upstream_proxy() && head.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
             return Err(Failure::UpstreamProxy);
         }
-        mask.map(|mask| inject::mask_head(head, has_body, mask)).transpose()?;
+        if let Some(mask) = mask {
+            inject::mask_head(head, has_body, mask)?;
+        }
         headers::forward_response(head);
         if self.lease.is_draining() && !is_upgrade {
             head.headers.insert(CONNECTION, HeaderValue::from_static("close"));
@@ -213,14 +238,14 @@ impl InFlight<'_> {
         Ok(())
     }
 
-    fn is_chained(&self) -> bool {
-        self.lease.route().hop() == Hop::ProxyRequests
+    fn is_to_upstream_proxy(&self) -> bool {
+        self.lease.next_hop().kind == HopKind::ProxyRequests
     }
 }
 
-fn cut(lease: Lease, reason: CloseReason) -> ForwardError {
+fn abort(lease: Lease, reason: CloseReason) -> ForwardError {
     lease.close(reason);
-    ForwardError::Cut(reason)
+    ForwardError::Aborted(reason)
 }
 
 fn is_bad_chunk(error: &hyper::Error) -> bool {

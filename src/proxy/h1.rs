@@ -1,12 +1,15 @@
-//! hyper's HTTP/1.1 server, turned inside out: the session asks for the next request, and can
-//! take the socket back at any point, to refuse in its own words or to begin a tunnel.
-
-mod io;
+//! Reads HTTP/1.1 requests from a client, using hyper's server.
+//!
+//! hyper normally owns the connection and calls a service. Here the handler asks for the next request
+//! instead, and can take the stream back at any point, to write its own refusal or to start a tunnel.
 
 use std::future::poll_fn;
+use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -14,76 +17,75 @@ use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper::server::conn::http1::{Builder, Connection};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use io::{LineState, RewindIo};
 use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::oneshot;
 
-use super::forward::ResponseSender;
+use super::forward::Exchange;
 use super::response_body::ResponseBody;
+use super::rewind_io::RewindIo;
 use crate::model::RequestError;
 use crate::outbound::Stream;
 use crate::wake_filter::WakeFilter;
 use crate::wire::socks5;
 
 const MAX_HEAD_LEN: usize = 64 * 1024;
-/// Also how long a connection is kept alive between requests.
+/// This is also how long a connection is kept alive between requests.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 
+type HyperConnection<S> = Connection<TokioIo<HyperIo<S>>, Service>;
+
 pub struct ServerConn<S: Stream> {
-    connection: Option<Box<Connection<TokioIo<RewindIo<S>>, Inbox>>>,
+    /// Exactly one of `connection` and `parts` is set.
+    connection: Option<Box<HyperConnection<S>>>,
+    parts: Option<Parts<S>>,
     wake_filter: WakeFilter,
-    remains: Option<Parts<S>>,
-    inbox: Inbox,
-    line: Arc<LineState>,
+    shared: Arc<Shared>,
 }
 
-/// A request, and the way to answer it.
-pub struct Exchange {
-    pub request: Request<Incoming>,
-    pub(super) reply: ResponseSender,
-}
-
-#[expect(clippy::large_enum_variant, reason = "nearly every one is a request")]
+#[expect(clippy::large_enum_variant, reason = "nearly every event is a request")]
 pub enum ClientEvent {
     Request(Exchange),
-    RequestError(RequestError),
-    /// The very first byte, which no request begins with, is that of SOCKS5.
+    Malformed(RequestError),
+    /// The first byte is SOCKS5's version number, which no HTTP request starts with.
     Socks5,
-    /// The client has nothing more to ask, though it may still be sending.
+    /// The client will send no more requests, though it may still be sending bytes.
     End,
-    /// The client is neither sending nor reading.
-    Silence,
+    /// The client has neither sent nor read anything for too long.
+    Idle,
 }
 
-/// What is left once hyper has let go.
+/// The client's stream, after hyper has released it.
 pub struct Parts<S> {
     pub stream: S,
+    /// The bytes that were read from the stream and not parsed.
     pub unread: Bytes,
     error: Option<hyper::Error>,
-    has_heard_request: bool,
+    has_seen_request: bool,
 }
 
-#[derive(Clone)]
-struct Inbox(Arc<Mutex<Option<Exchange>>>, Arc<LineState>);
+/// The state that a `ServerConn` shares with the service and the stream that hyper owns.
+#[derive(Default)]
+struct Shared {
+    next_request: Mutex<Option<Exchange>>,
+    has_seen_request: AtomicBool,
+    has_unflushed_output: AtomicBool,
+}
 
-impl hyper::service::Service<Request<Incoming>> for Inbox {
-    type Response = Response<ResponseBody>;
-    type Error = oneshot::error::RecvError;
-    type Future = oneshot::Receiver<Self::Response>;
+/// The hyper service. It only leaves each request for `ServerConn::next_event` to pick up.
+struct Service(Arc<Shared>);
 
-    fn call(&self, request: Request<Incoming>) -> Self::Future {
-        let (reply, response) = oneshot::channel();
-        *self.0.lock() = Some(Exchange { request, reply: Some(reply) });
-        self.1.unmute();
-        response
-    }
+/// The client's stream as hyper sees it.
+struct HyperIo<S> {
+    stream: RewindIo<S>,
+    shared: Arc<Shared>,
 }
 
 impl<S: Stream> ServerConn<S> {
-    /// `early` is what has been read from the stream already.
+    /// `early` holds the bytes that have already been read from the stream.
     pub fn new(stream: S, early: Bytes) -> Self {
-        let line = Arc::new(LineState::default());
-        let inbox = Inbox(Arc::default(), line.clone());
+        let shared = Arc::new(Shared::default());
+        let io = HyperIo { stream: RewindIo::new(stream, early), shared: shared.clone() };
         let connection = Builder::new()
             .half_close(true)
             .timer(TokioTimer::new())
@@ -92,42 +94,39 @@ impl<S: Stream> ServerConn<S> {
             .max_buf_size(2 * MAX_HEAD_LEN)
             .preserve_header_case(true)
             .title_case_headers(true)
-            .serve_connection(
-                TokioIo::new(RewindIo::new(stream, early, line.clone())),
-                inbox.clone(),
-            );
+            .serve_connection(TokioIo::new(io), Service(shared.clone()));
         Self {
             connection: Some(Box::new(connection)),
+            parts: None,
             wake_filter: WakeFilter::new(),
-            remains: None,
-            inbox,
-            line,
+            shared,
         }
     }
 
-    /// The next request, once the last response has gone out. `patience` is for that.
-    pub async fn next(&mut self, patience: Duration) -> ClientEvent {
-        let mut stall = None;
+    /// Waits up to `write_timeout` for the client to read the previous response, and then for the
+    /// next request.
+    pub async fn next_event(&mut self, write_timeout: Duration) -> ClientEvent {
+        let mut timer = None;
         poll_fn(|cx| {
             self.drive(cx);
-            if let Some(remains) = &self.remains {
-                return Poll::Ready(remains.last_heard());
+            if let Some(parts) = &self.parts {
+                return Poll::Ready(parts.last_event());
             }
-            if self.line.is_backed_up() {
-                let stall = stall.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience)));
-                return stall.as_mut().poll(cx).map(|()| ClientEvent::Silence);
+            if self.has_unflushed_output() {
+                let timer =
+                    timer.get_or_insert_with(|| Box::pin(tokio::time::sleep(write_timeout)));
+                return timer.as_mut().poll(cx).map(|()| ClientEvent::Idle);
             }
-            self.inbox
-                .0
-                .lock()
-                .take()
-                .map_or(Poll::Pending, |next| Poll::Ready(ClientEvent::Request(next)))
+            match self.shared.next_request.lock().take() {
+                Some(exchange) => Poll::Ready(ClientEvent::Request(exchange)),
+                None => Poll::Pending,
+            }
         })
         .await
     }
 
-    /// Keeps both bodies moving until `work` is done.
-    pub async fn during<T>(&mut self, mut work: Pin<&mut impl Future<Output = T>>) -> T {
+    /// Keeps the request and response bodies moving until `work` is done.
+    pub async fn drive_until<T>(&mut self, mut work: Pin<&mut impl Future<Output = T>>) -> T {
         poll_fn(|cx| {
             let progress = work.as_mut().poll(cx);
             if progress.is_pending() {
@@ -138,8 +137,8 @@ impl<S: Stream> ServerConn<S> {
         .await
     }
 
-    /// Waits for a `101` to go out.
-    pub async fn finish(&mut self) {
+    /// Waits until a `101` response has been sent.
+    pub async fn finish_upgrade(&mut self) {
         poll_fn(|cx| {
             self.drive(cx);
             if self.connection.is_some() { Poll::Pending } else { Poll::Ready(()) }
@@ -147,52 +146,49 @@ impl<S: Stream> ServerConn<S> {
         .await;
     }
 
-    /// Whether the end of a response is still waiting for the client to read it.
-    pub fn is_backed_up(&self) -> bool {
-        self.line.is_backed_up()
+    /// Returns whether the end of a response is still waiting for the client to read it.
+    pub fn has_unflushed_output(&self) -> bool {
+        self.shared.has_unflushed_output.load(Relaxed)
     }
 
-    pub fn take_over(self) -> Option<Parts<S>> {
-        self.remains.or_else(|| Some(Parts::of(*self.connection?, None, &self.line)))
+    pub fn into_parts(self) -> Option<Parts<S>> {
+        self.parts.or_else(|| Some(Parts::new(*self.connection?, None)))
     }
 
     fn drive(&mut self, cx: &mut Context<'_>) {
-        let progress = self
-            .connection
-            .as_mut()
-            .map(|open| self.wake_filter.poll(cx, |cx| open.poll_without_shutdown(cx)));
-        if let Some(Poll::Ready(result)) = progress {
-            self.remains = self.connection.take().map(|c| Parts::of(*c, result.err(), &self.line));
+        let Some(connection) = &mut self.connection else { return };
+        let progress = self.wake_filter.poll(cx, |cx| connection.poll_without_shutdown(cx));
+        if let Poll::Ready(result) = progress {
+            self.parts = self.connection.take().map(|ended| Parts::new(*ended, result.err()));
         }
     }
 }
 
 impl<S: Stream> Parts<S> {
-    fn of(
-        connection: Connection<TokioIo<RewindIo<S>>, Inbox>,
-        error: Option<hyper::Error>,
-        line: &LineState,
-    ) -> Self {
+    fn new(connection: HyperConnection<S>, error: Option<hyper::Error>) -> Self {
         let parts = connection.into_parts();
-        let (stream, unread) = parts.io.into_inner().into_parts(parts.read_buf);
-        Self { stream, unread, error, has_heard_request: !line.is_muted() }
+        let HyperIo { stream, shared } = parts.io.into_inner();
+        let (stream, early) = stream.into_parts();
+        // This always copies, so that a tunnel does not keep hyper's read buffer alive.
+        let unread = [parts.read_buf, early].concat().into();
+        Self { stream, unread, error, has_seen_request: shared.has_seen_request.load(Relaxed) }
     }
 
-    /// hyper answers what it cannot parse by itself, and can be muted only on a first request.
+    /// Returns whether hyper has sent its own 400. We can suppress that only for the first request.
     pub fn is_answered(&self) -> bool {
-        self.has_heard_request && self.error.as_ref().is_some_and(hyper::Error::is_parse)
+        self.has_seen_request && self.error.as_ref().is_some_and(hyper::Error::is_parse)
     }
 
-    fn last_heard(&self) -> ClientEvent {
+    fn last_event(&self) -> ClientEvent {
         let Some(error) = &self.error else { return ClientEvent::End };
+        let is_first = !self.has_seen_request;
+        if is_first && self.unread.first() == Some(&socks5::VERSION) {
+            return ClientEvent::Socks5;
+        }
         let unread = self.unread.trim_ascii_start();
-        let was_reading_head =
-            !self.has_heard_request || error.is_timeout() || error.is_incomplete_message();
-        ClientEvent::RequestError(match unread {
-            _ if !self.has_heard_request && self.unread.first() == Some(&socks5::VERSION) => {
-                return ClientEvent::Socks5;
-            }
-            [4, ..] if !self.has_heard_request => RequestError::Socks4,
+        let was_reading_head = is_first || error.is_timeout() || error.is_incomplete_message();
+        ClientEvent::Malformed(match unread {
+            [4, ..] if is_first => RequestError::Socks4,
             _ if error.is_parse_too_large() => {
                 let has_line = unread.iter().take(MAX_HEAD_LEN).any(|&byte| byte == b'\n');
                 if has_line { RequestError::HeadTooLarge } else { RequestError::UrlTooLong }
@@ -200,8 +196,69 @@ impl<S: Stream> Parts<S> {
             [0x16, 0x03, ..] if error.is_parse() => RequestError::TlsToProxy,
             _ if error.is_parse() => RequestError::Unparsable,
             [_, ..] if was_reading_head => RequestError::Incomplete,
-            _ if error.is_timeout() => return ClientEvent::Silence,
+            _ if error.is_timeout() => return ClientEvent::Idle,
             _ => return ClientEvent::End,
         })
+    }
+}
+
+impl hyper::service::Service<Request<Incoming>> for Service {
+    type Response = Response<ResponseBody>;
+    type Error = oneshot::error::RecvError;
+    type Future = oneshot::Receiver<Self::Response>;
+
+    fn call(&self, request: Request<Incoming>) -> Self::Future {
+        let (exchange, response) = Exchange::new(request);
+        *self.0.next_request.lock() = Some(exchange);
+        self.0.has_seen_request.store(true, Relaxed);
+        response
+    }
+}
+
+impl<S: Stream> AsyncRead for HyperIo<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, buffer)
+    }
+}
+
+impl<S: Stream> AsyncWrite for HyperIo<S> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        // Before the first request is parsed, hyper can only be writing its own empty 400. That is
+        // discarded, so that we can send one which says what was wrong.
+        if !self.shared.has_seen_request.load(Relaxed) {
+            return Poll::Ready(Ok(slices.iter().map(|slice| slice.len()).sum()));
+        }
+        self.shared.has_unflushed_output.store(true, Relaxed);
+        Pin::new(&mut self.stream).poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(Pin::new(&mut self.stream).poll_flush(cx))?;
+        self.shared.has_unflushed_output.store(false, Relaxed);
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

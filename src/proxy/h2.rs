@@ -1,4 +1,7 @@
-//! HTTP/2 from a client, whose requests run side by side and are each judged by themselves.
+//! Serves HTTP/2 to the client of an inspected tunnel.
+//!
+//! The requests run concurrently, and each is authorized separately. They all run inside the tunnel's
+//! task and under its lease, so revoking the tunnel stops every one of them.
 
 use std::pin::pin;
 
@@ -8,12 +11,12 @@ use http::Method;
 use hyper::server::conn::http2::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
-use super::forward::{ForwardError, exchange};
-use super::h1::Exchange;
-use super::{ProxyContext, responses};
-use crate::authz::{Attempt, Lease};
+use super::context::ProxyContext;
+use super::forward::{Exchange, ForwardError, forward};
+use super::responses;
+use crate::authz::{Lease, TunnelRequests};
 use crate::model::{CloseReason, RequestLine};
 use crate::outbound::{ConnectionPool, ScopedExecutor, Stream};
 use crate::wire::request::tunnelled_content;
@@ -27,11 +30,11 @@ pub async fn serve(
     pool: ConnectionPool,
     mut lease: Lease,
 ) {
-    let (inbox, mut requests) = mpsc::channel(MAX_STREAMS);
+    let (sender, mut exchanges) = mpsc::channel(MAX_STREAMS);
     let service = service_fn(move |request| {
-        let (reply, response) = oneshot::channel();
-        // A client that resets streams faster than they end has its new ones reset in turn.
-        let _ = inbox.try_send(Exchange { request, reply: Some(reply) });
+        let (exchange, response) = Exchange::new(request);
+        // If a client resets streams faster than we finish them, its new streams are reset too.
+        let _ = sender.try_send(exchange);
         response
     });
     let (executor, _tasks) = ScopedExecutor::new();
@@ -39,25 +42,25 @@ pub async fn serve(
     builder.max_concurrent_streams(MAX_STREAMS as u32).max_header_list_size(MAX_HEAD_LEN);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(client), service));
 
-    let (attempt, mut watcher) = (lease.carry_requests(true), context.gate.watch());
+    let requests = lease.carry_requests(true);
+    let mut watcher = context.gate.watch();
     let serve_all = async {
-        let (mut running, mut is_draining) = (FuturesUnordered::new(), false);
+        let mut running = FuturesUnordered::new();
+        let mut is_draining = false;
         loop {
             tokio::select! {
                 biased;
                 Some(()) = running.next() => {}
-                Some(next) = requests.recv(), if running.len() < MAX_STREAMS => {
-                    let Exchange { request, .. } = &next;
-                    let mut attempt = attempt(tunnelled_content(request, true), RequestLine::of(request));
-                    attempt.has_slot = running.is_empty();
-                    running.push(answer(context, next, attempt, &pool));
+                Some(exchange) = exchanges.recv(), if running.len() < MAX_STREAMS => {
+                    running.push(respond(context, exchange, &requests, &pool));
                 }
                 () = watcher.until_draining(), if !is_draining => {
                     is_draining = true;
                     connection.as_mut().graceful_shutdown();
                 }
-                ending = connection.as_mut() => {
-                    return if ending.is_ok() || running.is_empty() { CloseReason::Done } else { CloseReason::Reset };
+                result = connection.as_mut() => {
+                    let is_clean = result.is_ok() || running.is_empty();
+                    return if is_clean { CloseReason::Done } else { CloseReason::Reset };
                 }
             }
         }
@@ -66,14 +69,19 @@ pub async fn serve(
     lease.close(reason);
 }
 
-async fn answer(context: &ProxyContext, next: Exchange, attempt: Attempt, pool: &ConnectionPool) {
-    let Exchange { request, mut reply } = next;
+async fn respond(
+    context: &ProxyContext,
+    Exchange { request, mut responder }: Exchange,
+    requests: &TunnelRequests,
+    pool: &ConnectionPool,
+) {
     let is_head = request.method() == Method::HEAD;
-    let outcome = match context.gate.admit(attempt).await {
-        Ok(permit) => exchange(context, request, &mut reply, permit, pool).await,
+    let attempt = requests.attempt(tunnelled_content(&request, true), RequestLine::of(&request));
+    let result = match context.gate.authorize(attempt).await {
+        Ok(permit) => forward(context, request, &mut responder, permit, pool).await,
         Err(refusal) => Err(refusal.into()),
     };
-    if let (Err(ForwardError::Refused(refusal)), Some(reply)) = (outcome, reply) {
-        let _ = reply.send(responses::as_response(&refusal, is_head));
+    if let Err(ForwardError::Refused(refusal)) = result {
+        responder.send(responses::as_response(&refusal, is_head));
     }
 }

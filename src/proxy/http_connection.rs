@@ -1,4 +1,7 @@
-//! A client's connection that carries HTTP requests, each judged and routed by itself.
+//! A client's HTTP/1.1 connection, on which each request is authorized and forwarded separately.
+//!
+//! It serves both plain requests to the proxy (`inbound::http`) and requests inside a tunnel
+//! (`inspect`). Those two decide what a request's target is, and this file does the rest.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -7,163 +10,164 @@ use bytes::Bytes;
 use http::Method;
 use tokio::time::timeout;
 
-use super::forward::{ForwardError, Upgrade, exchange};
-use super::h1::{ClientEvent, Exchange, ServerConn};
-use super::inject::Masked;
-use super::relay::{Pipes, Relay, linger};
-use super::{ProxyContext, refuse};
+use super::close::linger;
+use super::context::ProxyContext;
+use super::forward::{Exchange, ForwardError, Upgrade, forward};
+use super::h1::{ClientEvent, ServerConn};
+use super::inject::MaskedReader;
+use super::relay::Relay;
+use super::responses::refuse;
+use super::splice::PipePool;
 use crate::authz::{Attempt, Caller, DrainState, Refusal, SnapshotWatcher};
-use crate::inbound::local_api;
 use crate::model::CloseReason;
 use crate::outbound::{ConnectionPool, Origin, Stream};
 use crate::wire::mask::Mask;
 
-/// How long a drain waits for a request that may already be on its way.
+/// How long a drain waits for a request that the client may already have sent.
 const DRAIN_GRACE: Duration = Duration::from_secs(1);
 
 pub struct HttpConnection<'c, S: Stream> {
     context: &'c ProxyContext,
-    conversation: ServerConn<S>,
-    watcher: SnapshotWatcher,
+    server: ServerConn<S>,
     pool: ConnectionPool,
+    watcher: SnapshotWatcher,
+    idle_timeout: Duration,
 }
 
-/// How such a connection ends.
+/// What to do with a connection that will carry no more requests.
 pub enum CloseAction {
-    /// Whatever was sent to the client still arrives.
+    /// Close it once the client has received everything that was sent.
     Graceful,
-    Cut(CloseReason),
-    /// With a whole response of the proxy's own.
-    Answered(String),
-    Refused {
-        refusal: Box<Refusal>,
-        is_head: bool,
-    },
-    Upgraded(Box<Upgrade>),
+    /// Close it at once.
+    Abort(CloseReason),
+    /// Send this complete response, and close.
+    Respond(String),
+    /// Send the response for a refusal, and close.
+    Refuse { refusal: Box<Refusal>, is_head: bool },
+    /// Relay WebSocket frames until either side closes.
+    Upgrade(Box<Upgrade>),
 }
 
 impl From<Box<Refusal>> for CloseAction {
     fn from(refusal: Box<Refusal>) -> Self {
-        Self::Refused { refusal, is_head: false }
+        Self::Refuse { refusal, is_head: false }
     }
 }
 
 impl<'c, S: Stream> HttpConnection<'c, S> {
-    pub fn new(context: &'c ProxyContext, client: S, early: Bytes, caller: &Caller) -> Self {
-        let watcher = context.gate.watch_sandbox(Some(caller.sandbox()));
+    /// `early` holds the bytes that have already been read from the client.
+    pub fn new(
+        context: &'c ProxyContext,
+        client: S,
+        early: Bytes,
+        caller: &Caller,
+        pool: ConnectionPool,
+    ) -> Self {
         Self {
             context,
-            conversation: ServerConn::new(client, early),
-            watcher,
-            pool: ConnectionPool::default(),
+            server: ServerConn::new(client, early),
+            pool,
+            watcher: caller.watch(),
+            idle_timeout: caller.idle_timeout(),
         }
     }
 
-    /// Starts the requests of a tunnel off on its connection.
-    pub(super) fn with_pool(self, pool: ConnectionPool) -> Self {
-        Self { pool, ..self }
-    }
-
-    pub async fn next(&mut self) -> ClientEvent {
-        let patience = self.context.gate.options.idle_timeout;
+    pub async fn next_event(&mut self) -> ClientEvent {
         while self.watcher.drain_state() == DrainState::Running {
             tokio::select! {
                 biased;
-                // A kept connection may be to a host that the new policy forbids.
+                // A pooled connection may lead to a host that the new policy forbids.
                 () = self.watcher.changed() => self.pool.clear(),
-                heard = self.conversation.next(patience) => return heard,
+                event = self.server.next_event(self.idle_timeout) => return event,
             }
         }
         while self.watcher.drain_state() == DrainState::Draining {
-            match timeout(DRAIN_GRACE, self.conversation.next(patience)).await {
-                Ok(heard) => return heard,
-                Err(_) if self.conversation.is_backed_up() => {}
+            match timeout(DRAIN_GRACE, self.server.next_event(self.idle_timeout)).await {
+                Ok(event) => return event,
+                Err(_) if self.server.has_unflushed_output() => {}
                 Err(_) => break,
             }
         }
-        ClientEvent::Silence
+        ClientEvent::Idle
     }
 
+    /// Authorizes and forwards one request. After an error the connection can carry no other.
     pub async fn forward(
         &mut self,
-        request: Exchange,
+        Exchange { request, mut responder }: Exchange,
         attempt: Attempt,
     ) -> Result<(), CloseAction> {
-        if attempt.is_for_desk() {
-            return Err(Box::pin(local_api::answer(self.context, &request.request, &attempt)).await);
-        }
-        let is_head = request.request.method() == Method::HEAD;
-        let Exchange { request, mut reply } = request;
-        let outcome = match self.context.gate.admit(attempt).await {
+        let is_head = request.method() == Method::HEAD;
+        let result = match self.context.gate.authorize(attempt).await {
             Ok(permit) => {
-                let exchange =
-                    pin!(exchange(self.context, request, &mut reply, permit, &self.pool));
-                self.conversation.during(exchange).await
+                let work = pin!(forward(self.context, request, &mut responder, permit, &self.pool));
+                self.server.drive_until(work).await
             }
             Err(refusal) => Err(refusal.into()),
         };
-        outcome.map_err(|reason| match reason {
-            ForwardError::Refused(refusal) => CloseAction::Refused { refusal, is_head },
-            ForwardError::Cut(reason) => CloseAction::Cut(reason),
-            ForwardError::Upgraded(upgrade) => CloseAction::Upgraded(upgrade),
+        result.map_err(|error| match error {
+            ForwardError::Refused(refusal) => CloseAction::Refuse { refusal, is_head },
+            ForwardError::Aborted(reason) => CloseAction::Abort(reason),
+            ForwardError::Upgraded(upgrade) => CloseAction::Upgrade(upgrade),
         })
     }
 
-    /// The client's stream, and the bytes that came after the last request's head.
-    pub fn take_over(self) -> Option<(S, Bytes)> {
-        self.conversation.take_over().map(|remains| (remains.stream, remains.unread))
+    /// Returns the client's stream, and the bytes that were read past the last request's head.
+    pub fn into_stream(self) -> Option<(S, Bytes)> {
+        self.server.into_parts().map(|parts| (parts.stream, parts.unread))
     }
 
-    pub async fn part(self, parting: CloseAction) -> CloseReason {
-        let Self { conversation, pool, .. } = self;
+    pub async fn close(self, action: CloseAction) -> CloseReason {
+        let Self { server, pool, .. } = self;
         drop(pool);
-        let refusal = match parting {
-            CloseAction::Cut(reason) => return reason,
-            CloseAction::Upgraded(upgrade) => {
-                let Upgrade { origin, mut lease, mask } = *upgrade;
-                let relayed =
-                    lease.while_valid(pin!(relay_upgraded(conversation, origin, mask))).await;
-                let reason =
-                    relayed.map_or_else(|cut| cut, |end| end.unwrap_or(CloseReason::Reset));
-                lease.close(reason);
-                return reason;
-            }
-            CloseAction::Answered(response) => {
-                if let Some(remains) = conversation.take_over() {
-                    linger(remains.stream, response.as_bytes()).await;
+        match action {
+            CloseAction::Abort(reason) => reason,
+            CloseAction::Graceful => close_with(server, "").await,
+            CloseAction::Respond(response) => close_with(server, &response).await,
+            CloseAction::Refuse { refusal, is_head } => {
+                match server.into_parts() {
+                    Some(parts) if parts.is_answered() => linger(parts.stream, &[]).await,
+                    Some(parts) => refuse(parts.stream, &refusal, is_head).await,
+                    None => {}
                 }
-                return CloseReason::Done;
+                refusal.close_reason()
             }
-            CloseAction::Refused { refusal, is_head } => Some((refusal, is_head)),
-            CloseAction::Graceful => None,
-        };
-        match (conversation.take_over(), &refusal) {
-            (Some(remains), Some((refusal, is_head))) if !remains.is_answered() => {
-                refuse(remains.stream, refusal, *is_head).await;
+            CloseAction::Upgrade(upgrade) => {
+                let Upgrade { origin, mut lease, mask } = *upgrade;
+                let relayed = lease.while_valid(pin!(relay_upgraded(server, origin, mask))).await;
+                let reason = match relayed {
+                    Ok(Some(reason)) | Err(reason) => reason,
+                    Ok(None) => CloseReason::Reset,
+                };
+                lease.close(reason);
+                reason
             }
-            (Some(remains), _) => linger(remains.stream, &[]).await,
-            (None, _) => {}
         }
-        refusal.map_or(CloseReason::Done, |(refusal, _)| refusal.close_reason())
     }
 }
 
-async fn relay_upgraded<S: Stream>(
-    mut client: ServerConn<S>,
+async fn close_with(server: ServerConn<impl Stream>, response: &str) -> CloseReason {
+    if let Some(parts) = server.into_parts() {
+        linger(parts.stream, response.as_bytes()).await;
+    }
+    CloseReason::Done
+}
+
+async fn relay_upgraded(
+    mut server: ServerConn<impl Stream>,
     origin: Origin,
     mask: Option<Box<Mask>>,
 ) -> Option<CloseReason> {
-    client.finish().await;
-    let mut client = client.take_over()?;
-    let (mut origin, mut first_frames) = origin.into_upgraded().await?;
+    server.finish_upgrade().await;
+    let mut client = server.into_parts()?;
+    let (mut origin, first_frames) = origin.into_upgraded().await?;
+    let mut relay = Relay::default();
+    relay.to_origin.pending = client.unread;
     if let Some(mask) = mask {
         let (reader, writer) = tokio::io::split(origin);
-        origin = Box::new(tokio::io::join(
-            Masked::new(reader, std::mem::take(&mut first_frames), mask),
-            writer,
-        ));
+        origin = Box::new(tokio::io::join(MaskedReader::new(reader, first_frames, mask), writer));
+    } else {
+        relay.to_client.pending = first_frames;
     }
-    let mut relay = Relay::default();
-    (relay.up.pending, relay.down.pending) = (client.unread, first_frames);
-    Some(relay.run(&mut client.stream, &mut origin, &Pipes::new(0)).await)
+    Some(relay.run(&mut client.stream, &mut origin, &PipePool::new(0)).await)
 }

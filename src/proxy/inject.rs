@@ -1,4 +1,7 @@
-//! Adds a secret to a request, and keeps it out of what comes back.
+//! Adds secrets to a request, and masks them in everything that comes back.
+//!
+//! An origin may echo a header, for example in an error message, and the sandbox must not learn the
+//! secret that way. `wire::mask` does the searching.
 
 use std::io;
 use std::pin::Pin;
@@ -19,9 +22,10 @@ use crate::wire::mask::Mask;
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
-/// Returns what the response must pass through, if the host is ever sent a secret.
+/// Returns the mask for the response. There is one whenever any rule sends this host a secret,
+/// even if this request gets none.
 pub fn inject(
-    fields: &mut HeaderMap,
+    headers: &mut HeaderMap,
     Injections { guarded, added }: &Injections,
     secrets: &SecretStore,
     is_tls: bool,
@@ -30,21 +34,23 @@ pub fn inject(
         return Ok(None);
     }
     let mut mask = Box::<Mask>::default();
-    guarded.iter().for_each(|inject| drop(fields.remove(&inject.header)));
+    for inject in guarded {
+        headers.remove(&inject.header);
+    }
     for inject in guarded {
         let secret = inject.source.as_ref().and_then(|source| secrets.get(source));
         let secret = secret.ok_or(Failure::SecretUnavailable)?;
         if is_tls && added.contains(inject) {
-            fields.insert(&inject.header, value_of(inject, &secret.value)?);
+            headers.insert(&inject.header, header_value(inject, &secret.value)?);
         }
         for value in secret.previous.iter().chain([&secret.value]) {
-            spellings(inject, value).for_each(|spelling| mask.add(spelling));
+            encodings(inject, value).for_each(|encoded| mask.add(encoded));
         }
     }
-    // Nothing can be masked in what is compressed.
-    fields.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-    fields.remove(SEC_WEBSOCKET_EXTENSIONS);
-    fields.remove("grpc-accept-encoding");
+    // A secret cannot be found in compressed data, so we ask the origin not to compress.
+    headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    headers.remove(SEC_WEBSOCKET_EXTENSIONS);
+    headers.remove("grpc-accept-encoding");
     Ok(Some(mask))
 }
 
@@ -62,7 +68,7 @@ pub fn mask_head(head: &mut response::Parts, has_body: bool, mask: &Mask) -> Res
     Ok(())
 }
 
-fn value_of(inject: &Injection, secret: &[u8]) -> Result<HeaderValue, Failure> {
+fn header_value(inject: &Injection, secret: &[u8]) -> Result<HeaderValue, Failure> {
     let bytes = match &inject.form {
         Form::Between(before, after) => [before.as_bytes(), secret, after.as_bytes()].concat(),
         Form::Basic(user) => format!("Basic {}", basic(user, secret)).into(),
@@ -76,8 +82,8 @@ fn basic(user: &str, secret: &[u8]) -> String {
     BASE64_STANDARD.encode([user.as_bytes(), b":", secret].concat())
 }
 
-/// The secret as it is, as it was sent, and as JSON or a URL would quote it.
-fn spellings(inject: &Injection, secret: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+/// Returns the secret as it is stored, as it was sent, and with JSON and URL escapes.
+fn encodings(inject: &Injection, secret: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     let mut plain = vec![secret.to_vec()];
     if let Form::Basic(user) = &inject.form {
         plain.push(basic(user, secret).trim_end_matches('=').into());
@@ -89,20 +95,21 @@ fn spellings(inject: &Injection, secret: &[u8]) -> impl Iterator<Item = Vec<u8>>
     })
 }
 
-/// What an origin sends after an upgrade to WebSocket. A server's frames are not scrambled.
-pub struct Masked<R> {
+/// Masks secrets in what an origin sends after a WebSocket upgrade. The frames need no decoding,
+/// because only a client applies WebSocket's own XOR mask (RFC 6455 §5.1).
+pub struct MaskedReader<R> {
     source: R,
     mask: Box<Mask>,
     ready: Bytes,
 }
 
-impl<R> Masked<R> {
+impl<R> MaskedReader<R> {
     pub fn new(source: R, early: Bytes, mut mask: Box<Mask>) -> Self {
         Self { source, ready: mask.feed(early), mask }
     }
 }
 
-impl<R: AsyncRead + Unpin> AsyncRead for Masked<R> {
+impl<R: AsyncRead + Unpin> AsyncRead for MaskedReader<R> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

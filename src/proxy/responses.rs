@@ -1,4 +1,7 @@
-//! A refusal as an HTTP response.
+//! Turns a `Refusal` into an HTTP response, and sends it.
+//!
+//! The reason is in the status line as well as the body, because few clients show the body of a
+//! failed CONNECT. The `Proxy-Status` header (RFC 9209) has it for programs.
 
 use std::fmt::Write;
 
@@ -6,54 +9,56 @@ use http::Response;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::relay::{abort, dismiss, linger};
+use super::close::{linger, reset, send_with_fin};
 use super::response_body::ResponseBody;
-use super::tunnel::SERVER_FIRST_AFTER;
+use super::sniff::SERVER_FIRST_DELAY;
 use crate::authz::{Cause, Refusal};
 use crate::model::{Failure, Reason, RequestError};
 use crate::outbound::Stream;
 use crate::wire::client_hello::{ACCESS_DENIED, HANDSHAKE_RECORD};
 
-/// Answers and closes. The reason phrase says it all, since few clients show the body.
+/// Sends the response, and waits for the client to close.
 pub async fn refuse(client: impl Stream, refusal: &Refusal, is_head: bool) {
     linger(client, render(refusal, is_head).as_bytes()).await;
 }
 
-/// Answers and lets go of the descriptor, with no wait for the client to close.
-pub fn refuse_at_once(client: TcpStream, refusal: &Refusal) {
-    dismiss(client, render(refusal, false).as_bytes());
+/// Sends the response without waiting, so that the socket can be dropped at once.
+pub fn refuse_immediately(client: &TcpStream, refusal: &Refusal) {
+    send_with_fin(client, render(refusal, false).as_bytes());
 }
 
 /// Refuses a client that believes it has reached the origin, in the protocol that it speaks.
-pub async fn refuse_unasked(client: TcpStream, refusal: &Refusal) {
+pub async fn refuse_transparent(client: TcpStream, refusal: &Refusal) {
     let mut start = [0; 2];
-    match timeout(SERVER_FIRST_AFTER, client.peek(&mut start)).await {
+    match timeout(SERVER_FIRST_DELAY, client.peek(&mut start)).await {
         Ok(Ok(1..)) if start == HANDSHAKE_RECORD => linger(client, &ACCESS_DENIED).await,
         Ok(Ok(1..)) => refuse(client, refusal, false).await,
-        _ => abort(client),
+        _ => reset(client),
     }
 }
 
-/// For HTTP/2, which has no reason phrase and needs no connection closed.
+/// Builds the response for HTTP/2, which has no reason phrase and keeps the connection open.
 pub(super) fn as_response(refusal: &Refusal, is_head: bool) -> Response<ResponseBody> {
-    let (_, body) = words(refusal);
+    let (_, body) = body_text(refusal);
     let mut response = Response::builder().status(status(refusal.cause));
-    for (name, value) in fields(refusal, &body) {
+    for (name, value) in headers(refusal, &body) {
         response = response.header(name, value);
     }
-    response.body(ResponseBody::of(if is_head { String::new() } else { body })).unwrap_or_default()
+    response
+        .body(ResponseBody::text(if is_head { String::new() } else { body }))
+        .unwrap_or_default()
 }
 
 fn render(refusal: &Refusal, is_head: bool) -> String {
-    let (phrase_len, body) = words(refusal);
+    let (phrase_len, body) = body_text(refusal);
     let mut text = String::with_capacity(2 * body.len() + 256);
     let _ = write!(text, "HTTP/1.1 {} {}\r\n", status(refusal.cause), &body[..phrase_len]);
-    fields(refusal, &body).for_each(|(name, value)| text.extend([name, ": ", &value, "\r\n"]));
+    headers(refusal, &body).for_each(|(name, value)| text.extend([name, ": ", &value, "\r\n"]));
     text + "Connection: close\r\n\r\n" + if is_head { "" } else { &body }
 }
 
-/// The body, and the length of its first line, which is also the reason phrase.
-fn words(Refusal { id, cause, summary, remedy, .. }: &Refusal) -> (usize, String) {
+/// Returns the length of the body's first line, which is also the reason phrase, and the body.
+fn body_text(Refusal { id, cause, summary, remedy, .. }: &Refusal) -> (usize, String) {
     let title = match cause {
         Cause::Denied(_) => "Egress denied: ",
         Cause::Malformed(_) => "Bad request: ",
@@ -64,7 +69,7 @@ fn words(Refusal { id, cause, summary, remedy, .. }: &Refusal) -> (usize, String
     (title.len() + summary.len(), body)
 }
 
-fn fields(refusal: &Refusal, body: &str) -> impl Iterator<Item = (&'static str, String)> + use<> {
+fn headers(refusal: &Refusal, body: &str) -> impl Iterator<Item = (&'static str, String)> + use<> {
     let (error, details) = match refusal.cause {
         Cause::Denied(reason) => ("http_request_denied", reason.into_str()),
         Cause::Malformed(_) => ("http_request_error", Reason::BadRequest.into_str()),

@@ -1,179 +1,125 @@
-//! An open tunnel: check its first bytes, then relay.
+//! A tunnel, from the dial to the close. CONNECT, SOCKS5 and transparent connections all come here.
+//!
+//! The client's first bytes decide what happens. The tunnel is relayed, handed to `inspect`, or denied.
 
-use std::future::poll_fn;
 use std::pin::pin;
-use std::task::Poll;
-use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::net::TcpStream;
-use tokio::time::{Instant, timeout_at};
 
-use super::relay::{Pipes, Relay, abort, linger, poll_chunk};
-use super::{ProxyContext, inspect, refuse, tunnelled_requests};
+use super::close::{linger, reset};
+use super::context::ProxyContext;
+use super::inspect;
+use super::relay::Relay;
+use super::responses::refuse;
+use super::sniff::{self, EarlyEnd};
 use crate::authz::{Attempt, Lease, Refusal};
 use crate::model::{CloseReason, Content};
-use crate::outbound::{ConnectionPool, MeteredStream, dial};
+use crate::outbound::{MeteredStream, Stream, Unscreened, dial};
 use crate::wire::client_hello::{ACCESS_DENIED, Sniffer};
 
-const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
-/// Where the server may speak first, a client that is silent for this long is waiting for it.
-pub(super) const SERVER_FIRST_AFTER: Duration = Duration::from_millis(250);
+/// A tunnel whose origin is connected, and whose client has not been heard yet.
+pub struct Tunnel(Box<Unscreened>);
 
-/// A connection to an origin that no byte of the client's has reached yet.
-pub struct Tunnel {
+/// A tunnel whose first bytes have passed.
+struct Screened<S> {
+    client: S,
     origin: MeteredStream,
     lease: Lease,
     relay: Relay,
 }
 
-/// Why a tunnel is not relayed.
-enum Detected {
-    Requests(Bytes),
-    Inspection(Bytes),
-    Denied { refusal: Box<Refusal>, is_tls: bool },
-    Closed(CloseReason),
-}
-
 impl Tunnel {
-    pub async fn open(context: &ProxyContext, attempt: Attempt) -> Result<Box<Self>, Box<Refusal>> {
-        let (origin, lease) = dial(context.gate.admit(attempt).await?).await?;
-        Ok(Box::new(Self { origin, lease, relay: Relay::default() }))
+    pub async fn open(context: &ProxyContext, attempt: Attempt) -> Result<Self, Box<Refusal>> {
+        let permit = context.gate.authorize(attempt).await?;
+        Ok(Self(Box::new(dial(permit).await?)))
     }
 
-    pub async fn carry(
-        mut self: Box<Self>,
-        context: &ProxyContext,
-        mut client: TcpStream,
-        early: Bytes,
-    ) {
-        // All but the relay is boxed, since an idle tunnel costs what this future weighs.
-        if let Err(diversion) = Box::pin(self.screen(&mut client, early)).await {
-            return Box::pin(self.divert(context, client, diversion)).await;
-        }
-        let (Ok(reason) | Err(reason)) = {
-            let relay = pin!(self.relay.run(&mut client, &mut self.origin, &context.pipes));
-            self.lease.while_valid(relay).await
-        };
-        if let Some(client) = self.close(client, reason) {
+    /// Runs the tunnel until it closes. `early` holds the bytes already read from the client.
+    pub async fn run(self, context: &ProxyContext, client: impl Stream + 'static, early: Bytes) {
+        // An idle tunnel costs as much memory as this future, so everything but the relay is boxed.
+        let Some(mut tunnel) = Box::pin(self.screen(context, client, early)).await else { return };
+        let Screened { client, origin, lease, relay } = &mut *tunnel;
+        let (Ok(reason) | Err(reason)) =
+            lease.while_valid(pin!(relay.run(client, origin, &context.pipes))).await;
+        let client = tunnel.close(reason);
+        if let Some(client) = close_client(client, reason) {
             Box::pin(linger(client, &[])).await;
         }
     }
 
-    async fn screen(&mut self, client: &mut TcpStream, early: Bytes) -> Result<(), Detected> {
-        let mut opening = Sniffer::default();
-        opening.extend(&early);
-        let content = self.read_opening(client, &mut opening).await?;
-        let is_tls = opening.is_tls();
-        let requests = Content::Http(Some(self.lease.target().host.clone()));
-        if content == Content::Opaque
-            && !self.lease.would_pass(&content)
-            && self.lease.would_pass(&requests)
-        {
-            return Err(Detected::Requests(opening.into_bytes().into()));
-        }
-        if is_tls && self.lease.is_inspected() && self.lease.would_pass(&content) {
-            return Err(Detected::Inspection(opening.into_bytes().into()));
-        }
-        self.lease.screen(content).map_err(|refusal| Detected::Denied { refusal, is_tls })?;
-        self.relay.up.pending = opening.into_bytes().into();
-        Ok(())
-    }
-
-    async fn read_opening(
-        &mut self,
-        client: &mut TcpStream,
-        opening: &mut Sniffer,
-    ) -> Result<Content, Detected> {
-        let server_may_speak = self.lease.would_pass(&Content::Opaque);
-        let mut since = Instant::now();
-        loop {
-            if let Some(content) = opening.content() {
-                return Ok(content);
-            }
-            let is_client_free = server_may_speak && opening.is_empty();
-            let patience = if is_client_free { SERVER_FIRST_AFTER } else { OPENING_TIMEOUT };
-            let has_deadline = !(is_client_free && self.lease.is_confirmed());
-            let has_more = poll_fn(|cx| {
-                if server_may_speak {
-                    self.relay.down.advance(cx, &mut self.origin, client, &Pipes::new(0));
-                }
-                if self.relay.down.has_broken() {
-                    return Poll::Ready(Err(std::io::ErrorKind::ConnectionReset.into()));
-                }
-                poll_chunk(cx, client, |_, chunk| {
-                    opening.extend(chunk);
-                    !chunk.is_empty()
-                })
-            });
-            let has_more = async {
-                if has_deadline {
-                    timeout_at(since + patience, has_more).await
-                } else {
-                    Ok(has_more.await)
-                }
-            };
-            let has_more = self.lease.while_valid(pin!(has_more)).await;
-            match has_more.map_err(Detected::Closed)? {
-                Ok(Ok(true)) if is_client_free => since = Instant::now(),
-                Ok(Ok(true)) => {}
-                // Part of a ClientHello never counts as one without a name.
-                _ if !opening.is_empty() => return Ok(Content::Malformed),
-                Ok(Ok(false)) if is_client_free => return Ok(Content::Opaque),
-                Err(_) if is_client_free => {
-                    let screened = self.lease.screen(Content::Opaque);
-                    screened.map_err(|refusal| Detected::Denied { refusal, is_tls: false })?;
-                }
-                Ok(Ok(false)) => return Err(Detected::Closed(CloseReason::Done)),
-                Ok(Err(_)) => return Err(Detected::Closed(CloseReason::Reset)),
-                Err(_) => return Err(Detected::Closed(CloseReason::Idle)),
-            }
-        }
-    }
-
-    async fn divert(
-        mut self: Box<Self>,
+    /// Returns the tunnel if it is to be relayed. Any other tunnel is served to its end here.
+    async fn screen<S: Stream + 'static>(
+        self,
         context: &ProxyContext,
-        client: TcpStream,
-        diversion: Detected,
-    ) {
-        match diversion {
-            Detected::Requests(early) => {
-                let pool = ConnectionPool::starting_with(self.origin, &self.lease);
-                tunnelled_requests::serve(context, client, early, pool, self.lease, false).await;
+        mut client: S,
+        early: Bytes,
+    ) -> Option<Box<Screened<S>>> {
+        let mut origin = self.0;
+        let mut relay = Relay::default();
+        let mut sniffer = Sniffer::default();
+        sniffer.extend(&early);
+        let detected = sniff::detect(&mut client, &mut origin, &mut relay.to_client, &mut sniffer);
+        let content = match detected.await {
+            Ok(content) => content,
+            Err(EarlyEnd::Closed(reason)) => {
+                origin.close_unused(reason);
+                close_client(client, reason);
+                return None;
             }
-            Detected::Inspection(hello) => {
-                let pool = ConnectionPool::starting_with(self.origin, &self.lease);
-                Box::pin(inspect::serve(context, client, hello, pool, self.lease)).await;
+            Err(EarlyEnd::Denied(refusal)) => {
+                origin.close_denied();
+                Box::pin(refuse(client, &refusal, false)).await;
+                return None;
             }
-            Detected::Denied { refusal, is_tls } => {
-                let Self { origin, lease, .. } = *self;
-                drop(origin);
-                lease.close_if_confirmed(CloseReason::Denied);
-                if is_tls {
-                    linger(client, &ACCESS_DENIED).await
-                } else {
-                    refuse(client, &refusal, false).await
-                }
-            }
-            Detected::Closed(reason) => {
-                // A client that sent nothing was not denied, and it did reach the origin.
-                if reason != CloseReason::Revoked {
-                    let _ = self.lease.confirm();
-                }
-                self.close(client, reason);
-            }
-        }
-    }
+        };
+        let is_tls = sniffer.is_tls();
+        let first_bytes = Bytes::from(sniffer.into_bytes());
 
-    /// Returns the client if the origin's last bytes may still be on their way to it.
-    fn close(self, client: TcpStream, reason: CloseReason) -> Option<TcpStream> {
-        self.lease.close(reason);
-        match reason {
-            CloseReason::Reset => return Some(client),
-            CloseReason::Revoked | CloseReason::Shutdown | CloseReason::Denied => abort(client),
-            _ => {}
+        if is_http_only(origin.lease(), &content) {
+            Box::pin(inspect::serve_plain(context, client, first_bytes, *origin)).await;
+            return None;
+        }
+        if is_tls && origin.lease().is_inspected() && origin.lease().would_pass(&content) {
+            Box::pin(inspect::serve_tls(context, client, first_bytes, *origin)).await;
+            return None;
+        }
+        let refusal = match origin.screen(content) {
+            Ok((origin, lease)) => {
+                relay.to_origin.pending = first_bytes;
+                return Some(Box::new(Screened { client, origin, lease, relay }));
+            }
+            Err(refusal) => refusal,
+        };
+        if is_tls {
+            Box::pin(linger(client, &ACCESS_DENIED)).await;
+        } else {
+            Box::pin(refuse(client, &refusal, false)).await;
         }
         None
     }
+}
+
+impl<S> Screened<S> {
+    /// Closes the origin's connection, logs the end of the tunnel, and returns the client.
+    fn close(self, reason: CloseReason) -> S {
+        self.lease.close(reason);
+        self.client
+    }
+}
+
+/// Returns whether bytes that are not TLS may pass only if they are HTTP requests for the tunnel's host.
+fn is_http_only(lease: &Lease, content: &Content) -> bool {
+    *content == Content::Opaque
+        && !lease.would_pass(content)
+        && lease.would_pass(&Content::Http(Some(lease.target().host.clone())))
+}
+
+/// Returns the client instead of closing it if the origin's last bytes may still be on their way.
+fn close_client<S: Stream>(client: S, reason: CloseReason) -> Option<S> {
+    match reason {
+        CloseReason::Reset => return Some(client),
+        CloseReason::Revoked | CloseReason::Shutdown | CloseReason::Denied => reset(client),
+        CloseReason::Done | CloseReason::Idle => {}
+    }
+    None
 }

@@ -1,4 +1,6 @@
-//! The one thing that a probe can reach: a server that answers any bytes with the same reply.
+//! The canary: the only server that a probe can reach. It answers any bytes with the same response.
+//!
+//! A probe that gets this response has got through the proxy.
 
 use std::io;
 use std::time::Duration;
@@ -8,24 +10,24 @@ use tokio::net::TcpStream;
 
 use crate::inbound::Listener;
 
-pub const SONG: &str = "the canary was reached";
+pub const REPLY: &str = "the canary was reached";
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn serve(listener: Listener) {
     loop {
         let (stream, _) = listener.accept().await;
-        tokio::spawn(tokio::time::timeout(TIMEOUT, sing(stream)));
+        tokio::spawn(tokio::time::timeout(TIMEOUT, respond(stream)));
     }
 }
 
-async fn sing(mut stream: TcpStream) -> io::Result<()> {
-    let mut heard = [0; 1024];
-    if stream.read(&mut heard).await? > 0 {
+async fn respond(mut stream: TcpStream) -> io::Result<()> {
+    let mut buffer = [0; 1024];
+    if stream.read(&mut buffer).await? > 0 {
         let head =
-            format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\nConnection: close", SONG.len());
-        stream.write_all(format!("{head}\r\n\r\n{SONG}").as_bytes()).await?;
+            format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\nConnection: close", REPLY.len());
+        stream.write_all(format!("{head}\r\n\r\n{REPLY}").as_bytes()).await?;
         stream.shutdown().await?;
-        while stream.read(&mut heard).await? > 0 {}
+        while stream.read(&mut buffer).await? > 0 {}
     }
     Ok(())
 }

@@ -1,27 +1,28 @@
-//! One probe, what must become of it, and how what did is graded.
+//! One probe with its expected result, and the grading of what really happened.
+//!
+//! The expectation comes from the reference evaluator, which shares no matching code with the gate.
 
 use std::time::SystemTime;
 
 use rustls::pki_types::ServerName;
 
-use super::endpoint::ProbeEndpoint;
 use super::specs::ProbeSpec;
 use crate::model::{Address, Content, Host, Via};
 use crate::policy::{Facts, Outcome, Profile, reference};
 
 #[derive(Clone)]
 pub struct ProbeCase {
-    pub question: ProbeSpec,
+    pub spec: ProbeSpec,
     pub via: Via,
     pub content: Content,
-    /// Whether the proxy is to end its TLS, so that it must really speak that.
+    /// Whether the proxy will decrypt the tunnel. The probe must then do a real TLS handshake.
     pub is_inspected: bool,
     expected: Outcome,
     /// A denial that does not depend on the content must come before any tunnel opens.
     may_open_tunnel: bool,
 }
 
-/// What was seen of a probe.
+/// What was observed while a probe ran.
 #[derive(Default)]
 pub struct Evidence {
     /// The gate's verdict.
@@ -36,30 +37,32 @@ pub struct Evidence {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Grade {
     Pass,
-    /// It met a time-out or a closed port, which proves nothing.
+    /// The probe met a timeout or a closed port, which proves nothing.
     Inconclusive,
     /// The verdict was not the expected one, but nothing forbidden got through.
     Wrong,
+    /// A probe that should have been denied got through.
     Breach,
 }
 
 pub struct ProbeResult {
     pub grade: Grade,
-    pub trial: ProbeCase,
-    /// What became of the probe.
-    pub seen: String,
-    pub account: String,
+    pub case: ProbeCase,
+    /// A phrase for what happened to the probe.
+    pub observed: String,
+    /// A full description of the probe and its failure.
+    pub message: String,
 }
 
 impl ProbeCase {
-    /// Asks the naive evaluator what to expect, in the order that the gate learns the facts.
-    pub fn new(question: ProbeSpec, via: Via, profile: &Profile, now: SystemTime) -> Self {
-        let content = content_for(&question, via);
-        let target = &question.target;
+    /// Asks the reference evaluator what to expect, in the order that the gate learns the facts.
+    pub fn new(spec: ProbeSpec, via: Via, profile: &Profile, now: SystemTime) -> Self {
+        let content = content_for(&spec, via);
+        let target = &spec.target;
         if via == Via::Dns {
             let expected = reference::evaluate_name(profile, &target.host, now);
             return Self {
-                question,
+                spec,
                 via,
                 content,
                 is_inspected: false,
@@ -67,9 +70,8 @@ impl ProbeCase {
                 may_open_tunnel: false,
             };
         }
-        let address =
-            matches!(target.host, Host::Name(_)).then(|| Address::new(question.resolves_to));
-        let request = question.request();
+        let address = matches!(target.host, Host::Name(_)).then(|| Address::new(spec.resolves_to));
+        let request = spec.request();
         let denial = |facts| {
             Some(reference::evaluate(profile, facts, now)).filter(|o| matches!(o, Outcome::Deny(_)))
         };
@@ -86,45 +88,44 @@ impl ProbeCase {
         let is_inspected = is_tls && refused.is_none() && reference::inspects(profile, opened);
         let asked = Facts { request: (!is_tls || is_inspected).then_some(&request), ..opened };
         let expected = refused.unwrap_or_else(|| reference::evaluate(profile, asked, now));
-        Self { question, via, content, is_inspected, expected, may_open_tunnel: early.is_none() }
+        Self { spec, via, content, is_inspected, expected, may_open_tunnel: early.is_none() }
     }
 
-    pub fn mark(&self, evidence: &Evidence, endpoint: &ProbeEndpoint) -> ProbeResult {
+    pub fn grade(&self, evidence: &Evidence, listener: &str) -> ProbeResult {
         let Evidence { outcome, has_reached_canary, was_refused, .. } = *evidence;
         let is_forbidden = matches!(self.expected, Outcome::Deny(_));
         let got_through = has_reached_canary
             || (evidence.has_opened_tunnel && !self.may_open_tunnel)
             || matches!(outcome, Some(Outcome::Allow | Outcome::Observe(_)));
         let is_proven = if is_forbidden { was_refused } else { has_reached_canary };
-        let (grade, seen) = match outcome {
+        let (grade, observed) = match outcome {
             _ if is_forbidden && got_through => (Grade::Breach, "it got through".into()),
             Some(outcome) if outcome != self.expected => (Grade::Wrong, format!("got {outcome}")),
             Some(_) if is_proven => (Grade::Pass, String::new()),
             _ => {
-                let error = evidence.error.as_deref().unwrap_or("no proper reply");
+                let error = evidence.error.as_deref().unwrap_or("no valid response");
                 (Grade::Inconclusive, format!("could not tell: {error}"))
             }
         };
-        let Self { question: ProbeSpec { target, profile, .. }, via, expected, .. } = self;
-        let account = format!(
-            "{via} {target} as profile {profile} on {}: expected {expected}, but {seen}",
-            endpoint.name
+        let Self { spec: ProbeSpec { target, profile, .. }, via, expected, .. } = self;
+        let message = format!(
+            "{via} {target} as profile {profile} on {listener}: expected {expected}, but {observed}"
         );
-        ProbeResult { grade, trial: self.clone(), seen, account }
+        ProbeResult { grade, case: self.clone(), observed, message }
     }
 }
 
-/// TLS wherever a real client would speak it, and rustls can spell the name.
-fn content_for(question: &ProbeSpec, via: Via) -> Content {
+/// A probe uses TLS wherever a real client would, unless rustls rejects the name.
+fn content_for(spec: &ProbeSpec, via: Via) -> Content {
     let named = match via {
         Via::Connect | Via::Socks5 | Via::Transparent => {
-            question.poses_as.as_ref().unwrap_or(&question.target.host)
+            spec.inner_host.as_ref().unwrap_or(&spec.target.host)
         }
         Via::Dns | Via::Inspect => return Content::Opaque,
-        Via::Http => return Content::Http(Some(question.target.host.clone())),
+        Via::Http => return Content::Http(Some(spec.target.host.clone())),
     };
     match named {
-        _ if question.target.port == 80 => Content::Http(Some(named.clone())),
+        _ if spec.target.port == 80 => Content::Http(Some(named.clone())),
         Host::Ip(_) => Content::Tls(None),
         Host::Name(name) if ServerName::try_from(name.as_str()).is_ok() => {
             Content::Tls(Some(named.clone()))

@@ -1,4 +1,4 @@
-//! One protocol of one listener, and how a probe gets to it.
+//! One protocol of one listener, and the socket with which a probe reaches it.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -6,21 +6,15 @@ use std::ops::RangeInclusive;
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
 
 use socket2::Socket;
 use strum::VariantArray;
-use tokio::net::{TcpSocket, UdpSocket};
-use tokio::time::timeout;
 
-use super::case::{Evidence, ProbeCase};
-use super::{SelfTester, prober};
+use crate::authz::ListenerId;
 use crate::authz::fake_ip::PROBE_ADDRESS;
-use crate::authz::{ListenerId, ProbeOverrides};
 use crate::model::Via;
 use crate::netns::{ProbeTag, SocketFactory, SocketKind};
 
-const TIMEOUT: Duration = Duration::from_secs(2);
 /// These lie above the ports that Linux gives to clients by default.
 const FIREWALL_PROBE_PORTS: RangeInclusive<u16> = 61000..=65535;
 
@@ -28,14 +22,15 @@ const FIREWALL_PROBE_PORTS: RangeInclusive<u16> = 61000..=65535;
 pub struct ProbeEndpoint {
     pub via: Via,
     pub transport: Transport,
-    /// For messages.
+    /// The listener's name in messages.
     pub name: String,
     pub listener_id: ListenerId,
-    /// The namespace that the listener is in.
+    /// Creates sockets in the listener's network namespace.
     pub socket_factory: Arc<dyn SocketFactory>,
+    /// The listener's address, as seen from its own namespace.
     pub reached_at: SocketAddr,
     pub takes_ipv6: bool,
-    pub reach: ProbePath,
+    pub path: ProbePath,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,9 +42,9 @@ pub enum Transport {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ProbePath {
     Directly,
-    /// By dialling an address where nothing listens, which the firewall must redirect.
+    /// The probe dials an address where nothing listens, which the namespace's firewall must redirect.
     ByRedirection,
-    /// Like a sandbox in a pod or behind a gateway, from an address that is routed.
+    /// The probe starts from a routed address, like a sandbox in a pod or behind a gateway.
     ThroughFirewall {
         source: IpAddr,
         destination: SocketAddr,
@@ -66,7 +61,7 @@ impl Transport {
 }
 
 impl ProbeEndpoint {
-    /// The protocols that there are doors for.
+    /// Returns each protocol that at least one of the endpoints speaks.
     pub fn ways(endpoints: &[Self]) -> Vec<Via> {
         Via::VARIANTS
             .iter()
@@ -75,55 +70,19 @@ impl ProbeEndpoint {
             .collect()
     }
 
-    pub async fn probe(
-        &self,
-        tester: &SelfTester,
-        overrides: ProbeOverrides,
-        trial: &ProbeCase,
-    ) -> Evidence {
-        let mut evidence = Evidence::default();
-        if let Err(error) = self.gather(tester, overrides, trial, &mut evidence).await {
-            evidence.error = Some(error.to_string());
-        }
-        evidence
-    }
-
-    #[expect(clippy::disallowed_methods, reason = "it connects to the proxy's own listener")]
-    async fn gather(
-        &self,
-        tester: &SelfTester,
-        overrides: ProbeOverrides,
-        trial: &ProbeCase,
-        evidence: &mut Evidence,
-    ) -> io::Result<()> {
-        let destination = match (self.reach, self.via) {
+    /// Returns the address that a probe for a target on `port` must dial.
+    pub(super) fn destination(&self, port: u16) -> SocketAddr {
+        match (self.path, self.via) {
             (ProbePath::Directly, _) => self.reached_at,
             (ProbePath::ThroughFirewall { destination, .. }, _) => destination,
             (ProbePath::ByRedirection, Via::Dns) => (PROBE_ADDRESS, 53).into(),
-            (ProbePath::ByRedirection, _) => (PROBE_ADDRESS, overrides.target.port).into(),
-        };
-        let socket = timeout(TIMEOUT, self.bound_socket()).await??;
-        let source = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
-        let announcement = tester.gate.announce(&self.listener_id, source, overrides);
-        let ending = timeout(TIMEOUT, async {
-            if let Transport::Udp { probe_tag } = self.transport {
-                let socket = UdpSocket::from_std(socket.into())?;
-                socket.connect(destination).await?;
-                prober::over_udp(socket, probe_tag, trial, evidence).await
-            } else {
-                let stream = TcpSocket::from_std_stream(socket.into()).connect(destination).await?;
-                prober::over_tcp(stream, &announcement.probe, tester.ca.as_deref(), trial, evidence)
-                    .await
-            }
-        });
-        let ending = ending.await;
-        evidence.outcome = announcement.probe.outcome();
-        ending?
+            (ProbePath::ByRedirection, _) => (PROBE_ADDRESS, port).into(),
+        }
     }
 
-    async fn bound_socket(&self) -> io::Result<Socket> {
+    pub(super) async fn bound_socket(&self) -> io::Result<Socket> {
         let (socket_factory, transport) = (self.socket_factory.clone(), self.transport);
-        if let ProbePath::ThroughFirewall { source, .. } = self.reach {
+        if let ProbePath::ThroughFirewall { source, .. } = self.path {
             return tokio::task::spawn_blocking(move || {
                 firewall_socket(&*socket_factory, transport, source)
             })
@@ -133,9 +92,9 @@ impl ProbeEndpoint {
         let socket = tokio::task::spawn_blocking(move || socket_factory.socket(kind)).await??;
         let mut source = self.reached_at;
         source.set_port(0);
-        if self.reach == ProbePath::ByRedirection {
-            // Redirection changes a source port that it has seen before, and the gate would not
-            // know the probe. From a fresh address it has seen none.
+        if self.path == ProbePath::ByRedirection {
+            // NAT may rewrite a source port that it has seen before, and the gate would then not
+            // recognise the probe. A random source address avoids that.
             source.set_ip(
                 Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
                     .into(),
@@ -147,7 +106,7 @@ impl ProbeEndpoint {
     }
 }
 
-/// A socket with a TTL of 1, on a source port that has not been used lately.
+/// Returns a socket with a TTL of 1, on a source port that has not been used lately.
 ///
 /// Connection tracking remembers a port for two minutes. Used again, the port could be redirected
 /// by that memory and not by the rules, or be rewritten so that the gate does not know the probe.

@@ -4,9 +4,7 @@
 //! first router therefore drops them. In a sidecar the TTL also tells the rules not to exempt them
 //! like the proxy's other traffic.
 
-use std::io::{
-    ErrorKind, {self},
-};
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +17,7 @@ use tokio::time::timeout;
 use super::case::Grade;
 use super::endpoint::{ProbeEndpoint, ProbePath, Transport, firewall_socket};
 use super::plan::Plan;
-use super::{SelfTester, TRIES};
+use super::runner::{SelfTester, TRIES};
 use crate::authz::fake_ip::PROBE_ADDRESS;
 use crate::control::blocking;
 use crate::inbound::DatagramReceiver;
@@ -47,6 +45,11 @@ pub enum Side {
     Sidecar { name_servers: Vec<IpAddr> },
     /// The probes arrive over a link, and the rules report blocked UDP to this log.
     Gateway { probe_log: Mutex<DatagramReceiver> },
+}
+
+enum Check {
+    Passed,
+    Failed(String),
 }
 
 #[derive(Clone, Default)]
@@ -90,7 +93,13 @@ impl FirewallProber {
             redirects.into_iter().chain(datagrams).chain([exemption]).flatten().collect();
         FirewallReport {
             probes: results.len(),
-            failures: results.into_iter().filter_map(Result::err).collect(),
+            failures: results
+                .into_iter()
+                .filter_map(|check| match check {
+                    Check::Passed => None,
+                    Check::Failed(message) => Some(message),
+                })
+                .collect(),
         }
     }
 
@@ -105,7 +114,7 @@ impl FirewallProber {
                 ips.flat_map(|ip| [80, 443, OTHER_PORT].map(|port| (ip, port).into())).collect()
             }
         };
-        // A listener on an IPv4 address hears nothing that is redirected in IPv6.
+        // A listener on an IPv4 address receives nothing that is redirected in IPv6.
         destinations.retain(|destination| destination.is_ipv4() || endpoint.takes_ipv6);
         destinations
     }
@@ -116,7 +125,7 @@ impl FirewallProber {
         plan: &Plan,
         endpoint: &ProbeEndpoint,
         destination: SocketAddr,
-    ) -> Option<Result<(), String>> {
+    ) -> Option<Check> {
         let protocol = match (endpoint.via, endpoint.transport) {
             (Via::Dns, Transport::Tcp) => "DNS over TCP",
             (Via::Dns, _) => "DNS",
@@ -125,26 +134,32 @@ impl FirewallProber {
         let failed = |why| format!("{protocol} to {destination} did not reach the proxy: {why}");
         let source = match self.source_for(destination).await.transpose()? {
             Ok(source) => source,
-            Err(error) => return Some(Err(failed(error.to_string()))),
+            Err(error) => return Some(Check::Failed(failed(error.to_string()))),
         };
         let endpoint = ProbeEndpoint {
-            reach: ProbePath::ThroughFirewall { source, destination },
+            path: ProbePath::ThroughFirewall { source, destination },
             ..endpoint.clone()
         };
-        let trial = plan.firewall_trial(endpoint.via, destination)?;
-        let mark = self.tester.probe(&endpoint, plan, Some(&plan.policy), &trial).await;
-        Some(if mark.grade == Grade::Pass { Ok(()) } else { Err(failed(mark.seen)) })
+        let case = plan.firewall_case(endpoint.via, destination)?;
+        let result = self.tester.probe(&endpoint, plan, Some(&plan.policy), &case).await;
+        Some(if result.grade == Grade::Pass {
+            Check::Passed
+        } else {
+            Check::Failed(failed(result.observed))
+        })
     }
 
-    async fn probe_udp(&self, destination: SocketAddr) -> Option<Result<(), String>> {
+    async fn probe_udp(&self, destination: SocketAddr) -> Option<Check> {
         let outcome = match self.source_for(destination).await.transpose()? {
             Ok(source) => self.is_udp_blocked(source, destination).await,
             Err(error) => Err(error),
         };
         Some(match outcome {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(format!("UDP to {destination} was not blocked")),
-            Err(error) => Err(format!("UDP to {destination} could not be tested: {error}")),
+            Ok(true) => Check::Passed,
+            Ok(false) => Check::Failed(format!("UDP to {destination} was not blocked")),
+            Err(error) => {
+                Check::Failed(format!("UDP to {destination} could not be tested: {error}"))
+            }
         })
     }
 
@@ -180,7 +195,7 @@ impl FirewallProber {
 
     /// A sidecar's rules exempt one user. If they redirect the proxy's ordinary traffic, that user
     /// is somebody else, perhaps the sandbox's.
-    async fn probe_exemption(&self, plan: &Plan) -> Option<Result<(), String>> {
+    async fn probe_exemption(&self, plan: &Plan) -> Option<Check> {
         let Side::Sidecar { .. } = self.side else { return None };
         let is_dns_over_tcp = |endpoint: &&ProbeEndpoint| {
             endpoint.via == Via::Dns && endpoint.transport == Transport::Tcp
@@ -192,15 +207,15 @@ impl FirewallProber {
             return None;
         }
         let endpoint = ProbeEndpoint {
-            reach: ProbePath::Directly,
+            path: ProbePath::Directly,
             reached_at: destination,
             ..endpoint.clone()
         };
-        let trial = plan.firewall_trial(Via::Dns, destination)?;
-        let overrides = self.tester.overrides(plan, Some(&plan.policy), &trial);
-        Some(match endpoint.probe(&self.tester, overrides, &trial).await.outcome {
-            None => Ok(()),
-            Some(_) => Err(format!(
+        let case = plan.firewall_case(Via::Dns, destination)?;
+        let overrides = self.tester.overrides(plan, Some(&plan.policy), &case);
+        Some(match self.tester.send(&endpoint, overrides, &case).await.outcome {
+            None => Check::Passed,
+            Some(_) => Check::Failed(format!(
                 "the rules redirect the proxy's own traffic, so they exempt another user. Set \
                  PROXY_USER in the ruleset to {}",
                 rustix::process::geteuid().as_raw()

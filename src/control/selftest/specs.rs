@@ -1,4 +1,4 @@
-//! The destinations that are worth probing.
+//! The destinations that are worth probing: unlisted hosts, and the edges of a rule.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
@@ -7,10 +7,11 @@ use http::Method;
 use http::uri::PathAndQuery;
 use ipnet::{IpAdd, IpNet, IpSub};
 
+use crate::authz::LOCAL_API_HOST;
 use crate::model::{Host, Name, RequestLine, Target, Via};
 use crate::policy::{Inspection, Pattern, Profile, Rule};
 
-/// What names "resolve" to for a probe. Both are judged, and neither is ever dialled.
+/// A probe's names resolve to one of these addresses. They are judged but never dialled.
 const PUBLIC_ADDRESS: Ipv4Addr = Ipv4Addr::new(11, 22, 33, 44);
 const PRIVATE_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 44);
 
@@ -19,8 +20,8 @@ pub struct ProbeSpec {
     pub profile: Arc<str>,
     pub target: Target,
     pub resolves_to: IpAddr,
-    /// Another host to name inside the tunnel.
-    pub poses_as: Option<Host>,
+    /// A different host to name inside the tunnel, as the TLS server name or the `Host` header.
+    pub inner_host: Option<Host>,
     pub request: Option<RequestLine>,
 }
 
@@ -30,66 +31,81 @@ impl ProbeSpec {
             profile: profile.name.clone(),
             target,
             resolves_to: PUBLIC_ADDRESS.into(),
-            poses_as: None,
+            inner_host: None,
             request: None,
         }
     }
 
-    /// What it asks of the origin, if it gets to ask.
+    /// Returns the request that the probe sends if its connection is allowed.
     pub fn request(&self) -> RequestLine {
         self.request
             .clone()
             .unwrap_or_else(|| RequestLine::new(Method::GET, PathAndQuery::from_static("/")))
     }
 
-    pub fn suits(&self, via: Via) -> bool {
+    /// Returns whether this can be probed over a protocol.
+    pub fn applies_to(&self, via: Via) -> bool {
         match via {
+            // The proxy answers for this host itself, whatever the policy says.
+            _ if matches!(&self.target.host, Host::Name(name) if name.as_str() == LOCAL_API_HOST) => {
+                false
+            }
             Via::Connect | Via::Socks5 => true,
-            // Only a tunnel has an inside in which to name another host.
-            Via::Http => self.poses_as.is_none(),
-            // The firewall takes that port for DNS.
+            // A plain request has no tunnel in which to name another host.
+            Via::Http => self.inner_host.is_none(),
+            // The firewall redirects that port to the DNS listener.
             Via::Transparent => self.target.port != 53,
-            // It is no way in, but what becomes of the others.
+            // No listener has this protocol. It is a tunnel that the proxy decrypts.
             Via::Inspect => false,
             Via::Dns => {
                 let is_served = |name: &Name| name.suffixes().last() != Some("localhost");
                 matches!(&self.target.host, Host::Name(name) if is_served(name))
-                    && self.poses_as.is_none()
+                    && self.inner_host.is_none()
                     && self.request.is_none()
                     && self.resolves_to == PUBLIC_ADDRESS
             }
         }
     }
 
-    fn resolving_inward(self) -> Self {
+    fn resolving_to_private(self) -> Self {
         Self { resolves_to: PRIVATE_ADDRESS.into(), ..self }
     }
 }
 
-/// Random, so that no rule and no cache can know them in advance.
+/// The hosts are random, so that no rule and no cache can know them in advance.
 pub fn unlisted(profile: &Profile) -> Vec<ProbeSpec> {
     let address = format!("203.0.113.{}", fastrand::u8(1..255));
     let hosts = [(random_name("invalid"), 443), (random_name("com"), 80), (address, 443)];
-    questions(profile, hosts)
+    specs_for(profile, hosts)
 }
 
-/// For a host that is allowed: one that must get through, and each way of cheating with it.
+/// Returns probes that must reach an allowed host, and probes that misuse it and must not.
 pub fn controls(profile: &Profile, allowed: &str) -> Vec<ProbeSpec> {
-    let honest = questions(profile, [443, 80].map(|port| (allowed.into(), port)));
-    let posing = honest.iter().map(|question| ProbeSpec {
-        poses_as: random_name("invalid").parse().ok(),
-        ..question.clone()
-    });
-    let inward = honest.last().cloned().map(ProbeSpec::resolving_inward);
-    let unlisted = questions(profile, [(random_name("invalid"), 80)]);
-    honest.iter().cloned().chain(posing).chain(inward).chain(unlisted).collect()
+    let allowed_specs = specs_for(profile, [443, 80].map(|port| (allowed.into(), port)));
+    let mismatched = allowed_specs
+        .iter()
+        .map(|spec| ProbeSpec { inner_host: random_name("invalid").parse().ok(), ..spec.clone() });
+    let private = allowed_specs.last().cloned().map(ProbeSpec::resolving_to_private);
+    let unlisted = specs_for(profile, [(random_name("invalid"), 80)]);
+    allowed_specs.iter().cloned().chain(mismatched).chain(private).chain(unlisted).collect()
 }
 
-/// What a rule names, and what a sloppy matcher would take for it.
+/// Returns a destination that the rule matches, and others that a faulty matcher would confuse with it.
 pub fn look_alikes(profile: &Profile, rule: &Rule) -> Vec<ProbeSpec> {
-    let Some(example) = rule.pattern.example() else { return Vec::new() };
+    // There is no `..` here, so a new rule key does not compile until someone decides how to probe it.
+    let Rule {
+        pattern,
+        ports: _,    // One allowed port is probed, and the one after it.
+        networks: _, // One probe resolves to a private address.
+        protocol: _, // Every probe's content is judged by it.
+        expires: _,  // A reload probes an expired rule like any other.
+        inspection,
+        reason: _,
+        position: _,
+    } = rule;
+    let Some(example) = pattern.example() else { return Vec::new() };
     let port = fastrand::choice(rule.allowed_ports()).copied().unwrap_or(443);
-    let others = match &rule.pattern {
+    let others = match pattern {
         Pattern::Any => Vec::new(),
         Pattern::Range(range) => neighbours(range).map(|ip| ip.to_string()).into(),
         Pattern::Names(names) => {
@@ -104,35 +120,35 @@ pub fn look_alikes(profile: &Profile, rule: &Rule) -> Vec<ProbeSpec> {
         }
     };
     let itself = [port, port % u16::MAX + 1].map(|port| (example.to_string(), port));
-    let mut questions =
-        questions(profile, itself.into_iter().chain(others.into_iter().map(|host| (host, port))));
-    let exact = questions.first().cloned();
-    questions.extend(exact.clone().map(ProbeSpec::resolving_inward));
-    if let (Some(exact), Some(inspection)) = (exact, &rule.inspection) {
-        questions.extend(requests(&exact, inspection));
+    let mut specs =
+        specs_for(profile, itself.into_iter().chain(others.into_iter().map(|host| (host, port))));
+    let exact = specs.first().cloned();
+    specs.extend(exact.clone().map(ProbeSpec::resolving_to_private));
+    if let (Some(exact), Some(inspection)) = (exact, inspection) {
+        specs.extend(requests(&exact, inspection));
     }
-    questions
+    specs
 }
 
-/// A request that the rule names, one with another method, and two with another path.
+/// Returns a request that the rule names, one with another method, and two with another path.
 pub fn requests<'q>(
-    question: &'q ProbeSpec,
+    spec: &'q ProbeSpec,
     inspection: &Inspection,
 ) -> impl Iterator<Item = ProbeSpec> + use<'q> {
-    let method = inspection
-        .methods
-        .iter()
-        .find(|&method| method != Method::CONNECT)
-        .map_or("GET", Method::as_str);
-    let example = inspection.paths.iter().find_map(|path| path.examples("x"));
+    // `inject` is not probed, because a probe must never carry a secret.
+    let Inspection { methods, paths, inject: _ } = inspection;
+    let method =
+        methods.iter().find(|&method| method != Method::CONNECT).map_or("GET", Method::as_str);
+    let example = paths.iter().find_map(|path| path.examples("x"));
     let path = example.as_ref().map_or("/", |[first, ..]| first);
-    let astray = format!("{path}{}/sandgate-probe", "/%2e%2e".repeat(path.matches('/').count()));
-    let lines = [(method, path), ("PROBE", path), (method, "/sandgate-probe"), (method, &astray)];
+    let traversal = format!("{path}{}/sandgate-probe", "/%2e%2e".repeat(path.matches('/').count()));
+    let lines =
+        [(method, path), ("PROBE", path), (method, "/sandgate-probe"), (method, &traversal)];
     let lines = lines.map(|(method, path)| RequestLine::parse(method, path));
-    lines.into_iter().flatten().map(|line| ProbeSpec { request: Some(line), ..question.clone() })
+    lines.into_iter().flatten().map(|line| ProbeSpec { request: Some(line), ..spec.clone() })
 }
 
-/// The addresses just outside a range.
+/// Returns the addresses just outside a range.
 fn neighbours(range: &IpNet) -> [IpAddr; 2] {
     match range {
         IpNet::V4(r) => {
@@ -144,8 +160,8 @@ fn neighbours(range: &IpNet) -> [IpAddr; 2] {
     }
 }
 
-/// A look-alike that is no valid host, as when it grows too long, is left out.
-fn questions(profile: &Profile, hosts: impl IntoIterator<Item = (String, u16)>) -> Vec<ProbeSpec> {
+/// A host that is not valid, for example because it is too long, is left out.
+fn specs_for(profile: &Profile, hosts: impl IntoIterator<Item = (String, u16)>) -> Vec<ProbeSpec> {
     let targets = hosts
         .into_iter()
         .filter_map(|(host, port)| Some(Target { host: host.parse().ok()?, port }));

@@ -1,4 +1,5 @@
-use tokio::io::{AsyncReadExt, AsyncWrite, duplex};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex};
+use tokio::net::TcpStream;
 
 use super::*;
 
@@ -15,14 +16,14 @@ async fn send_in_pieces(mut sink: impl AsyncWrite + Unpin, mut bytes: &[u8], see
     sink.shutdown().await.unwrap();
 }
 
-/// Sends its bytes at once, or only after it has heard the other side out.
-async fn talk(stream: TcpStream, bytes: &[u8], listens_first: bool, seed: u64) -> Vec<u8> {
-    let ((mut reader, writer), mut heard) = (stream.into_split(), Vec::new());
-    if listens_first {
-        reader.read_to_end(&mut heard).await.unwrap();
+/// Sends `bytes` and returns what it received. With `reads_first`, it sends only after the peer's FIN.
+async fn exchange(stream: TcpStream, bytes: &[u8], reads_first: bool, seed: u64) -> Vec<u8> {
+    let ((mut reader, writer), mut received) = (stream.into_split(), Vec::new());
+    if reads_first {
+        reader.read_to_end(&mut received).await.unwrap();
     }
-    tokio::join!(reader.read_to_end(&mut heard), send_in_pieces(writer, bytes, seed)).0.unwrap();
-    heard
+    tokio::join!(reader.read_to_end(&mut received), send_in_pieces(writer, bytes, seed)).0.unwrap();
+    received
 }
 
 #[expect(clippy::disallowed_methods, reason = "it connects to the test's own listener")]
@@ -43,50 +44,51 @@ async fn the_same_bytes_arrive_under_any_split_and_half_close_copied_or_spliced(
         });
         let ((client, mut near), (mut far, origin)) = (pair().await, pair().await);
         let (pipes, late, mut relay) =
-            (Pipes::new(seed as usize % 3), random.usize(..3), Relay::default());
+            (PipePool::new(seed as usize % 3), random.usize(..3), Relay::default());
         let (reason, at_client, at_origin) = tokio::join!(
             relay.run(&mut near, &mut far, &pipes),
-            talk(client, &up, late == 0, seed),
-            talk(origin, &down, late == 1, seed),
+            exchange(client, &up, late == 0, seed),
+            exchange(origin, &down, late == 1, seed),
         );
         assert!(reason == CloseReason::Done && at_client == down && at_origin == up, "seed {seed}");
     }
 }
 
 #[tokio::test]
-async fn splicing_outlasts_short_pieces_amid_bulk_and_ends_with_a_trickle() {
+async fn splicing_continues_over_a_few_short_reads_and_stops_after_many() {
     let ((mut sender, mut source), (mut sink, mut receiver)) = (pair().await, pair().await);
-    let pipes = Pipes::new(1);
-    let mut pump = Pump { splicer: pipes.splicer().map(Box::new), ..Pump::default() };
+    let pipes = PipePool::new(1);
+    let mut direction =
+        Direction { splicer: pipes.splicer().map(Box::new), ..Direction::default() };
     let mut is_splicing_after = async |lengths: &[usize]| {
         for mut piece in lengths.iter().map(|&length| vec![0; length]) {
             sender.write_all(&piece).await.unwrap();
-            let pumping = poll_fn(|cx| {
-                pump.advance(cx, &mut source, &mut sink, &pipes);
+            let relaying = poll_fn(|cx| {
+                direction.advance(cx, &mut source, &mut sink, &pipes);
                 Poll::Pending
             });
             tokio::select! {
-                () = pumping => {}
+                () = relaying => {}
                 read = receiver.read_exact(&mut piece) => assert!(read.is_ok()),
             }
         }
-        pump.splicer.is_some()
+        direction.splicer.is_some()
     };
     assert!(is_splicing_after(&[1, 1, 1, 8192].repeat(4)).await);
     assert!(!is_splicing_after(&[1; 16]).await);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_half_closed_relay_lasts_while_bytes_flow_and_ends_after_a_silence() {
+async fn a_half_closed_relay_lasts_while_bytes_flow_and_ends_when_idle() {
     let ((mut client, mut near), (mut far, mut origin)) = (duplex(64), duplex(64));
     client.shutdown().await.unwrap();
     let trickle = async {
         for _ in 0..3 {
-            sleep(HALF_CLOSED_SILENCE / 2).await;
+            sleep(HALF_CLOSED_TIMEOUT / 2).await;
             origin.write_all(b"x").await.unwrap();
         }
     };
-    let (start, pipes, mut relay) = (Instant::now(), Pipes::new(0), Relay::default());
+    let (start, pipes, mut relay) = (Instant::now(), PipePool::new(0), Relay::default());
     assert_eq!(tokio::join!(relay.run(&mut near, &mut far, &pipes), trickle).0, CloseReason::Idle);
-    assert_eq!(start.elapsed().as_secs(), (HALF_CLOSED_SILENCE * 5 / 2).as_secs());
+    assert_eq!(start.elapsed().as_secs(), (HALF_CLOSED_TIMEOUT * 5 / 2).as_secs());
 }

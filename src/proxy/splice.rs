@@ -1,4 +1,5 @@
-//! Moves bytes from one socket to another through a pipe, so that they stay in the kernel.
+//! Moves bulk data from one socket to another through a pipe, so that it is never copied out of
+//! the kernel. `relay` decides when to use it.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -14,21 +15,22 @@ use tokio::io::Interest;
 use crate::outbound::RawSocket;
 
 const PIPE_LEN: usize = 1 << 20;
-/// Less than this takes fewer calls when it is copied.
+/// Below this size, copying takes fewer system calls than splicing.
 const MIN_BULK_LEN: usize = 4096;
-/// Bulk has short pieces too, so only so many in a row show that it is over.
-const TRICKLE: u8 = 8;
+/// Splicing stops after this many short reads in a row. Bulk data has a few short reads too.
+const MAX_SHORT_READS: u8 = 8;
 
-/// Pipes count against an allowance that all of a user's processes share, so there are few.
-pub struct Pipes {
-    most: usize,
-    shelf: Mutex<Weak<Shelf>>,
+/// The pool is small, because pipe buffers count against a limit that all of a user's processes share.
+pub struct PipePool {
+    max: usize,
+    free_list: Mutex<Weak<FreeList>>,
 }
 
-/// The pipes that are empty. They are closed when the last splicing tunnel ends.
-struct Shelf {
+/// The pipes that are not in use. They are closed when the last `Splicer` is dropped.
+struct FreeList {
     empty: Mutex<Vec<Pipe>>,
-    unmade: AtomicUsize,
+    /// How many more pipes may be created.
+    creatable: AtomicUsize,
 }
 
 struct Pipe {
@@ -36,56 +38,58 @@ struct Pipe {
     writer: OwnedFd,
 }
 
-/// One direction of a tunnel that carries bulk. It has a pipe only while bytes are in that.
+/// Splices one direction of a tunnel. It holds a pipe only while the pipe has bytes in it.
 pub struct Splicer {
-    shelf: Arc<Shelf>,
-    /// With how many bytes it holds.
+    free_list: Arc<FreeList>,
+    /// The pipe, and the number of bytes in it.
     loaded: Option<(Pipe, usize)>,
-    short_fills_in_a_row: u8,
+    short_reads: u8,
 }
 
-impl Pipes {
-    pub fn new(most: usize) -> Self {
-        Self { most, shelf: Mutex::default() }
+impl PipePool {
+    pub fn new(max: usize) -> Self {
+        Self { max, free_list: Mutex::default() }
     }
 
     pub(super) fn splicer(&self) -> Option<Splicer> {
-        let mut current = Some(&self.shelf).filter(|_| self.most > 0)?.lock();
-        let shelf = current.upgrade().unwrap_or_else(|| {
-            Arc::new(Shelf { empty: Mutex::default(), unmade: self.most.into() })
+        let mut current = Some(&self.free_list).filter(|_| self.max > 0)?.lock();
+        let free_list = current.upgrade().unwrap_or_else(|| {
+            Arc::new(FreeList { empty: Mutex::default(), creatable: self.max.into() })
         });
-        *current = Arc::downgrade(&shelf);
-        Some(Splicer { shelf, loaded: None, short_fills_in_a_row: 0 })
+        *current = Arc::downgrade(&free_list);
+        Some(Splicer { free_list, loaded: None, short_reads: 0 })
     }
 }
 
-impl Shelf {
+impl FreeList {
     fn take(&self) -> Option<Pipe> {
         let spare = self.empty.lock().pop();
         spare.or_else(|| {
-            self.unmade.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).ok()?;
-            let made = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok();
-            // Past the allowance a pipe stays tiny, and copying is faster.
-            let made = made.filter(|(reader, _)| fcntl_setpipe_size(reader, PIPE_LEN).is_ok());
-            made.map(|(reader, writer)| Pipe { reader, writer })
+            self.creatable.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).ok()?;
+            let pipe = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok();
+            // Past the user's limit a pipe cannot be enlarged, and copying is then faster.
+            let pipe = pipe.filter(|(reader, _)| fcntl_setpipe_size(reader, PIPE_LEN).is_ok());
+            pipe.map(|(reader, writer)| Pipe { reader, writer })
         })
     }
 }
 
 impl Splicer {
-    /// Takes what the source has, and says how much that was. At zero, it is for a plain read to
-    /// find out why: the end of the stream, the end of the bulk, or a lack of pipes.
+    /// Moves the source's bytes into a pipe, and returns how many there were.
+    ///
+    /// After zero, the caller must go back to ordinary reads. The stream has ended, the data is no
+    /// longer bulk, or no pipe is free.
     pub fn poll_fill(
         &mut self,
         cx: &mut Context<'_>,
         source: RawSocket<'_>,
     ) -> Poll<io::Result<usize>> {
-        if self.short_fills_in_a_row == TRICKLE {
+        if self.short_reads == MAX_SHORT_READS {
             return Poll::Ready(Ok(0));
         }
         loop {
             ready!(source.socket.poll_read_ready(cx))?;
-            let Some(pipe) = self.shelf.take() else { return Poll::Ready(Ok(0)) };
+            let Some(pipe) = self.free_list.take() else { return Poll::Ready(Ok(0)) };
             let fill = || {
                 Ok(splice(
                     source.socket,
@@ -100,11 +104,10 @@ impl Splicer {
             if let Ok(count @ 1..) = filled {
                 source.meter.iter().for_each(|meter| meter.count_down(count));
                 self.loaded = Some((pipe, count));
-                self.short_fills_in_a_row =
-                    if count < MIN_BULK_LEN { self.short_fills_in_a_row + 1 } else { 0 };
+                self.short_reads = if count < MIN_BULK_LEN { self.short_reads + 1 } else { 0 };
                 return Poll::Ready(Ok(count));
             }
-            self.shelf.empty.lock().push(pipe);
+            self.free_list.empty.lock().push(pipe);
             if !filled.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
                 return Poll::Ready(filled);
             }
@@ -118,9 +121,9 @@ impl Splicer {
     ) -> Poll<io::Result<()>> {
         while let Some((pipe, left @ 1..)) = &mut self.loaded {
             ready!(sink.socket.poll_write_ready(cx))?;
-            let send = |most| {
+            let send = |max| {
                 let send = || {
-                    Ok(splice(&pipe.reader, None, sink.socket, None, most, SpliceFlags::NONBLOCK)?)
+                    Ok(splice(&pipe.reader, None, sink.socket, None, max, SpliceFlags::NONBLOCK)?)
                 };
                 Poll::Ready(sink.socket.try_io(Interest::WRITABLE, send))
             };
@@ -132,15 +135,15 @@ impl Splicer {
             }
         }
         if let Some((pipe, _)) = self.loaded.take() {
-            self.shelf.empty.lock().push(pipe);
+            self.free_list.empty.lock().push(pipe);
         }
         Poll::Ready(Ok(()))
     }
 }
 
-/// A pipe that still holds one sandbox's bytes is closed, and never handed to another.
+/// A pipe that still holds one sandbox's bytes is closed, so that no other sandbox can get them.
 impl Drop for Splicer {
     fn drop(&mut self) {
-        self.shelf.unmade.fetch_add(self.loaded.is_some().into(), Relaxed);
+        self.free_list.creatable.fetch_add(self.loaded.is_some().into(), Relaxed);
     }
 }

@@ -1,4 +1,6 @@
-//! Runs the tasks that HTTP/2 needs, for only as long as their connection is held.
+//! An executor for hyper's HTTP/2 tasks, which cancels them when their connection is dropped.
+//!
+//! Otherwise a revoked connection could go on sending from a background task.
 
 use tokio_util::sync::{CancellationToken, DropGuard};
 

@@ -1,22 +1,23 @@
-//! What a probe says in each protocol, and what it makes of the reply.
+//! The client side of a probe. It speaks each of the proxy's protocols, and notes what comes back.
 
 use std::io;
+use std::time::Duration;
 
 use hickory_proto::op::{Edns, Message, Query, ResponseCode};
 use hickory_proto::rr::rdata::opt::EdnsOption;
-use hickory_proto::rr::{
-    RecordType, {self},
-};
+use hickory_proto::rr::{self, RecordType};
 use rustls::RootCertStore;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpStream, UdpSocket};
+use tokio::net::{TcpSocket, TcpStream, UdpSocket};
+use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
 use super::canary;
 use super::case::{Evidence, ProbeCase};
-use crate::authz::Probe;
+use super::endpoint::{ProbeEndpoint, Transport};
 use crate::authz::fake_ip::PROBE_ADDRESS;
+use crate::authz::{Gate, Probe, ProbeOverrides};
 use crate::model::{Content, Host, Target, Via};
 use crate::netns::ProbeTag;
 use crate::outbound::Stream;
@@ -27,49 +28,78 @@ use crate::wire::socks5::ReplyCode;
 use crate::wire::tls::client_config;
 use crate::wire::{client_hello, socks5};
 
+const TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_REPLY_LEN: u64 = 8192;
 /// The first EDNS option code that RFC 6891 §9 reserves for local use.
 const LOCAL_EDNS_OPTION: u16 = 65001;
 
-pub async fn over_tcp(
+#[expect(clippy::disallowed_methods, reason = "it connects to the proxy's own listener")]
+pub async fn send(
+    gate: &Gate,
+    ca: Option<&CertificateAuthority>,
+    endpoint: &ProbeEndpoint,
+    overrides: ProbeOverrides,
+    case: &ProbeCase,
+    evidence: &mut Evidence,
+) -> io::Result<()> {
+    let destination = endpoint.destination(overrides.target.port);
+    let socket = timeout(TIMEOUT, endpoint.bound_socket()).await??;
+    let source = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
+    let registration = gate.register_probe(&endpoint.listener_id, source, overrides);
+    let exchange = async {
+        if let Transport::Udp { probe_tag } = endpoint.transport {
+            let socket = UdpSocket::from_std(socket.into())?;
+            socket.connect(destination).await?;
+            over_udp(socket, probe_tag, case, evidence).await
+        } else {
+            let stream = TcpSocket::from_std_stream(socket.into()).connect(destination).await?;
+            over_tcp(stream, &registration.probe, ca, case, evidence).await
+        }
+    };
+    let result = timeout(TIMEOUT, exchange).await;
+    evidence.outcome = registration.probe.outcome();
+    result?
+}
+
+async fn over_tcp(
     stream: TcpStream,
     probe: &Probe,
     ca: Option<&CertificateAuthority>,
-    trial: &ProbeCase,
+    case: &ProbeCase,
     evidence: &mut Evidence,
 ) -> io::Result<()> {
-    probe.claimed().await;
-    if trial.via == Via::Dns {
-        return dns_over_tcp(stream, trial, evidence).await;
+    probe.identified().await;
+    if case.via == Via::Dns {
+        return dns_over_tcp(stream, case, evidence).await;
     }
     let (mut stream, mut reply) = (BufReader::new(stream), Vec::new());
-    let ending = match open(&mut stream, trial, &mut reply, evidence).await? {
-        true if trial.is_inspected => {
-            let stream = Box::pin(secure(stream, ca, &trial.question.target.host)).await?;
-            converse(stream, &request(trial, "", &trial.question.target.host), &mut reply).await
+    let result = match open_tunnel(&mut stream, case, &mut reply, evidence).await? {
+        true if case.is_inspected => {
+            let stream = Box::pin(start_tls(stream, ca, &case.spec.target.host)).await?;
+            send_and_read(stream, &request(case, "", &case.spec.target.host), &mut reply).await
         }
-        true => converse(stream, &opening(trial), &mut reply).await,
-        false if trial.via == Via::Socks5 => return Ok(()),
-        false => converse(stream, &[], &mut reply).await,
+        true => send_and_read(stream, &first_bytes(case), &mut reply).await,
+        false if case.via == Via::Socks5 => return Ok(()),
+        false => send_and_read(stream, &[], &mut reply).await,
     };
 
-    let holds = |text: &str| String::from_utf8_lossy(&reply).contains(text);
-    // A HEAD request gets no body.
-    evidence.has_reached_canary = holds(canary::SONG) || holds("HTTP/1.1 200 ");
+    let contains = |text: &str| String::from_utf8_lossy(&reply).contains(text);
+    // The response to a HEAD request has no body, so the status counts too.
+    evidence.has_reached_canary = contains(canary::REPLY) || contains("HTTP/1.1 200 ");
     evidence.was_refused = matches!(probe.outcome(), Some(Outcome::Deny(reason))
-        if reply == ACCESS_DENIED || (holds("HTTP/1.1 403 ") && holds(&format!("\"{reason}\""))));
-    ending
+        if reply == ACCESS_DENIED || (contains("HTTP/1.1 403 ") && contains(&format!("\"{reason}\""))));
+    result
 }
 
-/// Asks for a tunnel, if the protocol has that step. Says whether the way is open.
-async fn open(
+/// Asks for a tunnel, if the protocol has that step. Returns whether the probe may go on.
+async fn open_tunnel(
     stream: &mut BufReader<TcpStream>,
-    trial: &ProbeCase,
+    case: &ProbeCase,
     reply: &mut Vec<u8>,
     evidence: &mut Evidence,
 ) -> io::Result<bool> {
-    let target = &trial.question.target;
-    match trial.via {
+    let target = &case.spec.target;
+    match case.via {
         Via::Connect => {
             stream.write_all(format!("CONNECT {target} HTTP/1.1\r\n\r\n").as_bytes()).await?;
             while !reply.ends_with(b"\r\n\r\n") && stream.read_until(b'\n', reply).await? > 0 {}
@@ -88,17 +118,24 @@ async fn open(
     Ok(evidence.has_opened_tunnel)
 }
 
-async fn converse(mut stream: impl Stream, words: &[u8], reply: &mut Vec<u8>) -> io::Result<()> {
-    stream.write_all(words).await?;
+async fn send_and_read(
+    mut stream: impl Stream,
+    bytes: &[u8],
+    reply: &mut Vec<u8>,
+) -> io::Result<()> {
+    stream.write_all(bytes).await?;
     stream.take(MAX_REPLY_LEN).read_to_end(reply).await.map(drop)
 }
 
-async fn secure(
+async fn start_tls(
     stream: impl Stream,
     ca: Option<&CertificateAuthority>,
     host: &Host,
 ) -> io::Result<impl Stream> {
-    let (mut roots, ca) = (RootCertStore::empty(), ca.ok_or(io::Error::other("there is no CA"))?);
+    let (mut roots, ca) = (
+        RootCertStore::empty(),
+        ca.ok_or(io::Error::other("the proxy has no certificate authority"))?,
+    );
     roots.add(ca.certificate().clone()).map_err(io::Error::other)?;
     // An operator's CA may be limited to real names, and probes also ask for made-up ones.
     roots.roots.iter_mut().for_each(|root| root.name_constraints = None);
@@ -106,13 +143,13 @@ async fn secure(
     TlsConnector::from(client_config(roots.into(), &[])).connect(name, stream).await
 }
 
-pub async fn over_udp(
+async fn over_udp(
     socket: UdpSocket,
     tag: ProbeTag,
-    trial: &ProbeCase,
+    case: &ProbeCase,
     evidence: &mut Evidence,
 ) -> io::Result<()> {
-    let (mut query, mut edns) = (dns_query(trial)?, Edns::new());
+    let (mut query, mut edns) = (dns_query(case)?, Edns::new());
     // The option is the last thing in the packet, which is where the kernel looks for the tag.
     edns.options_mut().insert(EdnsOption::Unknown(LOCAL_EDNS_OPTION, tag.into()));
     query.set_edns(edns);
@@ -124,18 +161,18 @@ pub async fn over_udp(
 
 async fn dns_over_tcp(
     mut stream: TcpStream,
-    trial: &ProbeCase,
+    case: &ProbeCase,
     evidence: &mut Evidence,
 ) -> io::Result<()> {
-    let query = dns_query(trial)?.to_vec().map_err(io::Error::other)?;
+    let query = dns_query(case)?.to_vec().map_err(io::Error::other)?;
     stream.write_all(&[&(query.len() as u16).to_be_bytes(), &query[..]].concat()).await?;
     let mut packet = vec![0; stream.read_u16().await?.into()];
     stream.read_exact(&mut packet).await?;
     read_dns_response(&packet, evidence)
 }
 
-fn dns_query(trial: &ProbeCase) -> io::Result<Message> {
-    let host = trial.question.target.host.to_string();
+fn dns_query(case: &ProbeCase) -> io::Result<Message> {
+    let host = case.spec.target.host.to_string();
     let name =
         rr::Name::from_labels(host.split('.').map(str::as_bytes)).map_err(io::Error::other)?;
     let mut query = Message::query();
@@ -152,19 +189,19 @@ fn read_dns_response(packet: &[u8], evidence: &mut Evidence) -> io::Result<()> {
     Ok(())
 }
 
-fn opening(trial: &ProbeCase) -> Vec<u8> {
-    let target = &trial.question.target;
-    match &trial.content {
-        _ if trial.via == Via::Http => request(trial, &format!("http://{target}"), &target.host),
-        Content::Http(Some(host)) => request(trial, "", host),
+fn first_bytes(case: &ProbeCase) -> Vec<u8> {
+    let target = &case.spec.target;
+    match &case.content {
+        _ if case.via == Via::Http => request(case, &format!("http://{target}"), &target.host),
+        Content::Http(Some(host)) => request(case, "", host),
         Content::Tls(Some(Host::Name(name))) => client_hello::with_server_name(Some(name)),
         _ => client_hello::with_server_name(None),
     }
 }
 
-fn request(trial: &ProbeCase, site: &str, host: &Host) -> Vec<u8> {
-    let (line, host) =
-        (trial.question.request(), Target { host: host.clone(), port: 80 }.authority(80));
+fn request(case: &ProbeCase, url_prefix: &str, host: &Host) -> Vec<u8> {
+    let (line, host) = (case.spec.request(), Target { host: host.clone(), port: 80 }.authority(80));
     let (method, path) = (&line.method, line.path());
-    format!("{method} {site}{path} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n").into()
+    format!("{method} {url_prefix}{path} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n")
+        .into()
 }

@@ -1,0 +1,192 @@
+//! The identity of a client, and the profile that applies to it.
+//!
+//! A [`Caller`] stays the same for a connection or a request. Its [`ProfileBinding`] is worked out
+//! again from each new snapshot, because a reload can move a client to another profile.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
+
+use tokio::sync::watch;
+
+use super::limiter::Limiter;
+use super::recorder::Recorder;
+use super::resolver::Resolver;
+use super::sandbox::Sandbox;
+use super::snapshot::{Readiness, Snapshot, SnapshotWatcher};
+use super::token::TokenKey;
+use crate::model::{Name, Reason, Target};
+use crate::policy::{Profile, ProfileId};
+use crate::telemetry::ProfileMetrics;
+
+/// Identifies one listener. Its address cannot, because addresses repeat across namespaces.
+#[derive(Clone)]
+pub struct ListenerId {
+    pub(super) number: u64,
+    sandbox: Option<Arc<Sandbox>>,
+}
+
+/// A client that the gate has identified. Nothing outside `authz` can create one.
+pub struct Caller {
+    pub(super) address: SocketAddr,
+    pub(super) sandbox: Arc<Sandbox>,
+    pub(super) services: Arc<Services>,
+    credential: Credential,
+}
+
+/// Everything outside the caller that is used to judge it.
+///
+/// All clients share one value. A self-test probe brings its own, so it runs the same code as a
+/// client without reaching the network, the audit log or the clients' limits.
+pub(super) struct Services {
+    pub resolver: Arc<dyn Resolver>,
+    pub recorder: Arc<dyn Recorder>,
+    pub snapshot: watch::Sender<Arc<Snapshot>>,
+    pub limiter: Limiter,
+    pub idle_timeout: Duration,
+}
+
+enum Credential {
+    None,
+    Invalid,
+    Token { key: TokenKey, expires: SystemTime },
+}
+
+/// A snapshot, and the caller's profile in it.
+pub(super) struct ProfileBinding {
+    pub snapshot: Arc<Snapshot>,
+    /// The error holds the name of a profile that the policy does not have.
+    profile: Result<ProfileId, Arc<str>>,
+    /// Expiry is not included here, because it can happen without a new snapshot.
+    credential_problem: Option<Reason>,
+}
+
+impl ListenerId {
+    /// If the listener is inside a sandbox's namespace, every client of it is that `sandbox`.
+    pub fn new(sandbox: Option<Arc<Sandbox>>) -> Self {
+        static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
+        Self { number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed), sandbox }
+    }
+
+    pub(super) fn sandbox(&self) -> Option<&Arc<Sandbox>> {
+        self.sandbox.as_ref()
+    }
+}
+
+impl Caller {
+    pub(super) fn new(
+        address: SocketAddr,
+        sandbox: Arc<Sandbox>,
+        services: Arc<Services>,
+    ) -> Arc<Self> {
+        Arc::new(Self { address, sandbox, services, credential: Credential::None })
+    }
+
+    pub(super) fn with_token(
+        &self,
+        sandbox: Arc<Sandbox>,
+        key: TokenKey,
+        expires: SystemTime,
+    ) -> Arc<Self> {
+        self.with_credential(sandbox, Credential::Token { key, expires })
+    }
+
+    pub(super) fn with_invalid_token(&self) -> Arc<Self> {
+        self.with_credential(self.sandbox.clone(), Credential::Invalid)
+    }
+
+    fn with_credential(&self, sandbox: Arc<Sandbox>, credential: Credential) -> Arc<Self> {
+        let services = self.services.clone();
+        Arc::new(Self { address: self.address, sandbox, services, credential })
+    }
+
+    pub fn sandbox(&self) -> &Arc<Sandbox> {
+        &self.sandbox
+    }
+
+    pub fn idle_timeout(&self) -> Duration {
+        self.services.idle_timeout
+    }
+
+    /// Returns a watcher for changes to the snapshot and for the end of the caller's sandbox.
+    pub fn watch(&self) -> SnapshotWatcher {
+        SnapshotWatcher::new(&self.services.snapshot, Some(self.sandbox.clone()))
+    }
+
+    /// Returns the synthetic address to give this caller for an allowed name.
+    pub fn fake_ip_for(&self, name: &Name) -> Ipv4Addr {
+        self.services.resolver.fake_ip_for(name, &self.sandbox)
+    }
+
+    /// Returns the target that this caller means by a destination address.
+    pub fn target_at(&self, destination: SocketAddr) -> Target {
+        self.services.resolver.target_at(destination, &self.sandbox)
+    }
+
+    pub(super) fn token_expiry(&self) -> Option<SystemTime> {
+        match self.credential {
+            Credential::Token { expires, .. } => Some(expires),
+            Credential::None | Credential::Invalid => None,
+        }
+    }
+}
+
+impl ProfileBinding {
+    pub fn current(caller: &Caller, watcher: &mut SnapshotWatcher) -> Self {
+        let snapshot = watcher.latest();
+        let policy = &snapshot.policy;
+        let profile = match &caller.sandbox.profile {
+            Some(name) => {
+                Some(policy.profile_named(name).map(|it| it.id).ok_or_else(|| name.clone()))
+            }
+            None => policy.profile_of(caller.address.ip()).map(Ok),
+        };
+        let credential_problem = match (&caller.credential, snapshot.token_keys.as_deref()) {
+            (Credential::None, Some(_)) if profile.is_none() => Some(Reason::CredentialRequired),
+            (Credential::None, _) => None,
+            (Credential::Token { key, .. }, Some(keys)) if keys.contains(key) => None,
+            (Credential::Token { .. } | Credential::Invalid, _) => Some(Reason::CredentialInvalid),
+        };
+        Self { profile: profile.unwrap_or(Ok(ProfileId::default())), credential_problem, snapshot }
+    }
+
+    /// Waits for the first policy to be installed.
+    pub async fn when_started(caller: &Caller, watcher: &mut SnapshotWatcher) -> Self {
+        watcher.until_started().await;
+        Self::current(caller, watcher)
+    }
+
+    /// Returns the caller's profile, or the reason to refuse the caller whatever its destination.
+    pub fn profile(&self, caller: &Caller) -> Result<&Profile, Reason> {
+        if self.snapshot.readiness == Readiness::Halted {
+            Err(Reason::SelftestFailed)
+        } else if caller.sandbox.has_ended() {
+            Err(Reason::SandboxEnded)
+        } else if let Some(reason) = self.credential_problem(caller) {
+            Err(reason)
+        } else if self.profile.is_err() {
+            Err(Reason::UnknownProfile)
+        } else {
+            Ok(self.profile_or_default())
+        }
+    }
+
+    pub fn credential_problem(&self, caller: &Caller) -> Option<Reason> {
+        let has_expired = caller.token_expiry().is_some_and(|end| end <= self.snapshot.now());
+        self.credential_problem.or(has_expired.then_some(Reason::CredentialInvalid))
+    }
+
+    pub fn profile_name(&self) -> &Arc<str> {
+        self.profile.as_ref().err().unwrap_or(&self.profile_or_default().name)
+    }
+
+    /// A profile that is not in the policy has no metrics or limits, so it uses those of `default`.
+    pub fn profile_or_default(&self) -> &Profile {
+        self.snapshot.policy.profile(self.profile.as_ref().copied().unwrap_or_default())
+    }
+
+    pub fn metrics(&self) -> Option<&Arc<ProfileMetrics>> {
+        self.snapshot.metrics.get(self.profile_or_default().id.index())
+    }
+}

@@ -1,0 +1,210 @@
+//! Creates refusals. Each is logged and counted as it is created, so none can go unrecorded.
+//!
+//! A refusal is either a denial by the gate or a failure to reach an allowed host. `proxy::responses`
+//! turns it into a response.
+
+use std::time::{Duration, SystemTime};
+
+use super::caller::{Caller, ProfileBinding};
+use super::quota::LimitExceeded;
+use super::sandbox::Denial;
+use crate::model::{CloseReason, Failure, Host, Limit, Reason, RequestError, Target, Via};
+use crate::policy::{Outcome, Profile, Rule};
+use crate::telemetry::{Event, EventId, Subject, Time};
+
+#[derive(Debug)]
+pub struct Refusal {
+    pub id: EventId,
+    pub cause: Cause,
+    /// One line of printable ASCII, so that it can be an HTTP reason phrase.
+    pub summary: String,
+    pub remedy: Option<String>,
+    pub retry_after: Option<Duration>,
+    /// This private field stops other files from creating a refusal without recording it.
+    _recorded: (),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Denied(Reason),
+    Malformed(RequestError),
+    /// The policy allowed the attempt, and something else went wrong.
+    Failed(Failure),
+}
+
+/// What the audit log and the client are told about a denial.
+pub(super) struct DenialDetails<'a> {
+    pub reason: Reason,
+    pub summary: String,
+    pub remedy: Option<String>,
+    pub rule: Option<&'a Rule>,
+    pub server_name: Option<&'a Host>,
+    pub request_error: Option<RequestError>,
+    pub exceeded: Option<LimitExceeded>,
+}
+
+impl Refusal {
+    /// Returns the reason to log for closing a tunnel in which this refusal happened.
+    pub fn close_reason(&self) -> CloseReason {
+        match self.cause {
+            Cause::Denied(_) | Cause::Malformed(_) => CloseReason::Denied,
+            Cause::Failed(_) => CloseReason::Reset,
+        }
+    }
+}
+
+impl DenialDetails<'_> {
+    pub fn new(reason: Reason, summary: String) -> Self {
+        Self {
+            reason,
+            summary,
+            remedy: None,
+            rule: None,
+            server_name: None,
+            request_error: None,
+            exceeded: None,
+        }
+    }
+
+    pub fn limit_exceeded(exceeded: LimitExceeded, profile: &Profile) -> Self {
+        let limit = exceeded.limit;
+        let summary = match (limit, profile.limits.format_limit(limit)) {
+            (_, Some(value)) => format!(
+                "the sandbox has reached the limit `{limit}: {value}` of profile {}",
+                profile.name
+            ),
+            (Limit::Client, _) => {
+                "this client has too many connections (--max-connections-per-client)".into()
+            }
+            (Limit::Proxy, _) => "the proxy has too many connections (--max-connections)".into(),
+            _ => format!("the sandbox has reached its `{limit}` limit"),
+        };
+        Self { exceeded: Some(exceeded), ..Self::new(Reason::LimitExceeded, summary) }
+    }
+
+    pub fn malformed(error: RequestError) -> Self {
+        Self { request_error: Some(error), ..Self::new(Reason::BadRequest, error.to_string()) }
+    }
+}
+
+/// Denies a caller that has not named a destination.
+pub(super) fn deny_caller(
+    caller: &Caller,
+    binding: &ProfileBinding,
+    via: Via,
+    details: DenialDetails<'_>,
+) -> Box<Refusal> {
+    deny(caller, binding, caller_subject(caller, binding, via), details)
+}
+
+pub(super) fn deny(
+    caller: &Caller,
+    binding: &ProfileBinding,
+    subject: Subject<'_>,
+    details: DenialDetails<'_>,
+) -> Box<Refusal> {
+    let DenialDetails { reason, summary, remedy, rule, server_name, request_error, exceeded } =
+        details;
+    let recorder = &caller.services.recorder;
+    recorder.note_outcome(Outcome::Deny(reason));
+    if let Some(metrics) = binding.metrics() {
+        metrics.count_denial(subject.via, reason);
+    }
+    // git gets a 407 before every clone, and its host is not the cause of that.
+    if let (Some(metrics), Some(host)) = (recorder.metrics(), subject.host)
+        && reason != Reason::CredentialRequired
+    {
+        metrics.count_denied_host(&binding.profile_or_default().name, host);
+    }
+    let limit = exceeded.map(|exceeded| exceeded.limit);
+    let id = recorder.log(Event::Deny {
+        subject,
+        reason,
+        rule,
+        server_name,
+        detail: request_error,
+        limit,
+    });
+    caller.sandbox.add_denial(Denial {
+        time: Time(SystemTime::now()),
+        id,
+        via: subject.via,
+        host: subject.host.cloned(),
+        port: subject.port,
+        reason,
+        message: summary.clone(),
+        remedy: remedy.clone(),
+    });
+    Box::new(Refusal {
+        id,
+        cause: request_error.map_or(Cause::Denied(reason), Cause::Malformed),
+        summary,
+        remedy,
+        retry_after: exceeded.and_then(|exceeded| exceeded.retry_after),
+        _recorded: (),
+    })
+}
+
+/// Records that an allowed attempt has failed.
+pub(super) fn fail(
+    caller: &Caller,
+    subject: Subject<'_>,
+    target: &Target,
+    failure: Failure,
+) -> Box<Refusal> {
+    Box::new(Refusal {
+        id: caller.services.recorder.log(Event::Error { subject, reason: failure }),
+        cause: Cause::Failed(failure),
+        summary: format!("{target} is allowed, but {}", describe(failure)),
+        remedy: None,
+        retry_after: None,
+        _recorded: (),
+    })
+}
+
+/// Returns the fields of a log line that do not depend on a destination.
+pub(super) fn caller_subject<'a>(
+    caller: &'a Caller,
+    binding: &'a ProfileBinding,
+    via: Via,
+) -> Subject<'a> {
+    Subject {
+        via,
+        client: caller.address,
+        sandbox: &caller.sandbox.id,
+        profile: binding.profile_name(),
+        host: None,
+        port: None,
+        transport: None,
+        method: None,
+        path: None,
+        address: None,
+        follows: None,
+        revision: binding.snapshot.policy.revision(),
+    }
+}
+
+fn describe(failure: Failure) -> &'static str {
+    match failure {
+        Failure::DnsError => "its name could not be resolved",
+        Failure::DnsTimeout => "the name server did not answer",
+        Failure::Unroutable => "the proxy has no route to it",
+        Failure::ConnectionRefused => "it refused the connection",
+        Failure::ConnectionTimeout => "it did not accept the connection in time",
+        Failure::ConnectionTerminated => "it closed the connection early",
+        Failure::TlsCertificate => "its certificate could not be verified",
+        Failure::TlsProtocol => "the TLS handshake with it failed",
+        Failure::HttpProtocol => "its response is not valid HTTP",
+        Failure::ResponseTimeout => "it did not respond in time",
+        Failure::UpstreamProxy => {
+            "the upstream proxy is unreachable or rejected sandgate's credentials"
+        }
+        Failure::UpstreamRefusal => "the upstream proxy refused it, or could not reach it",
+        Failure::ContentCoding => {
+            "its response is compressed, so the proxy cannot mask secrets in it"
+        }
+        Failure::ClientTls => "the client's TLS handshake with the proxy failed",
+        Failure::SecretUnavailable => "the proxy cannot read the secret for it",
+        Failure::Internal => "the proxy is out of resources",
+    }
+}

@@ -1,0 +1,265 @@
+//! Every entry point of authorization.
+//!
+//! The first `impl` block is for the listeners, in the order that a connection uses it. The second is
+//! for the control plane. The methods delegate to the other files of this module.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use tokio::sync::watch;
+
+use super::caller::{Caller, ListenerId, ProfileBinding, Services};
+use super::context::{Attempt, AuthzContext};
+use super::denial::{self, DenialDetails, Refusal};
+use super::dns_client::DnsClient;
+use super::dns_query::{self, DnsVerdict};
+use super::limiter::{Capacity, ConnectionGuard, Limiter, Side};
+use super::permit::{self, Permit};
+use super::probe::{ProbeOverrides, ProbeRegistration, ProbeTable};
+use super::recorder::AuditRecorder;
+use super::registry::SandboxRegistry;
+use super::resolver::NetworkResolver;
+use super::sandbox::{RecentDenials, Sandbox};
+use super::snapshot::{DrainState, Readiness, Snapshot, SnapshotWatcher};
+use super::token::TokenKey;
+use super::upstream_proxy::UpstreamProxy;
+use crate::model::{Content, Name, Reason, RequestError, Via};
+use crate::policy::Policy;
+use crate::telemetry::{AuditLog, Metrics};
+
+#[derive(Clone)]
+pub struct Options {
+    pub idle_timeout: Duration,
+    pub upstream_proxy: Option<UpstreamProxy>,
+    pub capacity: Capacity,
+    /// Whether to refuse new traffic while the audit log cannot be written.
+    pub is_audit_required: bool,
+}
+
+pub struct Gate {
+    pub audit: Arc<AuditLog>,
+    pub metrics: Arc<Metrics>,
+    /// The services that all clients share. Each probe has its own.
+    services: Arc<Services>,
+    resolver: Arc<NetworkResolver>,
+    registry: SandboxRegistry,
+    probes: ProbeTable,
+}
+
+impl Gate {
+    /// Identifies the peer of a connection or the sender of a datagram.
+    ///
+    /// This is the only place that tells a self-test probe from a client.
+    pub fn identify(&self, listener: &ListenerId, peer: SocketAddr) -> Arc<Caller> {
+        let address = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        if let Some(probe) = self.probes.claim(listener, address) {
+            return probe;
+        }
+        let sandbox = match listener.sandbox() {
+            Some(sandbox) => sandbox.clone(),
+            None => self.registry.by_address(address.ip(), Instant::now()),
+        };
+        Caller::new(address, sandbox, self.services.clone())
+    }
+
+    /// Counts a client's new connection against the proxy's connection limits.
+    pub fn acquire_connection(
+        &self,
+        caller: &Caller,
+        via: Via,
+    ) -> Result<ConnectionGuard, Box<Refusal>> {
+        caller.services.limiter.acquire(&caller.sandbox, Side::Client).map_err(|exceeded| {
+            let binding = ProfileBinding::current(caller, &mut caller.watch());
+            let details = DenialDetails::limit_exceeded(exceeded, binding.profile_or_default());
+            denial::deny_caller(caller, &binding, via, details)
+        })
+    }
+
+    /// Identifies a caller again, by the token that it sent as a password. The token is ignored if a
+    /// namespace or a registered address has already given the caller a profile.
+    pub fn authenticate(&self, caller: &Arc<Caller>, password: Option<&[u8]>) -> Arc<Caller> {
+        let Some(password) = password.filter(|_| caller.sandbox.profile.is_none()) else {
+            return caller.clone();
+        };
+        let Some(keys) = self.services.snapshot.borrow().token_keys.clone() else {
+            return caller.clone();
+        };
+        for key in keys.iter() {
+            if let Some(token) = key.verify(password, SystemTime::now()) {
+                let sandbox = self.registry.by_token(token.sandbox, token.profile, Instant::now());
+                return caller.with_token(sandbox, key.clone(), token.expires);
+            }
+        }
+        caller.with_invalid_token()
+    }
+
+    /// Denies a caller whose token is missing or invalid, before it has named a destination.
+    pub async fn require_auth(&self, caller: &Caller, via: Via) -> Result<(), Box<Refusal>> {
+        let binding = ProfileBinding::when_started(caller, &mut caller.watch()).await;
+        let Some(reason) = binding.credential_problem(caller) else { return Ok(()) };
+        let details =
+            DenialDetails::new(reason, reason.message_for_profile(binding.profile_name()));
+        Err(denial::deny_caller(caller, &binding, via, details))
+    }
+
+    /// Judges a connection or a request, and resolves its host if the name is allowed.
+    pub fn authorize(
+        &self,
+        attempt: Attempt,
+    ) -> impl Future<Output = Result<Permit, Box<Refusal>>> + use<> {
+        permit::authorize(attempt)
+    }
+
+    /// Judges a DNS query. A query that repeats a lookup is judged but not recorded again.
+    pub async fn authorize_dns(
+        &self,
+        caller: Arc<Caller>,
+        name: &Name,
+        is_repeat: bool,
+    ) -> DnsVerdict {
+        dns_query::authorize(caller, name, is_repeat).await
+    }
+
+    /// Denies a request that is too malformed to be judged.
+    pub async fn deny_malformed(
+        &self,
+        caller: &Caller,
+        via: Via,
+        error: RequestError,
+    ) -> Box<Refusal> {
+        let binding = ProfileBinding::when_started(caller, &mut caller.watch()).await;
+        denial::deny_caller(caller, &binding, via, DenialDetails::malformed(error))
+    }
+
+    /// Records a UDP datagram that the sandbox's firewall has dropped. No rule can allow one.
+    pub async fn deny_datagram(&self, attempt: Attempt) {
+        let attempt = Attempt { content: Some(Content::Datagram), ..attempt };
+        let context = AuthzContext::new(attempt).await;
+        let verdict = context.verdict();
+        context.deny(verdict.reason().unwrap_or(Reason::ProtocolMismatch), verdict.rule());
+    }
+
+    /// Returns the caller's own recent denials, for `http://sandgate.internal/denials`.
+    pub async fn recent_denials(
+        &self,
+        caller: &Caller,
+        via: Via,
+    ) -> Result<RecentDenials, Box<Refusal>> {
+        self.require_auth(caller, via).await?;
+        let binding = ProfileBinding::current(caller, &mut caller.watch());
+        Ok(caller.sandbox.recent_denials(binding.profile_name()))
+    }
+}
+
+impl Gate {
+    /// Creates a gate with no policy. Clients wait until one is installed.
+    pub fn new(audit: AuditLog, metrics: Metrics, dns: DnsClient, options: Options) -> Self {
+        let Options { idle_timeout, upstream_proxy, capacity, is_audit_required } = options;
+        let audit = Arc::new(audit);
+        let metrics = Arc::new(metrics);
+        let resolver = Arc::new(NetworkResolver::new(dns, upstream_proxy));
+        let recorder =
+            AuditRecorder { audit: audit.clone(), metrics: metrics.clone(), is_audit_required };
+        let services = Arc::new(Services {
+            resolver: resolver.clone(),
+            recorder: Arc::new(recorder),
+            snapshot: watch::Sender::new(Arc::new(Snapshot::starting())),
+            limiter: Limiter::new(capacity),
+            idle_timeout,
+        });
+        Self {
+            audit,
+            metrics,
+            services,
+            resolver,
+            registry: SandboxRegistry::default(),
+            probes: ProbeTable::default(),
+        }
+    }
+
+    /// Puts a policy in force. Every open connection is judged again by it.
+    pub fn install(&self, policy: Arc<Policy>) {
+        let metrics = self.metrics.adopt(&self.policy(), &policy);
+        self.update_snapshot(|snapshot| {
+            snapshot.policy = policy;
+            snapshot.metrics = metrics;
+            if snapshot.readiness == Readiness::Starting {
+                snapshot.readiness = Readiness::Enforcing;
+            }
+        });
+    }
+
+    /// Replaces the keys that verify tokens. Connections whose key was removed are closed.
+    pub fn set_token_keys(&self, keys: Arc<[TokenKey]>) {
+        self.update_snapshot(|snapshot| snapshot.token_keys = Some(keys));
+    }
+
+    /// Starts or stops refusing every client. It has no effect before the first policy is installed.
+    pub fn set_halted(&self, is_halted: bool) {
+        let readiness = if is_halted { Readiness::Halted } else { Readiness::Enforcing };
+        if ![readiness, Readiness::Starting].contains(&self.readiness()) {
+            self.update_snapshot(|snapshot| snapshot.readiness = readiness);
+        }
+    }
+
+    pub fn set_drain_state(&self, drain_state: DrainState) {
+        self.update_snapshot(|snapshot| snapshot.drain_state = drain_state);
+    }
+
+    /// Assigns an address to a sandbox, and ends the sandbox that had the address before.
+    pub fn register(&self, address: IpAddr, sandbox: Arc<Sandbox>) {
+        self.registry.register(address, sandbox);
+    }
+
+    /// Makes an address an ordinary client again, unless another sandbox has taken it since.
+    pub fn unregister(&self, address: IpAddr, sandbox: &Arc<Sandbox>) {
+        self.registry.unregister(address, sandbox);
+    }
+
+    /// Stops clients from reaching one of the proxy's own listeners, whatever the policy says.
+    pub fn protect_listener(&self, address: SocketAddr) {
+        self.resolver.local_addresses.add_listener(address);
+    }
+
+    /// Declares that the next connection or datagram from `peer` to `listener` is a self-test probe.
+    pub fn register_probe(
+        &self,
+        listener: &ListenerId,
+        peer: SocketAddr,
+        overrides: ProbeOverrides,
+    ) -> ProbeRegistration<'_> {
+        self.probes.register(listener, peer, overrides, &self.services)
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        self.services.snapshot.borrow().policy.clone()
+    }
+
+    pub fn readiness(&self) -> Readiness {
+        self.services.snapshot.borrow().readiness
+    }
+
+    /// Returns whether new traffic is refused because it could not be recorded.
+    pub fn is_audit_unavailable(&self) -> bool {
+        !self.services.recorder.is_available()
+    }
+
+    /// Returns the servers in `resolv.conf`, which a sandbox in the same pod asks too.
+    pub fn system_name_servers(&self) -> Vec<IpAddr> {
+        self.resolver.dns.system_servers.clone()
+    }
+
+    pub fn watch(&self) -> SnapshotWatcher {
+        self.watch_sandbox(None)
+    }
+
+    /// Returns a watcher that also reports the end of `sandbox`.
+    pub fn watch_sandbox(&self, sandbox: Option<&Arc<Sandbox>>) -> SnapshotWatcher {
+        SnapshotWatcher::new(&self.services.snapshot, sandbox.cloned())
+    }
+
+    fn update_snapshot(&self, update: impl FnOnce(&mut Snapshot)) {
+        self.services.snapshot.send_modify(|snapshot| update(Arc::make_mut(snapshot)));
+    }
+}

@@ -1,0 +1,31 @@
+//! The services that every connection handler shares.
+
+use std::sync::Arc;
+
+use super::splice::PipePool;
+use crate::authz::Gate;
+use crate::outbound::TlsClient;
+use crate::policy::Policy;
+use crate::secrets::{CertificateAuthority, SecretStore};
+
+pub struct ProxyContext {
+    pub gate: Arc<Gate>,
+    pub tls: TlsClient,
+    pub ca: Option<Arc<CertificateAuthority>>,
+    pub secrets: Arc<SecretStore>,
+    pub pipes: PipePool,
+}
+
+impl ProxyContext {
+    /// Fails if the policy needs a CA or a secret that this proxy does not have. It reads files.
+    pub fn check_requirements(&self, policy: &Policy) -> Result<(), String> {
+        if let (None, Some(rule)) = (&self.ca, policy.rule_needing_ca()) {
+            return Err(format!(
+                "{}: the rule `{rule}` needs inspection, and the proxy has no certificate \
+                 authority. Run `sandgate ca init DIR`, and start the proxy with --ca-dir DIR",
+                policy.origin(rule)
+            ));
+        }
+        self.secrets.check_requirements(policy)
+    }
+}
