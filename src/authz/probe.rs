@@ -92,7 +92,7 @@ impl ProbeTable {
         };
         let key = (listener.number, peer);
         let caller = Caller::new(peer, sandbox, Arc::new(services));
-self.0.lock().insert(key, Entry { caller, probe: probe.clone() });
+        self.0.lock().insert(key, Entry { caller, probe: probe.clone() });
         ProbeRegistration { table: self, key, probe }
     }
 
