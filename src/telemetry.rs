@@ -1,21 +1,21 @@
-//! What the proxy tells its operators: the audit log, metrics and diagnostics.
+//! Everything that the proxy reports to its operators.
+//!
+//! `audit_log` writes one line for each request, tunnel and state change. `metrics` holds the
+//! Prometheus metrics. `console` prints notices, warnings and errors on standard error. The audit
+//! log and the console both write through `background_writer`, so that no request waits for them.
+//!
+//! This module decides nothing: `authz` builds the event for a request when it makes its decision.
 
-mod audit;
+mod audit_log;
+mod background_writer;
 pub mod console;
-mod denied_hosts;
-mod event;
-mod git_metrics;
-mod log_writer;
 mod metrics;
-mod reader;
-mod terminal;
 
-pub use audit::{AuditLog, EventObserver, append_to};
-pub use event::{
+pub use audit_log::event::{
     Event, EventId, FirewallResult, PolicyChange, PolicyResult, SandboxChange, SandboxResult,
     Selftest, Stage, Subject, TestResult, Time,
 };
-pub use git_metrics::{FetchResult, GitMetrics};
-pub use metrics::{FirewallMetrics, Metrics, ProfileMetrics};
-pub use reader::{LineCounts, read_log};
-pub use terminal::printable;
+pub use audit_log::reader::{LineCounts, read_log};
+pub use audit_log::terminal::printable;
+pub use audit_log::{AuditLog, EventObserver, append_to};
+pub use metrics::{FetchResult, FirewallMetrics, GitMetrics, Metrics, ProfileMetrics};

@@ -1,9 +1,9 @@
-//! Diagnostics on standard error.
+//! Prints notices, warnings and errors on standard error.
+//!
+//! Short commands write directly. A running proxy calls `detach`, after which a thread writes.
 
 use std::fmt::Display;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -12,14 +12,17 @@ use anstream::{AutoStream, ColorChoice};
 use anstyle::AnsiColor;
 use prometheus::IntCounter;
 
-use super::log_writer::LogWriter;
+use super::background_writer::BackgroundWriter;
 
-static SPOOL: OnceLock<LogWriter> = OnceLock::new();
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// From now on a thread does the writing, so that a reader that stops does not stop the proxy.
+static WRITER: OnceLock<BackgroundWriter> = OnceLock::new();
+
+/// Moves all later writes to a thread, so that a stalled reader of standard error cannot block the
+/// proxy. If the thread cannot be started, writes stay direct.
 pub fn detach() {
-    if let Some(writer) = start() {
-        let _ = SPOOL.set(writer);
+    if let Some(writer) = start_writer() {
+        let _ = WRITER.set(writer);
     }
 }
 
@@ -37,29 +40,31 @@ pub fn error(message: impl Display) {
     print(format_args!("sandgate: {style}error{style:#}: {message}"));
 }
 
-/// Writes text and a newline. Its colours are kept only for a terminal.
+/// Writes text and a newline. Colours are kept only if standard error is a terminal.
 pub fn print(text: impl Display) {
     let mut text = format!("{text}\n");
     if AutoStream::choice(&io::stderr()) == ColorChoice::Never {
         text = anstream::adapter::strip_str(&text).to_string();
     }
-    match SPOOL.get() {
+    match WRITER.get() {
         Some(writer) => writer.push(text.as_bytes()),
         None => drop(io::stderr().write_all(text.as_bytes())),
     }
 }
 
-/// Must be called before the process ends.
+/// Waits briefly for queued lines to be written. Call this before the process exits.
 pub fn flush() {
-    if let Some(writer) = SPOOL.get() {
-        writer.flush(Duration::from_millis(500));
+    if let Some(writer) = WRITER.get() {
+        writer.flush(FLUSH_TIMEOUT);
     }
 }
 
-fn start() -> Option<LogWriter> {
+fn start_writer() -> Option<BackgroundWriter> {
     let file = io::stderr().as_fd().try_clone_to_owned().ok()?.into();
+    // The writer requires a counter. This one is not registered, so it is never exported.
     let dropped = IntCounter::new("dropped", "Diagnostics that were lost.").ok()?;
-    let report =
-        |count, out: &mut Vec<u8>| drop(writeln!(out, "sandgate: {count} lines were lost"));
-    LogWriter::start(file, dropped, report).ok()
+    let report = |count, out: &mut Vec<u8>| {
+        let _ = writeln!(out, "sandgate: {count} lines could not be written to standard error");
+    };
+    BackgroundWriter::start(file, dropped, report).ok()
 }

@@ -1,4 +1,8 @@
-//! The Prometheus metrics. Their names and labels are a promise to users.
+//! Defines and updates the Prometheus metrics, which the admin listener serves at `/metrics`.
+//!
+//! Their names and labels are a stable interface, which `docs/observability.md` lists.
+
+mod denied_hosts;
 
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
@@ -12,8 +16,8 @@ use prometheus::{
 };
 use strum::VariantArray;
 
-use super::denied_hosts::DeniedHosts;
-use super::event::{PolicyResult, Selftest, Stage, TestResult};
+use self::denied_hosts::DeniedHosts;
+use super::audit_log::event::{PolicyResult, Selftest, Stage, TestResult};
 use crate::model::{Decision, Host, Reason, Via};
 use crate::policy::{Mode, Policy, Profile};
 
@@ -26,10 +30,11 @@ pub struct Metrics {
     pub dns_duration: Histogram,
     pub audit_dropped: IntCounter,
     pub dns_searches: IntCounter,
-    pub(super) registry: Registry,
+    registry: Registry,
     requests: IntCounterVec,
     denied: IntCounterVec,
     denied_hosts: IntCounterVec,
+    /// The bounded table from which `denied_hosts` is rebuilt for each scrape.
     denied_hosts_table: Mutex<DeniedHosts>,
     open_connections: IntGaugeVec,
     bytes: IntCounterVec,
@@ -41,11 +46,11 @@ pub struct Metrics {
     selftest_runs: IntCounterVec,
     selftest_last_success: Gauge,
     sandboxes: IntGaugeVec,
-    /// Held while series are replaced or read, so that no scrape sees half a change.
+    /// This lock is held while series are replaced or read, so that no scrape sees half a change.
     relabelling: Mutex<()>,
 }
 
-/// One profile's series, looked up once for each policy and not for each request.
+/// One profile's series. They are looked up once for each policy, to keep that off the request path.
 pub struct ProfileMetrics {
     requests: [[IntCounter; Decision::VARIANTS.len()]; Via::VARIANTS.len()],
     denied: [IntCounter; Reason::VARIANTS.len()],
@@ -60,70 +65,114 @@ pub struct FirewallMetrics {
     pub restores: IntCounter,
 }
 
-/// Makes metrics in one registry, under the common prefix.
+/// These series exist only if the policy comes from Git.
+pub struct GitMetrics {
+    fetches: IntCounterVec,
+    last_fetch: Gauge,
+}
+
+/// The `result` label of `sandgate_policy_fetches_total`.
+#[derive(Clone, Copy, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum FetchResult {
+    Ok,
+    Failed,
+    Timeout,
+    /// The last good commit is no longer in the remote's history.
+    Rewritten,
+}
+
+/// Creates metrics with the `sandgate_` prefix, and adds them to a registry.
 struct Builder(Registry);
 
 impl Metrics {
     pub fn new() -> prometheus::Result<Self> {
-        let new = Builder(Registry::new());
-        new.0.register(Box::new(ProcessCollector::for_self()))?;
-        let build = new.gauges("build_info", "The running version.", &["version"])?;
-        build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
+        let builder = Builder(Registry::new());
+        builder.0.register(Box::new(ProcessCollector::for_self()))?;
+        let build_info = builder.gauges(
+            "build_info",
+            "Always 1. The label is sandgate's version.",
+            &["version"],
+        )?;
+        build_info.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
         let metrics = Self {
-            connect_duration: new
-                .latency("connect_duration_seconds", "Time to reach an origin.")?,
-            dns_duration: new.latency("dns_duration_seconds", "Time of look-ups not cached.")?,
-            audit_dropped: new
-                .add(IntCounter::with_opts(opts("audit_dropped_total", "Audit lines lost.")))?,
-            dns_searches: new.add(IntCounter::with_opts(opts(
+            connect_duration: builder
+                .latency("connect_duration_seconds", "Time taken to connect to an origin.")?,
+            dns_duration: builder.latency(
+                "dns_duration_seconds",
+                "Time taken by DNS lookups that were not answered from the cache.",
+            )?,
+            audit_dropped: builder
+                .counter("audit_dropped_total", "Audit log lines that could not be written.")?,
+            dns_searches: builder.counter(
                 "dns_searches_total",
-                "Refused DNS queries that were a resolver trying its search domains.",
-            )))?,
-            requests: new.counters(
+                "Refused DNS queries that came from a resolver trying its search domains.",
+            )?,
+            requests: builder.counters(
                 "requests_total",
-                "Requests and tunnels, by what became of them.",
+                "Requests and tunnels, by profile, client protocol and decision.",
                 &["profile", "via", "decision"],
             )?,
-            denied: new.counters("denied_total", "Denied attempts.", &["profile", "reason"])?,
-            denied_hosts: new.counters(
+            denied: builder.counters(
+                "denied_total",
+                "Denied attempts, by profile and reason.",
+                &["profile", "reason"],
+            )?,
+            denied_hosts: builder.counters(
                 "denied_hosts_total",
-                "Denied attempts by host, in at most 500 series.",
+                "Denied attempts by host. Hosts beyond 500 series are counted as (other).",
                 &["profile", "host"],
             )?,
             denied_hosts_table: Mutex::default(),
-            open_connections: new.gauges(
+            open_connections: builder.gauges(
                 "open_connections",
-                "Connections open to origins.",
+                "Open connections to origins.",
                 &["profile"],
             )?,
-            bytes: new.counters(
+            bytes: builder.counters(
                 "bytes_total",
                 "Bytes sent to origins (up) and received from them (down).",
                 &["profile", "direction"],
             )?,
-            policy_info: new.gauges("policy_info", "The policy in force.", &["revision"])?,
-            profile_enforcing: new.gauges(
+            policy_info: builder.gauges(
+                "policy_info",
+                "Always 1. The label is the revision of the policy in force.",
+                &["revision"],
+            )?,
+            profile_enforcing: builder.gauges(
                 "profile_enforcing",
-                "0 if the profile is in observe mode.",
+                "1 if the profile enforces its rules, 0 if it is in observe mode.",
                 &["profile"],
             )?,
-            reloads: new.counters("policy_reloads_total", "Policy changes.", &["result"])?,
-            last_reload_successful: new.add(IntGauge::with_opts(opts(
+            reloads: builder.counters(
+                "policy_reloads_total",
+                "Policy reloads, by whether the policy was applied or rejected.",
+                &["result"],
+            )?,
+            last_reload_successful: builder.gauge(
                 "policy_last_reload_successful",
-                "0 if the latest policy was rejected.",
-            )))?,
-            selftest_passing: new.add(IntGauge::with_opts(opts(
+                "1 if the latest policy was applied, 0 if it was rejected.",
+            )?,
+            selftest_passing: builder.gauge(
                 "selftest_passing",
-                "1 if the policy in force passed its latest self-test.",
-            )))?,
-            selftest_runs: new.counters("selftest_runs_total", "Self-tests.", &["result"])?,
-            selftest_last_success: new.add(Gauge::with_opts(opts(
+                "1 if the policy in force passed its latest self-test, otherwise 0.",
+            )?,
+            selftest_runs: builder.counters(
+                "selftest_runs_total",
+                "Runs of the self-test, by result.",
+                &["result"],
+            )?,
+            selftest_last_success: builder.add(Gauge::with_opts(opts(
                 "selftest_last_success_timestamp_seconds",
-                "When the policy in force last passed a self-test.",
+                "Unix time at which the policy in force last passed a self-test.",
             )))?,
-            sandboxes: new.gauges("sandboxes", "Registered sandboxes.", &["state"])?,
+            sandboxes: builder.gauges(
+                "sandboxes",
+                "Registered sandboxes, by state.",
+                &["state"],
+            )?,
             relabelling: Mutex::default(),
-            registry: new.0,
+            registry: builder.0,
         };
         // Series that exist at zero let `increase()` see the first event.
         for result in PolicyResult::VARIANTS {
@@ -136,15 +185,15 @@ impl Metrics {
         Ok(metrics)
     }
 
-    /// Replaces one policy's series with another's, and returns the meters of its profiles.
+    /// Replaces one policy's series with another's, and returns those of each new profile, in order.
     pub fn adopt(&self, old: &Policy, new: &Policy) -> Vec<Arc<ProfileMetrics>> {
         let _relabelling = self.relabelling.lock();
-        for gone in old.profiles().iter().filter(|old| new.profile_named(&old.name).is_none()) {
-            self.forget(&gone.name);
+        for removed in old.profiles().iter().filter(|old| new.profile_named(&old.name).is_none()) {
+            self.remove_profile(&removed.name);
         }
         self.policy_info.reset();
         self.policy_info.with_label_values(&[&**new.revision()]).set(1);
-        new.profiles().iter().map(|profile| Arc::new(self.meters(profile))).collect()
+        new.profiles().iter().map(|profile| Arc::new(self.add_profile(profile))).collect()
     }
 
     pub fn count_denied_host(&self, profile: &Arc<str>, host: &Host) {
@@ -177,13 +226,13 @@ impl Metrics {
         self.sandboxes.with_label_values(&["unknown_profile"]).set(unknown_profile as i64);
     }
 
-    /// All that has been sent to origins, for the profiles of the policy in force.
+    /// Returns the total bytes sent to origins by the profiles of the policy in force.
     pub fn bytes_up(&self, policy: &Policy) -> u64 {
-        let of = |profile: &Profile| self.bytes.with_label_values(&[&*profile.name, "up"]).get();
-        policy.profiles().iter().map(of).sum()
+        let sent = |profile: &Profile| self.bytes.with_label_values(&[&*profile.name, "up"]).get();
+        policy.profiles().iter().map(sent).sum()
     }
 
-    /// All metrics, in Prometheus's text format.
+    /// Returns all metrics in Prometheus's text format.
     pub fn render(&self) -> prometheus::Result<String> {
         let _relabelling = self.relabelling.lock();
         self.denied_hosts.reset();
@@ -193,19 +242,19 @@ impl Metrics {
         TextEncoder::new().encode_to_string(&self.registry.gather())
     }
 
-    fn meters(&self, profile: &Profile) -> ProfileMetrics {
+    fn add_profile(&self, profile: &Profile) -> ProfileMetrics {
         let name = &*profile.name;
         let is_enforcing = profile.mode == Mode::Enforce;
         self.profile_enforcing.with_label_values(&[name]).set(is_enforcing.into());
         let [bytes_up, bytes_down] =
-            DIRECTIONS.map(|way| self.bytes.with_label_values(&[name, way]));
+            DIRECTIONS.map(|direction| self.bytes.with_label_values(&[name, direction]));
         ProfileMetrics {
             requests: per_variant(|via: Via| {
                 let labels = |decision: Decision| [name, via.into_str(), decision.into_str()];
                 per_variant(|decision| self.requests.with_label_values(&labels(decision)))
             }),
-            denied: per_variant(|why: Reason| {
-                self.denied.with_label_values(&[name, why.into_str()])
+            denied: per_variant(|reason: Reason| {
+                self.denied.with_label_values(&[name, reason.into_str()])
             }),
             open_connections: self.open_connections.with_label_values(&[name]),
             bytes_up,
@@ -213,15 +262,13 @@ impl Metrics {
         }
     }
 
-    /// Removing a series fails only if it is gone already.
-    fn forget(&self, profile: &str) {
-        for (via, decision) in Via::VARIANTS
-            .iter()
-            .copied()
-            .flat_map(|v| Decision::VARIANTS.iter().map(move |d| (v, d)))
-        {
-            let _ =
-                self.requests.remove_label_values(&[profile, via.into_str(), decision.into_str()]);
+    /// Errors are ignored, because removing a series fails only if it does not exist.
+    fn remove_profile(&self, profile: &str) {
+        for via in Via::VARIANTS {
+            for decision in Decision::VARIANTS {
+                let labels = [profile, via.into_str(), decision.into_str()];
+                let _ = self.requests.remove_label_values(&labels);
+            }
         }
         for reason in Reason::VARIANTS {
             let _ = self.denied.remove_label_values(&[profile, reason.into_str()]);
@@ -235,15 +282,53 @@ impl Metrics {
 }
 
 impl FirewallMetrics {
+    /// Only a gateway can restore its firewall, so `restores` is exported only if `can_restore`.
     pub fn new(metrics: &Metrics, can_restore: bool) -> prometheus::Result<Self> {
-        let new = Builder(metrics.registry.clone());
-        let verified = opts("firewall_verified", "1 while probes through the firewall pass.");
-        let restores = opts("firewall_restores_total", "Repairs of the gateway's firewall.");
-        let restores = IntCounter::with_opts(restores);
-        Ok(Self {
-            verified: new.add(IntGauge::with_opts(verified))?,
-            restores: if can_restore { new.add(restores)? } else { restores? },
-        })
+        let builder = Builder(metrics.registry.clone());
+        let verified = builder.gauge(
+            "firewall_verified",
+            "1 if the firewall passed its latest probes, otherwise 0.",
+        )?;
+        let restores = IntCounter::with_opts(opts(
+            "firewall_restores_total",
+            "Times that the proxy restored the gateway's firewall after something changed it.",
+        ))?;
+        if can_restore {
+            metrics.registry.register(Box::new(restores.clone()))?;
+        }
+        Ok(Self { verified, restores })
+    }
+}
+
+impl GitMetrics {
+    /// Creates the series without registering them, since the first fetch precedes the registry.
+    pub fn new() -> prometheus::Result<Self> {
+        let fetches = opts("policy_fetches_total", "Fetches of the policy from Git, by result.");
+        let fetches = IntCounterVec::new(fetches, &["result"])?;
+        for result in FetchResult::VARIANTS {
+            fetches.with_label_values(&[result.into_str()]);
+        }
+        let last_fetch = Gauge::with_opts(opts(
+            "policy_last_fetch_timestamp_seconds",
+            "Unix time of the last fetch that the Git remote answered, or 0 if there was none.",
+        ))?;
+        Ok(Self { fetches, last_fetch })
+    }
+
+    pub fn register(&self, metrics: &Metrics) -> prometheus::Result<()> {
+        metrics.registry.register(Box::new(self.fetches.clone()))?;
+        metrics.registry.register(Box::new(self.last_fetch.clone()))
+    }
+
+    pub fn count(&self, result: FetchResult) {
+        self.fetches.with_label_values(&[result.into_str()]).inc();
+        let has_answered = match result {
+            FetchResult::Ok | FetchResult::Rewritten => true,
+            FetchResult::Failed | FetchResult::Timeout => false,
+        };
+        if has_answered && let Ok(now) = SystemTime::UNIX_EPOCH.elapsed() {
+            self.last_fetch.set(now.as_secs_f64());
+        }
     }
 }
 
@@ -259,12 +344,25 @@ impl ProfileMetrics {
 }
 
 impl Builder {
-    fn counters(&self, name: &str, help: &str, by: &[&str]) -> prometheus::Result<IntCounterVec> {
-        self.add(IntCounterVec::new(opts(name, help), by))
+    fn counter(&self, name: &str, help: &str) -> prometheus::Result<IntCounter> {
+        self.add(IntCounter::with_opts(opts(name, help)))
     }
 
-    fn gauges(&self, name: &str, help: &str, by: &[&str]) -> prometheus::Result<IntGaugeVec> {
-        self.add(IntGaugeVec::new(opts(name, help), by))
+    fn gauge(&self, name: &str, help: &str) -> prometheus::Result<IntGauge> {
+        self.add(IntGauge::with_opts(opts(name, help)))
+    }
+
+    fn counters(
+        &self,
+        name: &str,
+        help: &str,
+        labels: &[&str],
+    ) -> prometheus::Result<IntCounterVec> {
+        self.add(IntCounterVec::new(opts(name, help), labels))
+    }
+
+    fn gauges(&self, name: &str, help: &str, labels: &[&str]) -> prometheus::Result<IntGaugeVec> {
+        self.add(IntGaugeVec::new(opts(name, help), labels))
     }
 
     fn latency(&self, name: &str, help: &str) -> prometheus::Result<Histogram> {
@@ -282,7 +380,7 @@ impl Builder {
     }
 }
 
-pub(super) fn opts(name: &str, help: &str) -> Opts {
+fn opts(name: &str, help: &str) -> Opts {
     Opts::new(name, help).namespace("sandgate")
 }
 

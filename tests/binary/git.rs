@@ -1,4 +1,4 @@
-//! `serve --policy-git`, with real git.
+//! Tests `serve --policy-git` against real repositories. The helpers here serve the submodules too.
 
 mod credentials;
 mod refs;
@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use crate::support::repository::Repository;
 use crate::support::*;
 
+/// Waits until one more fetch has ended with this result.
 fn await_fetch(proxy: &Proxy, result: &str) {
     let count = || proxy.metric("sandgate_policy_fetches_total", &[("result", result)]);
     let before = count();
@@ -46,25 +47,27 @@ fn await_saved(proxy: &Proxy, repository: &Repository, commit: &str) {
     });
 }
 
-/// What a proxy says when it cannot start.
+/// Runs a proxy that must fail to start, and returns its output.
 #[track_caller]
-fn failure_to_start(url: &str, flags: &[&str]) -> String {
+fn startup_error(url: &str, flags: &[&str]) -> String {
     let mut serve = sandgate();
-    // If it does get a policy, it exits on this file instead of running for ever.
+    // If the proxy does load a policy, the unwritable audit log stops it from running for ever.
     serve.args(["serve", "--listen", "127.0.0.1:0", "--audit-log", "/dev/null/missing"]);
     let output = serve.args(["--policy-git", url]).args(flags).output().unwrap();
     assert_eq!(output.status.code(), Some(2), "{}", text_of(&output));
     text_of(&output)
 }
 
-fn pushed(proxy: &Proxy, repository: &Repository, script: &str) -> Value {
+/// Commits and pushes what the script changes, and returns the proxy's next `policy` line.
+fn push_and_await_reload(proxy: &Proxy, repository: &Repository, script: &str) -> Value {
     proxy.after(|| drop(repository.push_after(script)))
 }
 
 #[test]
-fn from_a_denial_to_a_rule_and_back() {
+fn a_denial_is_learned_pushed_applied_and_reverted() {
     let Some(repository) = Repository::new("allow:\n  - good.test\n") else { return };
-    let (origin, proxy) = (Origin::echo(), repository.follower(&[]));
+    let origin = Origin::echo();
+    let proxy = repository.start_proxy(&[]);
     let target = format!("new.test:{}", origin.port);
     proxy.connect(&target).assert_refused(403, "not_listed");
     proxy.event("deny");
@@ -89,7 +92,7 @@ fn from_a_denial_to_a_rule_and_back() {
     );
     assert_contains(&text_of(&diff), "1 would be let in and 0 cut off");
 
-    let applied = pushed(&proxy, &repository, "");
+    let applied = push_and_await_reload(&proxy, &repository, "");
     let commit = repository.shell("git rev-parse HEAD");
     assert_fields(&applied, json!({"result": "applied", "revision": commit}));
     assert_fields(&proxy.events("selftest", 4)[2], json!({"result": "pass", "revision": commit}));
@@ -98,10 +101,13 @@ fn from_a_denial_to_a_rule_and_back() {
     tunnel.assert_echoes();
     assert_eq!(proxy.event("allow")["revision"], commit);
 
-    let reverted = pushed(&proxy, &repository, "git revert --no-commit HEAD");
+    let reverted = push_and_await_reload(&proxy, &repository, "git revert --no-commit HEAD");
     assert_eq!(tunnel.rest(), b"");
-    let broken =
-        pushed(&proxy, &repository, "cat ../new >> policy.yaml; echo 'denny: []' >> policy.yaml");
+    let broken = push_and_await_reload(
+        &proxy,
+        &repository,
+        "cat ../new >> policy.yaml; echo 'denny: []' >> policy.yaml",
+    );
     assert_fields(&broken, json!({"result": "rejected", "in_force": reverted["revision"]}));
     assert_contains(broken["error"].as_str().unwrap(), "policy.yaml:4:1");
     proxy.connect(&target).assert_refused(403, "not_listed");
@@ -112,23 +118,27 @@ fn from_a_denial_to_a_rule_and_back() {
 fn a_force_push_changes_nothing_until_it_is_merged_or_allowed() {
     let Some(repository) = Repository::new("allow: [old.test]") else { return };
     let good = repository.push("allow: []");
-    let (strict, lenient) =
-        (repository.follower(&[]), repository.follower(&["--git-allow-rewrites"]));
-    assert_eq!(pushed(&lenient, &repository, "git reset -q --hard HEAD~")["result"], "applied");
+    let strict = repository.start_proxy(&[]);
+    let lenient = repository.start_proxy(&["--git-allow-rewrites"]);
+    assert_eq!(
+        push_and_await_reload(&lenient, &repository, "git reset -q --hard HEAD~")["result"],
+        "applied"
+    );
     await_fetch(&strict, "rewritten");
     assert_eq!(strict.status()["revision"], good);
-    eventually("the remedy", || {
-        strict.stderr().contains(&format!("git merge -s ours {good}")).then_some(())
-    });
-    let merged =
-        pushed(&strict, &repository, &format!("git merge -q --no-commit -s ours {good} 2>&-"));
+    await_message(&strict, &format!("git merge -s ours {good}"));
+    let merged = push_and_await_reload(
+        &strict,
+        &repository,
+        &format!("git merge -q --no-commit -s ours {good} 2>&-"),
+    );
     assert_eq!(merged["result"], "applied");
 }
 
 #[test]
-fn it_outlasts_a_remote_that_is_gone_and_starts_from_the_last_good_commit() {
+fn the_last_good_commit_is_used_when_the_remote_is_invalid_or_unreachable() {
     let Some(repository) = Repository::new("allow: [good.test]") else { return };
-    let mut proxy = repository.follower(&["--state-dir", "state"]);
+    let mut proxy = repository.start_proxy(&["--state-dir", "state"]);
     let good = proxy.status()["revision"].clone();
     for bad in ["alow: []", "tests: [{allow: [good.test]}]"] {
         proxy.restart_after(|_| drop(repository.push(bad)));
@@ -153,7 +163,7 @@ fn it_outlasts_a_remote_that_is_gone_and_starts_from_the_last_good_commit() {
 }
 
 #[test]
-fn a_remote_that_hangs_is_given_up_on() {
+fn a_fetch_from_a_remote_that_hangs_times_out() {
     let Some(repository) = Repository::new("allow: []") else { return };
     let silent = Origin::start(|mut client| drop(client.rest()));
     let config = repository.path("config");
@@ -166,23 +176,23 @@ fn a_remote_that_hangs_is_given_up_on() {
     await_fetch(&proxy, "timeout");
     proxy.connect("bad.test:443").assert_refused(403, "not_listed");
     fs::remove_file(config).unwrap();
-    assert_eq!(pushed(&proxy, &repository, "")["result"], "applied");
+    assert_eq!(push_and_await_reload(&proxy, &repository, "")["result"], "applied");
     silent.await_all_closed();
 }
 
 #[test]
-fn it_follows_a_branch_or_a_tag_and_a_path() {
+fn git_ref_and_git_path_select_the_policy() {
     let Some(repository) = Repository::new("not a policy") else { return };
     repository.push_after(
         "git switch -qc live && mkdir -p egress/more egress/.hidden && echo 'allow: [a.test]' > egress/a.yaml
          echo 'deny: [a.test]' > egress/more/b.yml && echo junk | tee egress/.hidden/c.yaml > egress/README",
     );
     repository.shell("git tag -am first v1 && git push -q origin v1");
-    let branch = repository.follower(&["--git-ref", "live", "--git-path", "./egress/"]);
-    let tag = repository.follower(&["--git-ref", "v1", "--git-path", "egress/more/b.yml"]);
+    let branch = repository.start_proxy(&["--git-ref", "live", "--git-path", "./egress/"]);
+    let tag = repository.start_proxy(&["--git-ref", "v1", "--git-path", "egress/more/b.yml"]);
     assert_eq!(tag.status()["revision"], repository.shell("git rev-parse HEAD"));
     branch.connect("a.test:443").assert_refused(403, "deny_rule");
-    pushed(&branch, &repository, "echo 'allow: []' > egress/a.yaml");
+    push_and_await_reload(&branch, &repository, "echo 'allow: []' > egress/a.yaml");
     await_fetch(&tag, "ok");
     assert_ne!(tag.status()["revision"], branch.status()["revision"]);
 }
@@ -191,22 +201,24 @@ fn it_follows_a_branch_or_a_tag_and_a_path() {
 fn links_are_followed_only_inside_the_repository() {
     let Some(repository) = Repository::new("allow: []") else { return };
     fs::write(repository.path("outside.yaml"), "allow: [outside.test]").unwrap();
-    let (proxy, outside) = (repository.follower(&[]), repository.path("outside.yaml"));
-    let inside = pushed(
+    let proxy = repository.start_proxy(&[]);
+    let outside = repository.path("outside.yaml");
+    let inside = push_and_await_reload(
         &proxy,
         &repository,
         "mkdir .lists; echo 'deny: [a.test]' > .lists/a.yaml; ln -s ./.lists/../.lists link",
     );
     assert_eq!(inside["result"], "applied");
     proxy.connect("a.test:443").assert_refused(403, "deny_rule");
-    for (target, why) in [
+    for (target, message) in [
         (outside.to_str().unwrap(), "leads out of the repository"),
         ("../outside.yaml", "leads out of the repository"),
         ("nowhere", "broken link"),
         (".", "loops"),
         ("link.yaml", "loops"),
     ] {
-        let line = pushed(&proxy, &repository, &format!("ln -sfn {target} link.yaml"));
-        assert_contains(line["error"].as_str().unwrap(), why);
+        let line =
+            push_and_await_reload(&proxy, &repository, &format!("ln -sfn {target} link.yaml"));
+        assert_contains(line["error"].as_str().unwrap(), message);
     }
 }

@@ -1,16 +1,15 @@
-//! The audit log, the metrics and the admin routes.
+//! Tests the audit log, the metrics and the admin routes.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
 
 use rustix::process::Signal;
-
 use serde_json::json;
 
 use crate::support::*;
 
 #[test]
-fn a_denial_is_one_line_with_these_fields_and_one_count() {
+fn a_denial_is_logged_once_with_exactly_these_fields_and_counted_once() {
     let proxy = Proxy::start("allow: []");
     let labels = [("profile", "default"), ("reason", "not_listed")];
     assert_eq!(proxy.metric("sandgate_denied_total", &labels), 0.0);
@@ -38,18 +37,18 @@ fn a_denial_is_one_line_with_these_fields_and_one_count() {
 fn secrets_in_a_request_are_written_nowhere() {
     let origin = Origin::mirror();
     let proxy = Proxy::start(&allowing(origin.port, "http"));
-    let mut said = String::new();
+    let mut output = String::new();
     for host in [&origin.target(), "bad.test", "me:hunter2@good.test", "[hunter2"] {
         let reply = proxy.ask(&format!(
             "GET http://{host}/path?token=hunter2 HTTP/1.1\r\n\
              Authorization: hunter2\r\nProxy-Authorization: hunter2\r\n\r\n"
         ));
-        said.extend((reply.status != 200).then_some(reply.head + &reply.body));
+        output.extend((reply.status != 200).then_some(reply.head + &reply.body));
     }
     proxy.events("deny", 3);
     assert_fields(&proxy.event("allow"), json!({"via": "http", "method": "GET", "path": "/path"}));
-    said.extend([proxy.log(), proxy.stderr(), proxy.admin_get("/metrics").body]);
-    assert!(!said.contains("hunter2"), "{said}");
+    output.extend([proxy.log(), proxy.stderr(), proxy.admin_get("/metrics").body]);
+    assert!(!output.contains("hunter2"), "{output}");
 }
 
 #[test]
@@ -66,7 +65,7 @@ fn ten_thousand_denied_names_are_all_logged_in_bounded_series() {
 }
 
 #[test]
-fn sighup_follows_a_rotation_and_reloads() {
+fn sighup_reopens_the_log_and_reloads_the_policy() {
     let proxy = Proxy::start("allow: []");
     proxy.event("policy");
     fs::rename(proxy.path("audit.log"), proxy.path("audit.log.1")).unwrap();
@@ -77,7 +76,7 @@ fn sighup_follows_a_rotation_and_reloads() {
 }
 
 #[test]
-fn the_series_of_a_profile_leave_with_it() {
+fn the_series_of_a_removed_profile_are_removed() {
     let proxy = Proxy::start("profiles: {old: {}}");
     assert_eq!(proxy.metric("sandgate_profile_enforcing", &[("profile", "old")]), 1.0);
     proxy.apply("profiles: {new: {}}");
@@ -88,7 +87,7 @@ fn the_series_of_a_profile_leave_with_it() {
 #[test]
 fn the_manual_lists_exactly_the_metrics_that_are_served() {
     let Some(repository) = repository::Repository::new("allow: []") else { return };
-    let proxy = repository.follower(&[]);
+    let proxy = repository.start_proxy(&[]);
     proxy.connect("bad.test:443");
     let metrics = proxy.admin_get("/metrics").body;
     let served =
@@ -121,7 +120,7 @@ fn the_admin_routes_answer() {
 }
 
 #[test]
-fn a_terminal_gets_lines_that_a_sandbox_cannot_drive_it_with() {
+fn control_characters_from_a_sandbox_are_escaped_on_a_terminal() {
     for no_colour in ["", "1"] {
         let (screen, device) = terminal();
         let proxy = Proxy::custom(|command, _| {

@@ -1,4 +1,4 @@
-//! Changing the policy of a running proxy.
+//! Tests reloads of a policy on disk, and their effect on open connections.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -13,28 +13,29 @@ use serde_json::json;
 
 use crate::support::*;
 
-/// Longer than it takes for a change to be seen and to settle.
-const A_WHILE: Duration = Duration::from_millis(1200);
+/// The proxy detects a change, and lets it settle, in less than this time.
+const RELOAD_DELAY: Duration = Duration::from_millis(1200);
 
-/// Whether the policy lists a name, which does not exist, so that nothing is dialled.
-fn lists(proxy: &Proxy, host: &str) -> bool {
+/// Returns whether the policy allows a host. The host has no address, so nothing is dialled.
+fn is_allowed(proxy: &Proxy, host: &str) -> bool {
     proxy.dns.answer(host, &[], 0);
     proxy.connect(&format!("{host}:443")).status != 403
 }
 
-fn relink(link: &Path, to: &str) {
+/// Points a symbolic link at a new target atomically.
+fn swap_link(link: &Path, to: &str) {
     let fresh = link.with_file_name("..fresh");
     symlink(to, &fresh).unwrap();
     fs::rename(fresh, link).unwrap();
 }
 
-/// Changes the policy three times over. `write` must allow the host that it is given.
-fn assert_follows(proxy: &Proxy, write: impl Fn(&str)) {
+/// Changes the policy three times, and checks each reload. `write` must allow the host that it is given.
+fn assert_reloads(proxy: &Proxy, write: impl Fn(&str)) {
     for host in ["v1.test", "v2.test", "v3.test"] {
-        assert!(!lists(proxy, host));
+        assert!(!is_allowed(proxy, host));
         let line = proxy.after(|| write(host));
         assert_eq!(line["result"], "applied", "{line}");
-        assert!(lists(proxy, host));
+        assert!(is_allowed(proxy, host));
         assert_eq!(
             proxy.metric(
                 "sandgate_policy_info",
@@ -48,23 +49,23 @@ fn assert_follows(proxy: &Proxy, write: impl Fn(&str)) {
 }
 
 #[test]
-fn a_write_in_place_is_seen() {
+fn a_write_in_place_is_reloaded() {
     let proxy = Proxy::start("allow: []");
-    assert_follows(&proxy, |host| {
+    assert_reloads(&proxy, |host| {
         fs::write(proxy.path("policy.yaml"), format!("allow: [{host}]")).unwrap()
     });
 }
 
 #[test]
-fn an_editors_save_is_seen() {
+fn a_save_by_rename_is_reloaded() {
     let proxy = Proxy::start("allow: []");
-    assert_follows(&proxy, |host| {
+    assert_reloads(&proxy, |host| {
         fs::rename(proxy.path("policy.yaml"), proxy.path("policy.yaml~")).unwrap();
         proxy.replace_policy(&format!("allow: [{host}]"));
     });
 }
 
-/// Two files that are valid only together, so that a mix of revisions would be rejected.
+/// Writes two files that are valid only together, so that a mix of revisions would be rejected.
 fn write_revision(folder: &Path, host: &str) {
     fs::create_dir_all(folder).unwrap();
     fs::write(folder.join("a.yaml"), format!("allow: [{host}]")).unwrap();
@@ -72,7 +73,7 @@ fn write_revision(folder: &Path, host: &str) {
 }
 
 #[test]
-fn a_configmap_update_is_seen_whole_as_a_folder_and_as_a_file() {
+fn a_configmap_update_is_reloaded_atomically_as_a_folder_and_as_a_file() {
     for path in ["map", "map/a.yaml"] {
         let proxy = Proxy::custom(|command, folder| {
             write_revision(&folder.join("map/..v0.test"), "v0.test");
@@ -81,30 +82,30 @@ fn a_configmap_update_is_seen_whole_as_a_folder_and_as_a_file() {
             symlink("..data/b.yml", folder.join("map/b.yml")).unwrap();
             command.args(["--policy", path]);
         });
-        assert_follows(&proxy, |host| {
+        assert_reloads(&proxy, |host| {
             let old = proxy.path("map/..data").canonicalize().unwrap();
             write_revision(&proxy.path(&format!("map/..{host}")), host);
-            relink(&proxy.path("map/..data"), &format!("..{host}"));
+            swap_link(&proxy.path("map/..data"), &format!("..{host}"));
             fs::remove_dir_all(old).unwrap();
         });
     }
 }
 
 #[test]
-fn a_git_sync_link_swap_is_seen_whole() {
+fn a_git_sync_link_swap_is_reloaded_atomically() {
     let proxy = Proxy::custom(|command, folder| {
         write_revision(&folder.join("v0.test/policies"), "v0.test");
         symlink("v0.test", folder.join("current")).unwrap();
         command.args(["--policy", "current/policies"]);
     });
-    assert_follows(&proxy, |host| {
+    assert_reloads(&proxy, |host| {
         write_revision(&proxy.path(host).join("policies"), host);
-        relink(&proxy.path("current"), host);
+        swap_link(&proxy.path("current"), host);
     });
 }
 
 #[test]
-fn files_come_and_go_anywhere_in_a_folder_and_hidden_ones_do_not_count() {
+fn files_are_added_and_removed_in_subfolders_and_hidden_files_are_ignored() {
     let proxy = Proxy::custom(|command, folder| {
         write_revision(&folder.join("rules"), "v0.test");
         fs::write(folder.join("rules/.draft.yaml"), "not: [a policy").unwrap();
@@ -112,9 +113,9 @@ fn files_come_and_go_anywhere_in_a_folder_and_hidden_ones_do_not_count() {
         symlink("nowhere", folder.join("rules/.#a.yaml")).unwrap();
         command.args(["--policy", "rules"]);
     });
-    assert_follows(&proxy, |host| write_revision(&proxy.path("rules/teams").join(host), host));
+    assert_reloads(&proxy, |host| write_revision(&proxy.path("rules/teams").join(host), host));
     proxy.after(|| fs::remove_dir_all(proxy.path("rules/teams")).unwrap());
-    assert!(!lists(&proxy, "v1.test") && lists(&proxy, "v0.test"));
+    assert!(!is_allowed(&proxy, "v1.test") && is_allowed(&proxy, "v0.test"));
 }
 
 #[test]
@@ -123,14 +124,14 @@ fn half_a_file_never_takes_effect_even_on_sighup() {
     let line = proxy.after(|| {
         let mut file = File::create(proxy.path("policy.yaml")).unwrap();
         file.write_all(b"allow: ['*.test']\n").unwrap();
-        sleep(A_WHILE);
+        sleep(RELOAD_DELAY);
         proxy.signal(Signal::HUP);
-        sleep(A_WHILE);
-        assert!(!lists(&proxy, "bad.test"));
+        sleep(RELOAD_DELAY);
+        assert!(!is_allowed(&proxy, "bad.test"));
         file.write_all(b"deny: [bad.test]\n").unwrap();
     });
     assert_eq!(line["result"], "applied");
-    assert!(lists(&proxy, "good.test") && !lists(&proxy, "bad.test"));
+    assert!(is_allowed(&proxy, "good.test") && !is_allowed(&proxy, "bad.test"));
     assert_contains(&proxy.stderr(), "waiting for policy.yaml to be closed");
 }
 
@@ -154,7 +155,7 @@ fn a_bad_policy_leaves_the_last_good_one_in_force() {
         assert_contains(line["error"].as_str().unwrap(), error);
         assert_eq!(proxy.status()["last_reload"]["error"], line["error"]);
         assert_eq!(proxy.metric("sandgate_policy_last_reload_successful", &[]), 0.0);
-        assert!(lists(&proxy, "good.test") && proxy.admin_get("/readyz").status == 200);
+        assert!(is_allowed(&proxy, "good.test") && proxy.admin_get("/readyz").status == 200);
     }
     assert_eq!(proxy.metric("sandgate_policy_reloads_total", &[("result", "rejected")]), 4.0);
     assert_eq!(proxy.metric("sandgate_selftest_passing", &[]), 1.0);
@@ -163,7 +164,7 @@ fn a_bad_policy_leaves_the_last_good_one_in_force() {
 }
 
 #[test]
-fn a_change_cuts_what_it_forbids_and_nothing_else() {
+fn a_reload_closes_only_the_connections_that_the_new_policy_denies() {
     let echo = Origin::echo();
     let endless = Origin::start(|mut client| {
         client.head();
@@ -176,7 +177,7 @@ fn a_change_cuts_what_it_forbids_and_nothing_else() {
     let mut tunnels =
         ["kept", "cut"].map(|name| proxy.tunnel(&format!("{name}.test:{}", echo.port)));
     tunnels.iter_mut().for_each(Client::assert_echoes);
-    // This client never reads its download, which must not save it.
+    // This client never reads its response, and must be disconnected all the same.
     let mut download = proxy.client();
     download.send(format!("GET http://cut.test:{}/ HTTP/1.1\r\n\r\n", endless.port)).head();
 
@@ -188,7 +189,7 @@ fn a_change_cuts_what_it_forbids_and_nothing_else() {
     assert_eq!(tunnels[1].rest(), b"");
     tunnels[0].assert_echoes();
 
-    // The address that it reached counts as much as its name.
+    // A deny rule for the address closes a tunnel that was opened by name.
     proxy.apply(&format!("allow: [{kept}]\ndeny: [127.0.0.1]"));
     assert_eq!(tunnels[0].rest(), b"");
     proxy.events("deny", 0);
@@ -213,7 +214,7 @@ fn a_rule_that_expires_ends_its_connections() {
 }
 
 #[test]
-fn no_request_fails_while_changes_keep_coming() {
+fn no_request_fails_during_repeated_reloads() {
     let origin = Origin::mirror();
     let policy = allowing(origin.port, "http");
     let proxy = Proxy::start(&policy);

@@ -1,136 +1,189 @@
-//! Finds and reads the files of a policy.
+//! Finds and reads the files of a policy on disk.
+//!
+//! Listing and reading are separate steps, so that `file_watcher` can detect a change by comparing
+//! two listings without reading any file.
 
-use std::fs::{
-    File, Metadata, {self},
-};
-use std::io::{
-    Read, {self},
-};
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest;
 use walkdir::WalkDir;
 
-use super::Revision;
 use crate::policy::Source;
 
+/// The maximum size of all of a policy's files together.
 pub(super) const MAX_POLICY_MIB: u64 = 32;
 
-/// A policy's files at one moment. Any change to them makes a listing that differs.
+/// The content of a policy's files at one moment.
+pub struct Revision {
+    /// A Git commit id, or a hash of the content.
+    pub id: String,
+    pub sources: Vec<Source>,
+}
+
+/// The paths and metadata of a policy's files at one moment. Two listings differ if a file was
+/// added, removed, replaced or modified between them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listing {
-    pub files: Vec<Entry>,
+    pub files: Vec<ListedFile>,
     pub folders: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
-    /// The path as the user knows it.
+pub struct ListedFile {
+    /// The path as the user knows it, for messages.
     pub name: PathBuf,
-    /// The path with its links followed, which a link swap does not move.
+    /// The path with its symbolic links resolved, so that swapping a link does not redirect a read.
     pub path: PathBuf,
     pub is_regular: bool,
-    inode: (u64, u64),
-    stamp: (u64, [i64; 4]),
+    device_and_inode: (u64, u64),
+    version: FileVersion,
+}
+
+/// The metadata that a write changes. The times are in seconds and nanoseconds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct FileVersion {
+    size: u64,
+    mtime: (i64, i64),
+    ctime: (i64, i64),
+}
+
+/// The errors can be compared, so that the watcher reports a lasting one only once.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(super) enum ReadError {
+    #[error("cannot read {path}: {cause}. Give sandgate's user permission to read it")]
+    PermissionDenied { path: PathBuf, cause: String },
+    #[error("cannot read {path}: {cause}. Check the path and any symbolic links in it")]
+    Io { path: PathBuf, cause: String },
+    #[error("{0} holds no .yaml or .yml file. To deny everything, add one with `allow: []`")]
+    NoPolicyFiles(PathBuf),
+    #[error("{0}: the policy is over {MAX_POLICY_MIB} MiB. Check that this is the right path")]
+    TooLarge(PathBuf),
+    #[error("{0} is not a regular file, so it cannot be reloaded. Save the policy to a file")]
+    NotRegularFile(PathBuf),
+    #[error("{0}")]
+    Encoding(String),
 }
 
 impl Listing {
+    /// Does the same as `scan`, with the error as a message for the user.
     pub fn of(path: &Path) -> Result<Self, String> {
-        let metadata = fs::metadata(path).map_err(|error| unreadable(path, &error))?;
-        if metadata.is_dir() {
-            return Self::of_folder(path);
-        }
-        let file = Entry::new(path.into(), path, &metadata);
-        Ok(Self {
-            folders: file.path.parent().into_iter().map(Into::into).collect(),
-            files: vec![file],
-        })
+        Self::scan(path).map_err(|error| error.to_string())
     }
 
-    fn of_folder(folder: &Path) -> Result<Self, String> {
-        // Kubernetes swaps `..data` at once, but the links beside it one by one.
+    /// Lists a single file, or the YAML files in a folder and its subfolders.
+    pub(super) fn scan(path: &Path) -> Result<Self, ReadError> {
+        let metadata = fs::metadata(path).map_err(|error| ReadError::io(path, &error))?;
+        if metadata.is_dir() {
+            return Self::scan_folder(path);
+        }
+        let file = ListedFile::new(path.into(), path, &metadata);
+        let folders = file.path.parent().into_iter().map(Path::to_owned).collect();
+        Ok(Self { files: vec![file], folders })
+    }
+
+    fn scan_folder(folder: &Path) -> Result<Self, ReadError> {
+        // Kubernetes updates a ConfigMap by swapping the link `..data` atomically. It updates the
+        // links beside that one by one, so reading through them could mix two revisions.
         let root = folder.join("..data").canonicalize().or_else(|_| folder.canonicalize());
-        let root = root.map_err(|error| unreadable(folder, &error))?;
-        let shown = |path: &Path| folder.join(path.strip_prefix(&root).unwrap_or(path));
+        let root = root.map_err(|error| ReadError::io(folder, &error))?;
+        let name_of = |path: &Path| folder.join(path.strip_prefix(&root).unwrap_or(path));
 
         let mut listing = Self { files: Vec::new(), folders: Vec::new() };
         let walk = WalkDir::new(&root).follow_links(true).sort_by_file_name().into_iter();
-        for found in walk.filter_entry(|found| found.depth() == 0 || !is_hidden(found.path())) {
-            let path = match found {
-                Ok(found) => found.into_path(),
-                // An editor's lock, such as `.#rules.yaml`, is a link to nowhere.
+        for entry in walk.filter_entry(|entry| entry.depth() == 0 || !is_hidden(entry.path())) {
+            let path = match entry {
+                Ok(entry) => entry.into_path(),
+                // An editor's lock file, such as `.#rules.yaml`, is a broken link.
                 Err(error) if error.depth() > 0 && error.path().is_some_and(is_hidden) => continue,
                 Err(error) => {
-                    let path = shown(error.path().unwrap_or(&root));
+                    let name = name_of(error.path().unwrap_or(&root));
                     let cause = error.into_io_error().unwrap_or(io::Error::other("a link loops"));
-                    return Err(unreadable(&path, &cause));
+                    return Err(ReadError::io(&name, &cause));
                 }
             };
             let metadata =
-                fs::metadata(&path).map_err(|error| unreadable(&shown(&path), &error))?;
+                fs::metadata(&path).map_err(|error| ReadError::io(&name_of(&path), &error))?;
             if metadata.is_dir() {
                 listing.folders.push(path);
             } else if metadata.is_file() && is_yaml(&path) {
-                listing.files.push(Entry::new(shown(&path), &path, &metadata));
+                listing.files.push(ListedFile::new(name_of(&path), &path, &metadata));
             }
         }
         if listing.files.is_empty() {
-            return Err(format!(
-                "{} holds no .yaml or .yml file: to deny everything, add one that says `allow: []`",
-                folder.display()
-            ));
+            return Err(ReadError::NoPolicyFiles(folder.into()));
         }
         Ok(listing)
     }
 
-    pub fn read(&self) -> Result<Revision, String> {
-        let mut room = MAX_POLICY_MIB << 20;
-        let (mut sources, mut contents) = (Vec::new(), Vec::new());
-        for Entry { name, path, .. } in &self.files {
+    pub(super) fn read(&self) -> Result<Revision, ReadError> {
+        let mut bytes_left = MAX_POLICY_MIB << 20;
+        let mut sources = Vec::new();
+        let mut contents = Vec::new();
+        for ListedFile { name, path, .. } in &self.files {
             let mut bytes = Vec::new();
-            let read =
-                File::open(path).and_then(|file| file.take(room + 1).read_to_end(&mut bytes));
-            let length = read.map_err(|error| unreadable(name, &error))? as u64;
-            room = room.checked_sub(length).ok_or_else(|| {
-                format!(
-                    "{}: the policy is over {MAX_POLICY_MIB} MiB: is this the right path?",
-                    name.display()
-                )
-            })?;
-            sources.push(Source::decode(&name.to_string_lossy(), &bytes)?);
+            let length = File::open(path)
+                .and_then(|file| file.take(bytes_left + 1).read_to_end(&mut bytes))
+                .map_err(|error| ReadError::io(name, &error))?;
+            bytes_left = bytes_left
+                .checked_sub(length as u64)
+                .ok_or_else(|| ReadError::TooLarge(name.clone()))?;
+            let source = Source::decode(&name.to_string_lossy(), &bytes);
+            sources.push(source.map_err(ReadError::Encoding)?);
             contents.push(bytes);
         }
         Ok(Revision { id: short_hash(contents.iter().map(Vec::as_slice)), sources })
     }
 
-    /// Whether every file that changed was put in place whole, as by a rename or a link swap.
-    pub fn only_replaces(&self, earlier: &Self) -> bool {
+    /// Returns whether the same files exist as in `earlier`, and each one that changed was replaced
+    /// atomically, by a rename or a link swap, rather than written in place.
+    pub(super) fn is_atomic_update_of(&self, earlier: &Self) -> bool {
         self.files.len() == earlier.files.len()
             && self.files.iter().zip(&earlier.files).all(|(new, old)| {
-                new.name == old.name && (new.inode != old.inode || new.stamp == old.stamp)
+                let is_replaced = new.device_and_inode != old.device_and_inode;
+                new.name == old.name && (is_replaced || new.version == old.version)
             })
     }
 }
 
-impl Entry {
-    fn new(name: PathBuf, path: &Path, file: &Metadata) -> Self {
+impl ListedFile {
+    fn new(name: PathBuf, path: &Path, metadata: &Metadata) -> Self {
         Self {
             name,
-            // A pipe, as from `<(git show …)`, has no real path.
+            // A pipe, such as the shell's `<(git show …)`, has no canonical path.
             path: path.canonicalize().unwrap_or_else(|_| path.into()),
-            is_regular: file.is_file(),
-            inode: (file.dev(), file.ino()),
-            stamp: (file.len(), [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()]),
+            is_regular: metadata.is_file(),
+            device_and_inode: (metadata.dev(), metadata.ino()),
+            version: FileVersion {
+                size: metadata.len(),
+                mtime: (metadata.mtime(), metadata.mtime_nsec()),
+                ctime: (metadata.ctime(), metadata.ctime_nsec()),
+            },
         }
     }
 }
 
-pub fn short_hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
+impl ReadError {
+    fn io(path: &Path, error: &io::Error) -> Self {
+        let path = path.to_owned();
+        let cause = error.to_string();
+        match error.kind() {
+            io::ErrorKind::PermissionDenied => Self::PermissionDenied { path, cause },
+            _ => Self::Io { path, cause },
+        }
+    }
+}
+
+/// Returns the first 12 hex digits of the SHA-256 of the parts, joined by NUL bytes.
+pub(super) fn short_hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
     let mut hash = digest::Context::new(&digest::SHA256);
-    for (place, part) in parts.into_iter().enumerate() {
-        // Only between parts, so that `sha256sum` gives the revision of a single file.
-        hash.update(if place == 0 { b"" } else { b"\0" });
+    for (index, part) in parts.into_iter().enumerate() {
+        // The NUL goes only between parts, so that `sha256sum` gives the revision of a single file.
+        if index > 0 {
+            hash.update(b"\0");
+        }
         hash.update(part);
     }
     hash.finish().as_ref().iter().take(6).map(|byte| format!("{byte:02x}")).collect()
@@ -141,14 +194,6 @@ pub(super) fn is_hidden(path: &Path) -> bool {
 }
 
 pub(super) fn is_yaml(path: &Path) -> bool {
-    let is = |wanted| path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case(wanted));
-    is("yaml") || is("yml")
-}
-
-fn unreadable(path: &Path, error: &io::Error) -> String {
-    let fix = match error.kind() {
-        io::ErrorKind::PermissionDenied => "let sandgate's user read it",
-        _ => "check the path, and the links on it",
-    };
-    format!("cannot read {}: {error}: {fix}", path.display())
+    let extension = path.extension().unwrap_or_default();
+    extension.eq_ignore_ascii_case("yaml") || extension.eq_ignore_ascii_case("yml")
 }

@@ -1,73 +1,88 @@
-//! The line between a thread that follows a policy and the task that puts it in force.
+//! The channels between a watcher thread and the rest of the proxy.
+//!
+//! Policies travel from the thread to the supervisor as `Update`s. Reload requests, from SIGHUP or
+//! the admin API, travel to the thread through a `ReloadHandle`. Each request then goes with the
+//! next update to the supervisor, which answers it.
 
-use std::sync::mpsc::{
-    RecvTimeoutError, {self},
-};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{io, mem, thread};
 
 use tokio::sync::{mpsc as async_mpsc, oneshot};
 
-use super::Loaded;
+use super::load::Loaded;
 use crate::telemetry::PolicyChange;
 
-type Waiter = oneshot::Sender<PolicyChange>;
+/// The channel on which the requester of a reload waits for its outcome.
+type ReloadRequest = oneshot::Sender<PolicyChange>;
 
 pub struct Update {
     pub loaded: Loaded,
-    /// Those who asked for it, and wait to hear what becomes of it.
-    pub waiting: Vec<Waiter>,
+    /// The reload requests that this update answers.
+    pub waiting: Vec<ReloadRequest>,
 }
 
 pub type Updates = async_mpsc::Receiver<Update>;
 
-/// Has the policy loaded now, changed or not.
+/// Asks the watcher thread to load the policy now, even if it has not changed. The thread ends when
+/// the last handle is dropped.
 #[derive(Clone)]
-pub struct ReloadHandle(mpsc::Sender<Waiter>);
+pub struct ReloadHandle(mpsc::Sender<ReloadRequest>);
 
-/// The following thread's end.
+/// The watcher thread's end of both channels.
 pub(super) struct UpdateSender {
     updates: async_mpsc::Sender<Update>,
-    nudges: mpsc::Receiver<Waiter>,
-    waiting: Vec<Waiter>,
+    requests: mpsc::Receiver<ReloadRequest>,
+    /// The requests that have been received and that no update has answered yet.
+    pending: Vec<ReloadRequest>,
+}
+
+/// The reason why `UpdateSender::wait` returned.
+pub(super) enum Wakeup {
+    IntervalElapsed,
+    ReloadRequested,
+    Shutdown,
 }
 
 impl ReloadHandle {
+    /// Requests a reload. The caller may drop the receiver if it does not need the outcome.
     pub fn send(&self) -> oneshot::Receiver<PolicyChange> {
-        let (waiter, outcome) = oneshot::channel();
-        let _ = self.0.send(waiter);
+        let (request, outcome) = oneshot::channel();
+        let _ = self.0.send(request);
         outcome
     }
 }
 
 impl UpdateSender {
-    pub fn spawn(
-        follow: impl FnOnce(Self) + Send + 'static,
-    ) -> io::Result<(Updates, ReloadHandle)> {
-        let ((updates, receiver), (reload_handle, nudges)) =
-            (async_mpsc::channel(1), mpsc::channel());
-        let feed = Self { updates, nudges, waiting: Vec::new() };
-        thread::Builder::new().name("follow".into()).spawn(move || follow(feed))?;
-        Ok((receiver, ReloadHandle(reload_handle)))
+    /// Runs `watch` on a new thread, and returns the other ends of its channels.
+    pub fn spawn(watch: impl FnOnce(Self) + Send + 'static) -> io::Result<(Updates, ReloadHandle)> {
+        let (update_sender, updates) = async_mpsc::channel(1);
+        let (request_sender, requests) = mpsc::channel();
+        let sender = Self { updates: update_sender, requests, pending: Vec::new() };
+        thread::Builder::new().name("policy-watcher".into()).spawn(move || watch(sender))?;
+        Ok((updates, ReloadHandle(request_sender)))
     }
 
-    /// Waits, and says whether a nudge cut that short. `None` means that the proxy has gone.
-    pub fn pause(&mut self, length: Duration) -> Option<bool> {
-        match self.nudges.recv_timeout(length) {
-            Ok(waiter) => self.waiting.extend(self.nudges.try_iter().chain([waiter])),
-            Err(RecvTimeoutError::Timeout) => return Some(false),
-            Err(RecvTimeoutError::Disconnected) => return None,
+    /// Sleeps for the interval, or until a reload is requested.
+    pub fn wait(&mut self, interval: Duration) -> Wakeup {
+        match self.requests.recv_timeout(interval) {
+            Ok(request) => {
+                self.pending.push(request);
+                self.pending.extend(self.requests.try_iter());
+                Wakeup::ReloadRequested
+            }
+            Err(RecvTimeoutError::Timeout) => Wakeup::IntervalElapsed,
+            Err(RecvTimeoutError::Disconnected) => Wakeup::Shutdown,
         }
-        Some(true)
     }
 
-    /// Whether a nudge is still unanswered.
-    pub fn is_awaited(&self) -> bool {
-        !self.waiting.is_empty()
+    pub fn has_pending_request(&self) -> bool {
+        !self.pending.is_empty()
     }
 
+    /// Sends an update. This blocks until the supervisor has taken the previous one.
     pub fn send(&mut self, loaded: Loaded) {
-        let _ =
-            self.updates.blocking_send(Update { loaded, waiting: mem::take(&mut self.waiting) });
+        let update = Update { loaded, waiting: mem::take(&mut self.pending) };
+        let _ = self.updates.blocking_send(update);
     }
 }

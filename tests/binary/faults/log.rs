@@ -1,4 +1,4 @@
-//! An audit log that cannot be written.
+//! Tests the audit log under load, and when it cannot be written.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -12,15 +12,15 @@ fn dropped(proxy: &Proxy) -> usize {
     proxy.metric("sandgate_audit_dropped_total", &[]) as usize
 }
 
-/// Every denial is a whole line, or is owned up to by one.
-fn is_accounted_for(log: &str, denials: usize) -> bool {
+/// Returns whether every denial has its own line or is counted in a `dropped` line.
+fn is_every_denial_reported(log: &str, denials: usize) -> bool {
     let reported: u64 =
         lines_of(log, "dropped").iter().map(|line| line["lines"].as_u64().unwrap()).sum();
     lines_of(log, "deny").len() + reported as usize == denials
 }
 
-/// A proxy whose log is a pipe, and the pipe's other end.
-fn piped(policy: &str, flags: &[&str]) -> (Proxy, File) {
+/// Starts a proxy whose audit log is a pipe, and returns it with the pipe's read end.
+fn start_with_piped_log(policy: &str, flags: &[&str]) -> (Proxy, File) {
     let proxy = capped(
         "mkfifo pipe; timeout 5 sh -c 'exec sleep 2 < pipe' & true",
         policy,
@@ -31,7 +31,7 @@ fn piped(policy: &str, flags: &[&str]) -> (Proxy, File) {
 }
 
 #[test]
-fn a_hundred_thousand_denials_at_full_speed_are_as_many_lines_across_rotations() {
+fn no_line_is_lost_in_a_hundred_thousand_denials_across_rotations() {
     let proxy = capped("true", "allow: []", &[]);
     let names = ["audit.1", "audit.2", "audit.3"];
     std::thread::scope(|scope| {
@@ -55,13 +55,13 @@ fn a_hundred_thousand_denials_at_full_speed_are_as_many_lines_across_rotations()
 }
 
 #[test]
-fn on_a_full_disk_denials_are_enforced_and_the_loss_is_owned_up_to() {
+fn on_a_full_disk_denials_are_enforced_and_lost_lines_are_reported() {
     if !isolate() {
         return;
     }
     let origin = Origin::echo();
     let disk =
-        "mkdir disk; mount -t tmpfs -o size=64k tmpfs disk; head -c 48k /dev/zero > disk/ballast";
+        "mkdir disk; mount -t tmpfs -o size=64k tmpfs disk; head -c 48k /dev/zero > disk/filler";
     for (flags, status) in [(&[][..], 200), (&["--audit-required"], 503)] {
         let proxy = capped(
             disk,
@@ -73,29 +73,32 @@ fn on_a_full_disk_denials_are_enforced_and_the_loss_is_owned_up_to() {
         assert_eq!(proxy.metric("sandgate_denied_total", &[]), 500.0);
         assert_eq!(proxy.admin_get("/readyz").status, status);
         let log = || fs::read_to_string(proxy.path("disk/log")).unwrap();
-        eventually("no torn line", || log().ends_with('\n').then_some(()));
+        eventually("no incomplete line", || log().ends_with('\n').then_some(()));
         if status == 503 {
             proxy.connect(&origin.target()).assert_refused(503, "audit_unavailable");
         }
 
         shell(&format!("mount -o remount,size=1m {}", proxy.path("disk").display()));
-        eventually("the report", || is_accounted_for(&log(), 500 + flags.len()).then_some(()));
+        eventually("the report", || {
+            is_every_denial_reported(&log(), 500 + flags.len()).then_some(())
+        });
         eventually("traffic", || (proxy.connect(&origin.target()).status == 200).then_some(()));
         shell(&format!("umount --lazy {}", proxy.path("disk").display()));
     }
 }
 
 #[test]
-fn a_limit_on_file_sizes_does_not_kill_it() {
+fn a_file_size_limit_does_not_kill_the_proxy() {
     let proxy = capped("ulimit -f 8", "allow: []", &[]);
     deny_many(&proxy, 200, "");
     eventually("a loss", || (dropped(&proxy) > 0 && proxy.log().ends_with('\n')).then_some(()));
 }
 
 #[test]
-fn a_reader_that_stops_costs_bounded_memory_and_hears_of_the_loss_when_it_goes_on() {
+fn a_stalled_reader_costs_bounded_memory_and_gets_a_count_of_lost_lines() {
     let origin = Origin::echo();
-    let (proxy, reader) = piped(&allowing(origin.port, "tcp"), &["--audit-required"]);
+    let (proxy, reader) =
+        start_with_piped_log(&allowing(origin.port, "tcp"), &["--audit-required"]);
     let memory = proxy.memory_kib("VmHWM");
     deny_many(&proxy, 20_000, &"x".repeat(500));
     assert!(dropped(&proxy) > 0 && proxy.memory_kib("VmHWM") < memory + 32 * 1024);
@@ -113,8 +116,8 @@ fn a_reader_that_stops_costs_bounded_memory_and_hears_of_the_loss_when_it_goes_o
 }
 
 #[test]
-fn with_a_closed_pipe_it_goes_on_and_still_stops_when_told() {
-    let (mut proxy, reader) = piped("allow: []", &[]);
+fn with_a_closed_pipe_the_proxy_keeps_serving_and_exits_on_sigterm() {
+    let (mut proxy, reader) = start_with_piped_log("allow: []", &[]);
     drop(reader);
     eventually("a loss", || {
         deny_many(&proxy, 4, "");

@@ -1,4 +1,4 @@
-//! Credentials in the URL of `--policy-git`.
+//! Tests that credentials in the URL of `--policy-git` reach the remote and nothing else.
 
 use std::fs;
 use std::net::TcpListener;
@@ -9,13 +9,13 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use parking_lot::Mutex;
 
-use super::{failure_to_start, pushed};
+use super::{push_and_await_reload, startup_error};
 use crate::support::client::field;
 use crate::support::origin::serve_http;
 use crate::support::repository::{Protocol, Repository};
 use crate::support::*;
 
-fn basic(login: &str) -> String {
+fn basic_auth(login: &str) -> String {
     format!("Basic {}", BASE64_STANDARD.encode(login))
 }
 
@@ -23,7 +23,7 @@ fn unauthorized() -> (String, Vec<u8>) {
     ("401 Unauthorized\r\nWWW-Authenticate: Basic realm=\"git\"".into(), Vec::new())
 }
 
-/// The arguments of every process that has this home folder.
+/// Returns the arguments of every process that has this home folder.
 fn arguments_of_processes(home: &Path) -> Vec<String> {
     let marker = format!("HOME={}\0", home.display());
     let processes = fs::read_dir("/proc").unwrap().flatten().filter_map(|process| {
@@ -34,8 +34,8 @@ fn arguments_of_processes(home: &Path) -> Vec<String> {
     processes.collect()
 }
 
-/// A proxy whose user has a credential helper that stores every password that works.
-fn follow(repository: &Repository, url: &str) -> Proxy {
+/// Starts a proxy whose user has a credential helper that stores every password that works.
+fn start_with_credential_store(repository: &Repository, url: &str) -> Proxy {
     Proxy::custom(|command, _| {
         command.env("GIT_CONFIG_COUNT", "1").env("GIT_CONFIG_KEY_0", "credential.helper");
         command.env("GIT_CONFIG_VALUE_0", "store");
@@ -64,14 +64,15 @@ fn credentials_authenticate_without_being_in_any_arguments_or_stored() {
     ] {
         let Some(repository) = Repository::new("allow: []") else { return };
         repository.shell("git config --global credential.helper store");
-        let (respond, home) = (repository.http_handler(protocol), repository.path(""));
+        let respond = repository.http_handler(protocol);
+        let home = repository.path("");
         let arguments = Arc::new(Mutex::new(Vec::new()));
         let seen = arguments.clone();
         let server = Origin::start(move |client| {
             serve_http(client.0.into_inner(), |request| {
                 // git and its helpers are waiting for this response, so they are all running.
                 seen.lock().extend(arguments_of_processes(&home));
-                let has_login = field(request, "authorization") == Some(&basic(expected));
+                let has_login = field(request, "authorization") == Some(&basic_auth(expected));
                 if (expected.is_empty() || has_login) && request.contains(query) {
                     respond(&request.replacen(query, "", 1))
                 } else {
@@ -80,8 +81,8 @@ fn credentials_authenticate_without_being_in_any_arguments_or_stored() {
             });
         });
         let url = format!("http://{login}127.0.0.1:{}/remote.git{query}", server.port);
-        let proxy = follow(&repository, &url);
-        assert_eq!(pushed(&proxy, &repository, "")["result"], "applied", "{url}");
+        let proxy = start_with_credential_store(&repository, &url);
+        assert_eq!(push_and_await_reload(&proxy, &repository, "")["result"], "applied", "{url}");
 
         let arguments = arguments.lock().join("\n");
         assert_contains(&arguments, "git-remote-http");
@@ -97,14 +98,14 @@ fn a_user_name_alone_gets_its_password_from_the_users_helper() {
     let respond = repository.http_handler(Protocol::Version2);
     let server = Origin::start(move |client| {
         serve_http(client.0.into_inner(), |request| match field(request, "authorization") {
-            Some(login) if login == basic("bot:hunter2") => respond(request),
+            Some(login) if login == basic_auth("bot:hunter2") => respond(request),
             _ => unauthorized(),
         });
     });
     let host = format!("127.0.0.1:{}", server.port);
     let stored = format!("http://other:wrong@{host}\nhttp://bot:hunter2@{host}\n");
     fs::write(repository.path(".git-credentials"), stored).unwrap();
-    let proxy = follow(&repository, &format!("http://bot@{host}/remote.git"));
+    let proxy = start_with_credential_store(&repository, &format!("http://bot@{host}/remote.git"));
     assert_eq!(proxy.status()["revision"], repository.shell("git rev-parse HEAD"));
 }
 
@@ -112,7 +113,8 @@ fn a_user_name_alone_gets_its_password_from_the_users_helper() {
 fn credentials_follow_a_redirect_only_within_their_host() {
     let Some(repository) = Repository::new("allow: []") else { return };
     let requests = Arc::new(Mutex::new(Vec::<String>::new()));
-    let (seen, respond) = (requests.clone(), repository.http_handler(Protocol::Version2));
+    let seen = requests.clone();
+    let respond = repository.http_handler(Protocol::Version2);
     let other = Origin::on(TcpListener::bind("127.0.0.2:0").unwrap(), "", move |client| {
         serve_http(client.0.into_inner(), |request| {
             seen.lock().push(request.into());
@@ -124,11 +126,12 @@ fn credentials_follow_a_redirect_only_within_their_host() {
             }
         });
     });
-    let (port, respond) = (other.port, repository.http_handler(Protocol::Version2));
+    let port = other.port;
+    let respond = repository.http_handler(Protocol::Version2);
     let server = Origin::start(move |client| {
         serve_http(client.0.into_inner(), |request| {
             let redirect = |to: String| (format!("302 Found\r\nLocation: {to}"), Vec::new());
-            let has_login = field(request, "authorization") == Some(&basic("bot:hunter2"));
+            let has_login = field(request, "authorization") == Some(&basic_auth("bot:hunter2"));
             let path = request.split(' ').nth(1).unwrap();
             match path[1..].split_once('/').unwrap() {
                 ("moved", rest) => redirect(format!("/{rest}")),
@@ -140,12 +143,12 @@ fn credentials_follow_a_redirect_only_within_their_host() {
         });
     });
     let url = |login, path| format!("http://{login}@127.0.0.1:{}/{path}", server.port);
-    let proxy = follow(&repository, &url("bot:hunter2", "moved/remote.git"));
+    let proxy = start_with_credential_store(&repository, &url("bot:hunter2", "moved/remote.git"));
     assert_eq!(proxy.status()["revision"], repository.shell("git rev-parse HEAD"));
 
     for login in ["bot:hunter2", "hunter2", ":hunter2"] {
         for path in ["before/open.git", "before/shut.git", "after/open.git", "after/shut.git"] {
-            assert_contains(&failure_to_start(&url(login, path), &[]), "cannot fetch");
+            assert_contains(&startup_error(&url(login, path), &[]), "cannot fetch");
         }
     }
     let requests = requests.lock();
@@ -160,13 +163,13 @@ fn credentials_that_git_cannot_use_are_refused_before_it_gets_them() {
     if !requires_program(&["git", "--version"]) {
         return;
     }
-    for (url, why) in [
+    for (url, message) in [
         ("http://bot:hunter2/x@127.0.0.1:1/p.git", "percent-encode"),
         ("http://bot:hunter2%0Ahost=x@127.0.0.1:1/p.git", "line break"),
         ("ssh://bot:hunter2@127.0.0.1:1/p.git", "cannot use with ssh://"),
     ] {
-        let said = failure_to_start(url, &[]);
-        assert!(said.contains(why) && !said.contains("hunter2"), "{said}");
+        let output = startup_error(url, &[]);
+        assert!(output.contains(message) && !output.contains("hunter2"), "{output}");
     }
 }
 
@@ -175,11 +178,11 @@ fn credentials_in_the_url_are_never_printed() {
     if !requires_program(&["git", "--version"]) {
         return;
     }
-    let demanding = Origin::replying(
+    let always_unauthorized = Origin::replying(
         "HTTP/1.1 401 No\r\nWWW-Authenticate: Basic\r\nContent-Length: 0\r\nConnection: close\r\n\r\n",
     );
     let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    for port in [demanding.port, closed] {
+    for port in [always_unauthorized.port, closed] {
         for (login, query) in [
             ("user:hunter2@", ""),
             ("hunter2@", ""),

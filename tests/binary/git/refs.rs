@@ -1,4 +1,4 @@
-//! Which of the remote's refs `--git-ref` means.
+//! Tests which of the remote's refs `--git-ref` means.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -20,7 +20,7 @@ fn push_unreviewed(repository: &Repository, refs: &[&str]) -> String {
     ))
 }
 
-/// A state folder as version 0.1.0 left it, with `commit` as the last good one.
+/// Creates a state folder as version 0.1.0 left it, with `commit` as the last good one.
 fn old_state(repository: &Repository, reference: &str, commit: &str) -> TempDir {
     let state = TempDir::new().unwrap();
     let hash = digest(&SHA256, format!("{} {reference} ", repository.url()).as_bytes());
@@ -37,6 +37,7 @@ fn flags<'a>(reference: &'a str, state: &'a TempDir) -> [&'a str; 4] {
     ["--git-ref", reference, "--state-dir", state.path().to_str().unwrap()]
 }
 
+/// Refs that git's own rules could take for the branch `main` or for `HEAD`.
 const LOOKALIKES: [&str; 10] = [
     "refs/main",
     "refs/HEAD",
@@ -51,11 +52,11 @@ const LOOKALIKES: [&str; 10] = [
 ];
 
 #[test]
-fn no_other_ref_stands_in_for_the_branch_even_once_it_is_deleted() {
+fn no_other_ref_replaces_the_branch_even_after_it_is_deleted() {
     let Some(repository) = Repository::new("allow: []") else { return };
     push_unreviewed(&repository, &LOOKALIKES);
     for name in ["main", "heads/main", "refs/heads/main", "HEAD"] {
-        let mut proxy = repository.follower(&["--git-ref", name, "--state-dir", "state"]);
+        let mut proxy = repository.start_proxy(&["--git-ref", name, "--state-dir", "state"]);
         let good = repository.shell("git rev-parse main");
         assert_eq!(proxy.status()["revision"], good, "{name}");
 
@@ -67,8 +68,8 @@ fn no_other_ref_stands_in_for_the_branch_even_once_it_is_deleted() {
         assert_eq!(proxy.status()["revision"], good, "{name}");
         assert_eq!(proxy.metric("sandgate_policy_fetches_total", &[("result", "ok")]), 0.0);
         if name != "main" {
-            let said = failure_to_start(&repository.url(), &["--git-ref", name]);
-            assert!(said.contains("cannot fetch") && said.contains("--git-ref"), "{said}");
+            let output = startup_error(&repository.url(), &["--git-ref", name]);
+            assert!(output.contains("cannot fetch") && output.contains("--git-ref"), "{output}");
         }
         // `git push` refuses a name with so many meanings.
         let restored = repository.shell(
@@ -83,7 +84,8 @@ fn no_other_ref_stands_in_for_the_branch_even_once_it_is_deleted() {
 fn a_branch_that_is_deleted_during_a_fetch_is_not_replaced_by_a_tag() {
     let Some(repository) = Repository::new("allow: []") else { return };
     push_unreviewed(&repository, &["refs/tags/refs/heads/main"]);
-    let (git, remote) = (repository.shell("command -v git"), repository.path("remote.git"));
+    let git = repository.shell("command -v git");
+    let remote = repository.path("remote.git");
     let wrapper = format!(
         "#!/bin/sh\ncase \" $* \" in *' fetch '*) {git} -C {} update-ref -d refs/heads/main; esac
          exec {git} \"$@\"",
@@ -105,8 +107,8 @@ fn a_tag_is_followed_by_any_of_its_names_and_no_branch_replaces_it() {
     let tagged =
         repository.shell("git tag -am one v1; git push -q origin v1; git rev-parse v1^{commit}");
     let proxies = ["v1", "tags/v1", "refs/tags/v1"].map(|name| {
-        let proxy = repository.follower(&["--git-ref", name]);
-        assert_eq!(proxy.stderr().contains("Give --git-ref refs/tags/v1"), name == "v1");
+        let proxy = repository.start_proxy(&["--git-ref", name]);
+        assert_eq!(proxy.stderr().contains("Use --git-ref refs/tags/v1"), name == "v1");
         proxy
     });
     let branches = ["refs/heads/v1", "refs/heads/tags/v1", "refs/heads/refs/tags/v1"];
@@ -129,7 +131,7 @@ fn a_tag_is_followed_by_any_of_its_names_and_no_branch_replaces_it() {
 fn a_proxy_that_started_from_a_tag_moves_to_the_branch_when_the_tag_is_deleted() {
     let Some(repository) = Repository::new("allow: []") else { return };
     push_unreviewed(&repository, &["refs/tags/live"]);
-    let proxy = repository.follower(&["--git-ref", "live"]);
+    let proxy = repository.start_proxy(&["--git-ref", "live"]);
     assert_contains(&proxy.stderr(), "refs/heads/live to accept only a branch");
     repository.shell("git push -q origin main:refs/heads/live :refs/tags/live");
     await_revision(&proxy, &repository.shell("git rev-parse main"));
@@ -140,19 +142,19 @@ fn commit_ids_and_refs_outside_branches_and_tags_are_followed() {
     let Some(repository) = Repository::new("allow: []") else { return };
     let commit = push_unreviewed(&repository, &["refs/pull/7/head", "refs/remotes/origin/live"]);
     for name in [&commit, "pull/7/head", "refs/pull/7/head", "origin/live"] {
-        assert_eq!(repository.follower(&["--git-ref", name]).status()["revision"], commit);
+        assert_eq!(repository.start_proxy(&["--git-ref", name]).status()["revision"], commit);
     }
 }
 
 #[test]
-fn a_tags_commit_in_old_state_gives_way_to_the_branch() {
+fn a_tags_commit_in_old_state_is_discarded_for_the_branch() {
     let Some(repository) = Repository::new("allow: []") else { return };
     let branch = repository.shell("git rev-parse main");
     let unreviewed = push_unreviewed(&repository, &["refs/tags/main", "refs/tags/HEAD"]);
     for (name, script) in [("HEAD", ""), ("main", ""), ("main", "git push -q origin :tags/main")] {
         repository.shell(script);
         let state = old_state(&repository, name, &unreviewed);
-        let proxy = repository.follower(&flags(name, &state));
+        let proxy = repository.start_proxy(&flags(name, &state));
         assert_eq!(proxy.status()["revision"], branch);
         assert_contains(&proxy.stderr(), &format!("{unreviewed} no longer counts"));
     }
@@ -160,14 +162,14 @@ fn a_tags_commit_in_old_state_gives_way_to_the_branch() {
     // While the remote is unreachable there is nothing to compare the commit with.
     let state = old_state(&repository, "main", &unreviewed);
     repository.shell("mv ../remote.git ../away.git");
-    let proxy = repository.follower(&flags("main", &state));
+    let proxy = repository.start_proxy(&flags("main", &state));
     repository.shell("mv ../away.git ../remote.git");
     await_revision(&proxy, &branch);
 
     // The commit is no fallback for a branch whose policy is invalid.
     let state = old_state(&repository, "main", &unreviewed);
     repository.push("alow: []");
-    assert_contains(&failure_to_start(&repository.url(), &flags("main", &state)), "alow");
+    assert_contains(&startup_error(&repository.url(), &flags("main", &state)), "alow");
 }
 
 #[test]
@@ -175,11 +177,11 @@ fn a_branchs_commit_in_old_state_is_still_the_last_good_one() {
     let Some(repository) = Repository::new("allow: [old.test]") else { return };
     let good = repository.push("allow: []");
     repository.push("alow: []");
-    let (main, head) =
-        (old_state(&repository, "main", &good), old_state(&repository, "HEAD", &good));
-    let by_name = repository.follower(&flags("main", &main));
+    let main = old_state(&repository, "main", &good);
+    let head = old_state(&repository, "HEAD", &good);
+    let by_name = repository.start_proxy(&flags("main", &main));
     repository.shell("git push -qf origin HEAD~2:main");
-    for proxy in [by_name, repository.follower(&flags("HEAD", &head))] {
+    for proxy in [by_name, repository.start_proxy(&flags("HEAD", &head))] {
         await_fresh_fetch(&proxy, "rewritten");
         assert_eq!(proxy.status()["revision"], good);
     }

@@ -1,4 +1,4 @@
-//! The kinds of repository that git can fetch from.
+//! Tests the kinds of remote: shallow mirrors, bundles, HTTP servers and both object formats.
 
 use super::*;
 use crate::support::origin::serve_http;
@@ -17,8 +17,8 @@ fn a_shallow_mirror_is_followed_as_far_as_its_history_can_be_checked() {
     let first = repository.push("allow: []");
     let url = shallow_mirror(&repository);
     let update = |flag| repository.shell(&format!("git -C ../mirror fetch -q {flag}"));
-    let proxy = Repository::follower_of(&url, &["--state-dir", "state"]);
-    let lenient = Repository::follower_of(&url, &["--git-allow-rewrites"]);
+    let proxy = Repository::start_proxy_for(&url, &["--state-dir", "state"]);
+    let lenient = Repository::start_proxy_for(&url, &["--git-allow-rewrites"]);
     assert_eq!(proxy.status()["revision"], first);
 
     for flag in ["", "--depth 1", "--depth 1"] {
@@ -72,7 +72,7 @@ fn both_object_formats_are_followed_over_every_transport() {
             urls.push(format!("http://127.0.0.1:{}/remote.git", server.port));
         }
         for (url, name) in urls.iter().flat_map(|url| [(url, "HEAD"), (url, "main")]) {
-            let proxy = Repository::follower_of(url, &["--git-ref", name]);
+            let proxy = Repository::start_proxy_for(url, &["--git-ref", name]);
             let commit = repository.push_after("");
             repository.shell(bundle);
             await_revision(&proxy, &commit);
@@ -85,8 +85,8 @@ fn a_change_of_object_format_is_a_rewrite_and_keeps_the_last_good_commit() {
     for (old, new) in [("sha1", "sha256"), ("sha256", "sha1")] {
         let Some(repository) = Repository::with_format("allow: []", old) else { return };
         let good = repository.shell("git rev-parse HEAD");
-        let mut proxy = repository.follower(&["--state-dir", "state"]);
-        let mut lenient = repository.follower(&["--state-dir", "state", "--git-allow-rewrites"]);
+        let mut proxy = repository.start_proxy(&["--state-dir", "state"]);
+        let mut lenient = repository.start_proxy(&["--state-dir", "state", "--git-allow-rewrites"]);
         repository.recreate(new);
         let converted = repository.push("allow: []");
         await_saved(&lenient, &repository, &converted);
@@ -106,11 +106,11 @@ fn a_detached_head_is_followed_and_an_unborn_one_is_explained() {
     let first = repository.shell("git rev-parse HEAD");
     let second = repository.push_after("");
     repository.shell(&format!("git -C ../remote.git update-ref --no-deref HEAD {first}"));
-    assert_eq!(repository.follower(&[]).status()["revision"], first);
+    assert_eq!(repository.start_proxy(&[]).status()["revision"], first);
 
     repository.shell("git -C ../remote.git symbolic-ref HEAD refs/heads/unborn");
-    assert_contains(&failure_to_start(&repository.url(), &[]), "a branch that does not exist");
-    assert_eq!(repository.follower(&["--git-ref", "main"]).status()["revision"], second);
+    assert_contains(&startup_error(&repository.url(), &[]), "a branch that does not exist");
+    assert_eq!(repository.start_proxy(&["--git-ref", "main"]).status()["revision"], second);
 }
 
 #[test]
@@ -120,7 +120,7 @@ fn an_annotated_tag_is_followed_as_it_moves_and_only_to_a_commit() {
         repository.shell(&format!("git tag -fam live live {object}; git push -qf origin live"))
     };
     tag("HEAD");
-    let proxy = repository.follower(&["--git-ref", "refs/tags/live"]);
+    let proxy = repository.start_proxy(&["--git-ref", "refs/tags/live"]);
     let commit = repository.push_after("");
     repository.shell("git tag -am inner inner");
     tag("inner");
@@ -131,7 +131,7 @@ fn an_annotated_tag_is_followed_as_it_moves_and_only_to_a_commit() {
 }
 
 #[test]
-fn a_fetch_that_succeeds_without_bringing_the_commit_is_a_failure() {
+fn a_fetch_that_succeeds_without_downloading_the_commit_is_a_failure() {
     let Some(repository) = Repository::new("allow: []") else { return };
     repository.shell(
         r#"printf '#!/bin/sh\ncase " $* " in *" fetch "*) test -e "$0.idle" && exit; esac
@@ -142,7 +142,7 @@ fn a_fetch_that_succeeds_without_bringing_the_commit_is_a_failure() {
         command.args(["--policy-git", &repository.url(), "--git-interval", "100ms"]);
     });
     let commit = repository.push_after("touch ../git.idle");
-    await_message(&proxy, "did not bring the commit");
+    await_message(&proxy, "did not download the commit");
     await_fetch(&proxy, "failed");
     repository.shell("rm ../git.idle");
     await_revision(&proxy, &commit);

@@ -1,14 +1,14 @@
-//! `--git-verify`.
+//! Tests `--git-verify` with SSH and OpenPGP signatures.
 
 use std::fs::{self, File};
 use std::process::Command;
 
-use super::pushed;
+use super::push_and_await_reload;
 use crate::support::repository::Repository;
 use crate::support::*;
 
 #[test]
-fn only_commits_signed_by_a_listed_ssh_key_are_taken() {
+fn only_commits_signed_by_a_listed_ssh_key_are_applied() {
     let Some(repository) = Repository::new("allow: []") else { return };
     if !requires("ssh-keygen", repository.run("command -v ssh-keygen").status.success()) {
         return;
@@ -18,18 +18,22 @@ fn only_commits_signed_by_a_listed_ssh_key_are_taken() {
          git config gpg.format ssh; git config commit.gpgSign true; git config user.signingKey ../listed",
     );
     let proxy =
-        repository.follower(&["--git-verify", repository.path("listed.pub").to_str().unwrap()]);
+        repository.start_proxy(&["--git-verify", repository.path("listed.pub").to_str().unwrap()]);
     for (script, result) in [
         ("git config user.signingKey ../other", "rejected"),
         ("git config commit.gpgSign false", "rejected"),
         ("git config commit.gpgSign true; git config user.signingKey ../listed", "applied"),
     ] {
-        assert_eq!(pushed(&proxy, &repository, script)["result"], result, "{script}");
+        assert_eq!(
+            push_and_await_reload(&proxy, &repository, script)["result"],
+            result,
+            "{script}"
+        );
     }
 }
 
 #[test]
-fn an_openpgp_key_counts_if_it_is_listed_and_not_because_the_machine_has_it() {
+fn an_openpgp_key_in_the_machines_keyring_is_not_trusted_unless_it_is_listed() {
     let Some(repository) =
         Repository::new("allow: []").filter(|_| requires_program(&["gpg", "--version"]))
     else {
@@ -46,7 +50,8 @@ fn an_openpgp_key_counts_if_it_is_listed_and_not_because_the_machine_has_it() {
             .args(["--policy-git", &repository.url(), "--git-verify"])
             .arg(repository.path("keys.asc"));
     });
-    let line = pushed(&proxy, &repository, "git config user.signingKey other@example.com");
+    let line =
+        push_and_await_reload(&proxy, &repository, "git config user.signingKey other@example.com");
     repository.shell("gpgconf --kill all");
     assert_contains(line["error"].as_str().unwrap(), "is not signed by a key in");
 }
@@ -69,7 +74,8 @@ fn signatures_are_verified_where_only_the_state_folder_is_writable() {
     for setup in [ssh, openpgp] {
         let commit = repository.push_after(&format!("{setup}; git config commit.gpgSign true"));
         repository.shell("gpgconf --kill all; rm -rf ../state; mkdir ../state");
-        let (state, errors) = (repository.path("state"), repository.path("stderr"));
+        let state = repository.path("state");
+        let errors = repository.path("stderr");
         let mut serve = Command::new("bwrap");
         serve.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).current_dir(&state);
         serve.args(read_only).args(["--proc", "/proc", "--bind"]).args([&state, &state]);

@@ -11,7 +11,7 @@ use super::{Proxy, requires_program, text_of};
 
 pub struct Repository(TempDir);
 
-/// How a server speaks Git over HTTP.
+/// The version of Git's HTTP protocol that a test server uses.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Protocol {
     Dumb,
@@ -20,6 +20,7 @@ pub enum Protocol {
 }
 
 impl Repository {
+    /// Creates a remote with one commit. Returns `None`, to skip the test, if git is not installed.
     #[track_caller]
     pub fn new(policy: &str) -> Option<Self> {
         Self::with_format(policy, "sha1")
@@ -98,6 +99,7 @@ impl Repository {
         shell.args(["-ec", script]).output().unwrap()
     }
 
+    /// Runs a script that must succeed, and returns its trimmed standard output.
     #[track_caller]
     pub fn shell(&self, script: &str) -> String {
         let output = self.run(script);
@@ -113,17 +115,19 @@ impl Repository {
         ))
     }
 
+    /// Pushes this text as `policy.yaml`, and returns the commit.
     #[track_caller]
     pub fn push(&self, policy: &str) -> String {
         fs::write(self.path("work/policy.yaml"), policy).unwrap();
         self.push_after("")
     }
 
-    pub fn follower(&self, flags: &[&str]) -> Proxy {
-        Self::follower_of(&self.url(), flags)
+    /// Starts a proxy that polls this repository every 100 ms.
+    pub fn start_proxy(&self, flags: &[&str]) -> Proxy {
+        Self::start_proxy_for(&self.url(), flags)
     }
 
-    pub fn follower_of(url: &str, flags: &[&str]) -> Proxy {
+    pub fn start_proxy_for(url: &str, flags: &[&str]) -> Proxy {
         Proxy::custom(|command, _| {
             command.args(["--policy-git", url]).env("SANDGATE_GIT_INTERVAL", "100ms").args(flags);
         })

@@ -1,8 +1,9 @@
-//! Our own bare repositories, and the `git` processes that work on them.
+//! Manages the local bare repositories, and runs `git` processes in them.
+//!
+//! Every process has a timeout and its own process group, so that neither a remote that hangs nor a
+//! shutdown leaves one running.
 
-use std::io::{
-    ErrorKind, Write, {self},
-};
+use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -16,10 +17,10 @@ use tempfile::TempDir;
 
 use crate::control::state_dir::StateDir;
 
-/// For commands that touch no network.
+/// The timeout of commands that do not use the network.
 const LOCAL_TIMEOUT: Duration = Duration::from_secs(60);
-/// A hook that starts us would otherwise point git at its own repository.
-const INHERITED: [&str; 7] = [
+/// If a Git hook started sandgate, these variables would point git at the hook's repository.
+const REMOVED_VARIABLES: [&str; 7] = [
     "GIT_DIR",
     "GIT_WORK_TREE",
     "GIT_INDEX_FILE",
@@ -28,6 +29,7 @@ const INHERITED: [&str; 7] = [
     "GIT_SHALLOW_FILE",
     "GIT_GRAFT_FILE",
 ];
+/// These settings override the machine's Git configuration in every command.
 const SETTINGS: [&str; 6] = [
     "core.fsync=committed",
     "core.hooksPath=/dev/null",
@@ -36,8 +38,30 @@ const SETTINGS: [&str; 6] = [
     "gc.autoDetach=false",
     "maintenance.autoDetach=false",
 ];
+/// The most words of a command's standard error that a message quotes.
+const MAX_STDERR_WORDS: usize = 80;
 
-/// Where the repository is. Dropping it ends the commands that are still running.
+#[derive(Debug, thiserror::Error)]
+pub enum GitError {
+    #[error("cannot run {program}: {source}. Check that it is installed and on the PATH")]
+    Spawn { program: String, source: io::Error },
+    #[error("the command did not finish within {0:?}")]
+    Timeout(Duration),
+    /// The command exited with an error, and this is the start of its message, on one line.
+    #[error("{stderr}")]
+    Failed { stderr: String },
+    #[error("cannot create a Git repository at {path}: {source}")]
+    Init { path: PathBuf, source: Box<GitError> },
+    #[error("cannot create a temporary folder for Git: {0}. Set --state-dir to a writable folder")]
+    NoTemporaryFolder(io::Error),
+    #[error("{0} is not a Git object id")]
+    InvalidObjectId(String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// The folder that holds the repositories: the state folder, or else a temporary one. Dropping it
+/// kills the commands that are still running.
 pub struct Workspace {
     repository: Repository,
     _temporary: Option<TempDir>,
@@ -46,6 +70,7 @@ pub struct Workspace {
 #[derive(Clone)]
 pub struct Repository {
     path: PathBuf,
+    /// The process groups of the running commands, shared by all repositories of a workspace.
     running: Arc<Mutex<Vec<Pid>>>,
 }
 
@@ -55,7 +80,7 @@ pub struct Repository {
 pub struct Repositories {
     main: Repository,
     main_format: ObjectFormat,
-    /// It is created when the remote first has the other format.
+    /// The repository for the other format, which is created when the remote first uses that.
     other: Repository,
 }
 
@@ -66,10 +91,12 @@ pub enum ObjectFormat {
 }
 
 impl ObjectFormat {
-    /// The format of a full object id.
+    /// Returns the format of a full object id, or `None` if the text is not one.
     pub fn of(id: &str) -> Option<Self> {
+        if !id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return None;
+        }
         match id.len() {
-            _ if !id.bytes().all(|byte| byte.is_ascii_hexdigit()) => None,
             40 => Some(Self::Sha1),
             64 => Some(Self::Sha256),
             _ => None,
@@ -89,13 +116,13 @@ impl Repositories {
         &self.main
     }
 
-    /// The repository for objects with ids like this one.
-    pub fn holding(&self, id: &str) -> io::Result<&Repository> {
+    /// Returns the repository for this id's object format, and creates it if necessary.
+    pub fn for_object(&self, id: &str) -> Result<&Repository, GitError> {
         match ObjectFormat::of(id) {
             Some(format) if format == self.main_format => Ok(&self.main),
             Some(_) if self.other.exists() => Ok(&self.other),
             Some(format) => self.other.create(format).map(|()| &self.other),
-            None => Err(io::Error::other(format!("{id} is not an object id"))),
+            None => Err(GitError::InvalidObjectId(id.into())),
         }
     }
 
@@ -105,33 +132,32 @@ impl Repositories {
 }
 
 impl Workspace {
-    pub fn new(state: Option<&StateDir>) -> Result<Self, String> {
+    pub fn new(state: Option<&StateDir>) -> Result<Self, GitError> {
         let (path, temporary) = match state {
             Some(state) => (state.path().join("git"), None),
             None => {
-                let folder = TempDir::with_prefix("sandgate-");
-                let folder = folder
-                    .map_err(|error| format!("{error}: give --state-dir a writable folder"))?;
+                let folder =
+                    TempDir::with_prefix("sandgate-").map_err(GitError::NoTemporaryFolder)?;
                 (folder.path().join("git"), Some(folder))
             }
         };
         Ok(Self { repository: Repository { path, running: Arc::default() }, _temporary: temporary })
     }
 
-    pub(super) fn open(&self) -> Result<Repositories, String> {
+    pub(super) fn open(&self) -> Result<Repositories, GitError> {
         let main = self.repository.clone();
         // An existing repository has whichever format was git's default when it was made.
         let (main_format, other_format) =
-            match main.text(&["rev-parse", "--show-object-format"]).as_deref() {
+            match main.run_for_text(&["rev-parse", "--show-object-format"]).as_deref() {
                 Ok("sha256") => (ObjectFormat::Sha256, ObjectFormat::Sha1),
                 _ => (ObjectFormat::Sha1, ObjectFormat::Sha256),
             };
         let path = main.path.with_file_name(format!("git-{}", other_format.name()));
         let other = Repository { path, running: main.running.clone() };
         // Creating a repository again completes one whose creation was interrupted.
-        main.create(main_format).map_err(|error| error.to_string())?;
+        main.create(main_format)?;
         if other.path.exists() {
-            other.create(other_format).map_err(|error| error.to_string())?;
+            other.create(other_format)?;
         }
         Ok(Repositories { main, main_format, other })
     }
@@ -151,43 +177,39 @@ impl Repository {
         self.path.join("objects").exists()
     }
 
-    fn create(&self, format: ObjectFormat) -> io::Result<()> {
+    fn create(&self, format: ObjectFormat) -> Result<(), GitError> {
         for name in ["config", "HEAD", "packed-refs"] {
-            self.break_lock(name);
+            self.remove_stale_lock(name);
         }
         let _ = fs::remove_dir_all(self.temporary_path());
         let format = format!("--object-format={}", format.name());
-        self.run(&["init", "--quiet", "--bare", "--template=", &format]).map(drop).map_err(
-            |error| {
-                io::Error::other(format!(
-                    "cannot make a repository at {}: {error}",
-                    self.path.display()
-                ))
-            },
-        )
+        match self.run(&["init", "--quiet", "--bare", "--template=", &format]) {
+            Ok(_) => Ok(()),
+            Err(error) => Err(GitError::Init { path: self.path.clone(), source: Box::new(error) }),
+        }
     }
 
-    /// The object at exactly this ref. `rev-parse` would also try the name as a tag's.
+    /// Returns the object id at exactly this ref. `rev-parse` would also try it as a tag name.
     pub fn read_ref(&self, reference: &str) -> Option<String> {
-        self.text(&["show-ref", "--verify", "--hash", reference]).ok()
+        self.run_for_text(&["show-ref", "--verify", "--hash", reference]).ok()
     }
 
-    /// The commit that an object id names, directly or through annotated tags.
-    pub fn peel(&self, id: &str) -> io::Result<String> {
-        self.text(&["rev-parse", "--verify", &format!("{id}^{{commit}}")])
+    /// Returns the commit that an object id names, directly or through annotated tags.
+    pub fn peel(&self, id: &str) -> Result<String, GitError> {
+        self.run_for_text(&["rev-parse", "--verify", &format!("{id}^{{commit}}")])
     }
 
-    pub fn set_ref(&self, reference: &str, commit: &str) -> io::Result<()> {
-        self.break_lock(reference);
+    pub fn set_ref(&self, reference: &str, commit: &str) -> Result<(), GitError> {
+        self.remove_stale_lock(reference);
         self.run(&["update-ref", reference, commit]).map(drop)
     }
 
-    pub fn delete_ref(&self, reference: &str) -> io::Result<()> {
-        self.break_lock(reference);
+    pub fn delete_ref(&self, reference: &str) -> Result<(), GitError> {
+        self.remove_stale_lock(reference);
         self.run(&["update-ref", "-d", reference]).map(drop)
     }
 
-    /// A folder for temporary files. In a read-only container there is no other place for them.
+    /// Creates a temporary folder in the repository, since a container may have no other writable one.
     pub fn temporary_folder(&self) -> io::Result<TempDir> {
         fs::create_dir_all(self.temporary_path())?;
         TempDir::new_in(self.temporary_path())
@@ -201,67 +223,78 @@ impl Repository {
         &self.path
     }
 
-    pub fn run(&self, arguments: &[&str]) -> io::Result<Vec<u8>> {
-        self.feed(self.git().args(arguments), b"")
+    /// Runs a local git command, and returns its standard output.
+    pub fn run(&self, arguments: &[&str]) -> Result<Vec<u8>, GitError> {
+        self.execute_local(self.git().args(arguments), b"")
     }
 
-    pub fn text(&self, arguments: &[&str]) -> io::Result<String> {
+    pub fn run_for_text(&self, arguments: &[&str]) -> Result<String, GitError> {
         Ok(String::from_utf8_lossy(self.run(arguments)?.trim_ascii()).into())
     }
 
-    pub fn feed(&self, command: &mut Command, input: &[u8]) -> io::Result<Vec<u8>> {
+    pub fn execute_local(&self, command: &mut Command, input: &[u8]) -> Result<Vec<u8>, GitError> {
         self.execute(command, input, LOCAL_TIMEOUT)
     }
 
+    /// Returns a `git` command for this repository, to which the caller adds a subcommand.
     pub fn git(&self) -> Command {
         let mut git = Command::new("git");
-        INHERITED.iter().fold(&mut git, |git, name| git.env_remove(name));
+        for name in REMOVED_VARIABLES {
+            git.env_remove(name);
+        }
         git.env("GIT_TERMINAL_PROMPT", "0").arg("--git-dir").arg(&self.path);
         git.args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
         git
     }
 
-    /// The command's output, or its complaint on one line.
+    /// Runs a command with `input` on its standard input, and returns its standard output.
     pub fn execute(
         &self,
         command: &mut Command,
         input: &[u8],
         timeout: Duration,
-    ) -> io::Result<Vec<u8>> {
+    ) -> Result<Vec<u8>, GitError> {
         let program = command.get_program().display().to_string();
-        // In a group of its own, so that a time-out ends its helpers too.
+        // The command gets its own process group, so that a timeout kills its child processes too.
         command
             .process_group(0)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        let mut child = command.spawn().map_err(|error| {
-            io::Error::other(format!("cannot run {program}: {error}: is it installed?"))
-        })?;
-        let (group, input, (report, ending)) =
-            (Pid::from_child(&child), input.to_vec(), mpsc::channel());
+        let mut child = command.spawn().map_err(|source| GitError::Spawn { program, source })?;
+        let group = Pid::from_child(&child);
         self.running.lock().push(group);
+
+        // The standard library cannot wait for a child with a timeout, so another thread waits.
+        let input = input.to_vec();
+        let (sender, receiver) = mpsc::channel();
         let waiter = thread::Builder::new().spawn(move || {
-            let _ = child.stdin.take().map(|mut pipe| pipe.write_all(&input));
-            report.send(child.wait_with_output())
+            if let Some(mut stdin) = child.stdin.take() {
+                let _ = stdin.write_all(&input);
+            }
+            sender.send(child.wait_with_output())
         });
-        let ending = waiter.map(|_| ending.recv_timeout(timeout).ok());
-        if !matches!(ending, Ok(Some(_))) {
+        let finished = match waiter {
+            Ok(_) => receiver.recv_timeout(timeout).map_err(|_| GitError::Timeout(timeout)),
+            Err(error) => Err(GitError::Io(error)),
+        };
+        if finished.is_err() {
             let _ = kill_process_group(group, Signal::KILL);
         }
         self.running.lock().retain(|&other| other != group);
 
-        let late = || io::Error::new(ErrorKind::TimedOut, format!("no answer within {timeout:?}"));
-        let output = ending?.ok_or_else(late)??;
+        let output = finished??;
         if output.status.success() {
             return Ok(output.stdout);
         }
-        let said = String::from_utf8_lossy(&output.stderr).replace(char::is_control, " ");
-        Err(io::Error::other(said.split_whitespace().take(80).collect::<Vec<_>>().join(" ")))
+        let stderr = String::from_utf8_lossy(&output.stderr).replace(char::is_control, " ");
+        let words: Vec<_> = stderr.split_whitespace().take(MAX_STDERR_WORDS).collect();
+        Err(GitError::Failed { stderr: words.join(" ") })
     }
 
-    /// Only one thread of one process changes each of these, so a lock was left by a kill.
-    pub fn break_lock(&self, name: &str) {
+    /// Removes git's lock file for a ref or a file. Only one thread of one process changes each of
+    /// those, so a lock that exists was left by a command that was killed.
+    pub fn remove_stale_lock(&self, name: &str) {
         let _ = fs::remove_file(self.path.join(format!("{name}.lock")));
     }
 }

@@ -1,10 +1,9 @@
-//! Runs the git commands that contact the remote. Every user of the machine can read a process's
-//! arguments, so the credentials in the URL are passed in git's environment instead.
+//! Runs the git commands that contact the remote.
+//!
+//! Every user of the machine can read a process's arguments, so the credentials in the URL are
+//! passed in git's environment instead.
 
 use std::ffi::OsString;
-use std::io::{
-    ErrorKind, {self},
-};
 use std::os::unix::ffi::OsStringExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -13,16 +12,31 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use percent_encoding::percent_decode_str;
 
-use super::repository::Repository;
+use super::repository::{GitError, Repository};
 
-/// `printf` is built into the shell, so no process gets these values as arguments.
+/// A credential helper (gitcredentials(7)) that reads the environment. `printf` is built into the
+/// shell, so no process gets the values as arguments.
 const CREDENTIAL_HELPER: &str = r#"!f() { test "$1" != get || printf 'username=%s\npassword=%s\n' "$SANDGATE_URL_USER" "$SANDGATE_URL_PASSWORD"; }; f"#;
 
 pub struct Transport {
-    /// How to call git. If the remote refuses the credentials of one, the next is tried.
+    /// The ways to call git. If the remote refuses the credentials of one, the next is tried.
     attempts: Vec<Invocation>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum UrlError {
+    #[error(
+        "--policy-git is not a valid URL. If its user name or password contains /, ? or #, \
+         percent-encode that character"
+    )]
+    UnescapedDelimiter,
+    #[error("--policy-git has a password, which git cannot use with {scheme}://. Remove it")]
+    UnusablePassword { scheme: String },
+    #[error("the credentials in --policy-git contain a line break or a NUL byte. Remove it")]
+    ControlCharacter,
+}
+
+/// The URL, configuration and environment with which git is called.
 #[derive(Clone, Default)]
 struct Invocation {
     /// The URL that git gets as an argument.
@@ -45,29 +59,24 @@ impl Deadline {
 }
 
 impl Transport {
-    pub fn new(url: &str) -> Result<Self, String> {
-        let unchanged = Invocation { url: url.into(), ..Invocation::default() };
+    pub fn new(url: &str) -> Result<Self, UrlError> {
         let (scheme, rest) = url.split_once("://").unwrap_or_default();
         let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-        let (login, host) = authority.rsplit_once('@').unwrap_or(("", authority));
+        let (userinfo, host) = authority.rsplit_once('@').unwrap_or(("", authority));
         let attempts = match scheme {
             "http" | "https" => {
                 // Such a URL usually has a password with a `/` in it, which git takes for a path.
                 if url::Url::parse(url).is_err() && path.contains('@') {
-                    return Err("--policy-git is not a valid URL: percent-encode any /, ? or # \
-                                in its user name and password"
-                        .into());
+                    return Err(UrlError::UnescapedDelimiter);
                 }
-                http_attempts(scheme, login, host, path)?
+                http_attempts(scheme, userinfo, host, path)?
             }
             // git never asks a credential helper for an FTP password.
-            "ftp" | "ftps" if !login.is_empty() => vec![Invocation::with_hidden_url(url)],
-            "ssh" | "git+ssh" | "ssh+git" | "git" if login.contains(':') => {
-                return Err(format!(
-                    "--policy-git has a password, which git cannot use with {scheme}://: remove it"
-                ));
+            "ftp" | "ftps" if !userinfo.is_empty() => vec![Invocation::with_hidden_url(url)],
+            "ssh" | "git+ssh" | "ssh+git" | "git" if userinfo.contains(':') => {
+                return Err(UrlError::UnusablePassword { scheme: scheme.into() });
             }
-            _ => vec![unchanged],
+            _ => vec![Invocation::with_url(url)],
         };
         Ok(Self { attempts })
     }
@@ -79,8 +88,8 @@ impl Transport {
         command: &[&str],
         refs: &[&str],
         deadline: Deadline,
-    ) -> io::Result<Vec<u8>> {
-        let mut result = Err(ErrorKind::InvalidInput.into());
+    ) -> Result<Vec<u8>, GitError> {
+        let mut result = Err(GitError::Io(std::io::ErrorKind::InvalidInput.into()));
         for attempt in &self.attempts {
             let mut git = repository.git();
             attempt.configure(&mut git);
@@ -89,11 +98,8 @@ impl Transport {
             let remaining = deadline.timeout.saturating_sub(deadline.start.elapsed());
             result = repository.execute(&mut git, b"", remaining);
             match &result {
-                Err(error) if error.kind() == ErrorKind::TimedOut => {
-                    let message = format!("no answer within {:?}", deadline.timeout);
-                    return Err(io::Error::new(ErrorKind::TimedOut, message));
-                }
-                Err(error) if error.to_string().contains("Authentication failed") => {}
+                Err(GitError::Timeout(_)) => return Err(GitError::Timeout(deadline.timeout)),
+                Err(GitError::Failed { stderr }) if stderr.contains("Authentication failed") => {}
                 _ => break,
             }
         }
@@ -101,68 +107,76 @@ impl Transport {
     }
 }
 
+/// Returns the invocations that pass an HTTP URL's credentials to git outside its arguments.
 fn http_attempts(
     scheme: &str,
-    login: &str,
+    userinfo: &str,
     host: &str,
     path: &str,
-) -> Result<Vec<Invocation>, String> {
+) -> Result<Vec<Invocation>, UrlError> {
     // git matches its settings only against ASCII host names.
     let ascii_host = (!host.is_ascii()).then(|| idna::domain_to_ascii(host).ok()).flatten();
     let origin = format!("{scheme}://{}", ascii_host.as_deref().unwrap_or(host));
     let url = format!("{origin}{path}");
-    let mut anonymous = if path.contains('?') {
+    let mut without_credentials = if path.contains('?') {
         Invocation::with_hidden_url(&url)
     } else {
-        Invocation { url: url.clone(), ..Invocation::default() }
+        Invocation::with_url(&url)
     };
-    if login.is_empty() {
-        return Ok(vec![anonymous]);
+    if userinfo.is_empty() {
+        return Ok(vec![without_credentials]);
     }
     // An `insteadOf` rule that did not match the URL with its credentials must not match it now.
     // The longest match wins, and this one changes nothing.
-    anonymous.set(format!("url.{url}.insteadOf"), &url);
+    without_credentials.set(format!("url.{url}.insteadOf"), &url);
 
     let decode = |text| percent_decode_str(text).collect::<Vec<u8>>();
-    let (user, password) = login.split_once(':').unwrap_or((login, ""));
-    let (user, password) = (decode(user), decode(password));
+    let (user, password) = userinfo.split_once(':').unwrap_or((userinfo, ""));
+    let user = decode(user);
+    let password = decode(password);
     if user.iter().chain(&password).any(|byte| b"\0\r\n".contains(byte)) {
-        return Err("the credentials in --policy-git have a line break or a NUL: remove it".into());
+        return Err(UrlError::ControlCharacter);
     }
 
-    let mut given = anonymous.clone();
-    // An empty value clears the list of helpers, so that none of the user's stores the password.
-    given.set(format!("credential.{origin}.helper"), "");
+    let mut authenticated = without_credentials.clone();
+    // An empty value clears the list of helpers, so that no other helper stores the password.
+    authenticated.set(format!("credential.{origin}.helper"), "");
     if user.is_empty() {
         // git ignores a helper's password if the user name is empty. It would send an extra header
         // to the target of a redirect too, so redirects are turned off.
         let header =
             format!("Authorization: Basic {}", BASE64_STANDARD.encode([b":", &*password].concat()));
         let repository = url.split('?').next().unwrap_or(&url);
-        given.set(format!("http.{repository}.extraHeader"), header);
-        given.set(format!("http.{repository}.followRedirects"), "false");
-        return Ok(vec![given]);
+        authenticated.set(format!("http.{repository}.extraHeader"), header);
+        authenticated.set(format!("http.{repository}.followRedirects"), "false");
+        return Ok(vec![authenticated]);
     }
     // The helper is set for this origin alone, so the target of a redirect gets nothing from it.
-    given.set(format!("credential.{origin}.helper"), CREDENTIAL_HELPER);
-    given.set(format!("http.{origin}.proactiveAuth"), "none");
-    given.variables = vec![
+    authenticated.set(format!("credential.{origin}.helper"), CREDENTIAL_HELPER);
+    authenticated.set(format!("http.{origin}.proactiveAuth"), "none");
+    authenticated.variables = vec![
         ("SANDGATE_URL_USER", OsString::from_vec(user.clone())),
         ("SANDGATE_URL_PASSWORD", OsString::from_vec(password)),
     ];
-    if login.contains(':') {
-        return Ok(vec![given]);
+    if userinfo.contains(':') {
+        return Ok(vec![authenticated]);
     }
-    // A user name alone is a token, or else an account whose password the user's helpers know.
-    anonymous.set(format!("credential.{origin}.username"), OsString::from_vec(user));
-    Ok(vec![given, anonymous])
+    // A user name alone is either a token, or a name whose password another helper has stored.
+    without_credentials.set(format!("credential.{origin}.username"), OsString::from_vec(user));
+    Ok(vec![authenticated, without_credentials])
 }
 
 impl Invocation {
+    fn with_url(url: &str) -> Self {
+        Self { url: url.into(), ..Self::default() }
+    }
+
+    /// Keeps the whole URL out of every process's arguments.
+    ///
     /// git passes a URL to `git-remote-http` as an argument, even one from its configuration. This
     /// alias starts that program with only a remote's name, and it then looks the URL up itself.
     fn with_hidden_url(url: &str) -> Self {
-        let mut invocation = Self { url: "sandgate::policy".into(), ..Self::default() };
+        let mut invocation = Self::with_url("sandgate::policy");
         invocation.set("remote.sandgate-policy.url".into(), url);
         invocation.set("protocol.sandgate.allow".into(), "user");
         let alias = "!f() { exec git remote-http sandgate-policy; }; f";

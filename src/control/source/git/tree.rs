@@ -1,25 +1,67 @@
-//! Reads a policy's files from a commit. Nothing is checked out, so a link has no filesystem to
-//! lead into.
+//! Reads a policy's files from a commit, with the same choice of files as for a folder on disk.
+//!
+//! Nothing is checked out. Symbolic links are resolved within the commit's tree, so a link can
+//! never lead to a file of the machine.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Component, Path};
 use std::rc::Rc;
 
-use super::repository::Repository;
+use super::repository::{GitError, Repository};
 use crate::control::source::files::{MAX_POLICY_MIB, is_hidden, is_yaml};
 use crate::policy::Source;
 
-/// Links can make a small tree endless.
+// Symbolic links can make a small tree infinite, so the walk is bounded in depth and in total.
 const MAX_DEPTH: usize = 32;
 const MAX_FOLDERS_AND_LINKS: usize = 2000;
 
-struct Reader<'a> {
-    repository: &'a Repository,
-    listings: HashMap<String, Rc<BTreeMap<String, Entry>>>,
-    sources: Vec<Source>,
-    room: u64,
-    steps: usize,
+// These are the modes that `git ls-tree` prints. Any other mode is a regular file.
+const MODE_FOLDER: &str = "040000";
+const MODE_LINK: &str = "120000";
+const MODE_SUBMODULE: &str = "160000";
+
+#[derive(Debug, thiserror::Error)]
+pub enum TreeError {
+    #[error("--git-path {path}: {source}")]
+    Root { path: String, source: EntryError },
+    #[error("{path}: {source}")]
+    Entry { path: String, source: EntryError },
+    #[error("/{0} in the repository holds no .yaml or .yml file. Check --git-path")]
+    NoPolicyFiles(String),
+    #[error("{0}")]
+    Encoding(String),
 }
+
+/// A problem with one path in the commit.
+#[derive(Debug, thiserror::Error)]
+pub enum EntryError {
+    #[error("it is not in the commit, or is a broken link")]
+    Missing,
+    #[error("it leads out of the repository. Commit the file itself instead")]
+    OutsideRepository,
+    #[error("it is a submodule, and sandgate cannot read rules in submodules. Remove it")]
+    Submodule,
+    #[error("a symbolic link loops, or there are too many folders. Check --git-path")]
+    TooManyFolders,
+    #[error("the policy is over {MAX_POLICY_MIB} MiB. Check --git-path")]
+    TooLarge,
+    #[error("cannot parse the output of `git ls-tree`")]
+    MalformedTree,
+    #[error("cannot read the commit: {0}")]
+    Git(#[from] GitError),
+}
+
+struct TreeReader<'a> {
+    repository: &'a Repository,
+    /// The trees that have been listed, by object id.
+    trees: HashMap<String, Rc<Tree>>,
+    sources: Vec<Source>,
+    bytes_left: u64,
+    folders_and_links: usize,
+}
+
+/// The entries of one folder, by name.
+type Tree = BTreeMap<String, Entry>;
 
 struct Entry {
     mode: String,
@@ -27,45 +69,53 @@ struct Entry {
     size: u64,
 }
 
+/// The object id of each folder from the root down to one folder. `..` removes the last id.
+type FolderStack = Vec<String>;
+
+/// The object that a path leads to.
 enum Object {
-    File {
-        id: String,
-        size: u64,
-    },
-    /// The id of each folder from the root down to this one.
-    Folder(Vec<String>),
+    File { id: String, size: u64 },
+    Folder(FolderStack),
 }
 
-pub fn read(repository: &Repository, commit: &str, path: &Path) -> Result<Vec<Source>, String> {
+/// Reads the file at `path`, or all the YAML files under it if it is a folder.
+pub fn read(repository: &Repository, commit: &str, path: &Path) -> Result<Vec<Source>, TreeError> {
     let path = path.strip_prefix("/").or(path.strip_prefix(".")).unwrap_or(path);
-    let (listings, sources, steps) = Default::default();
-    let mut reader = Reader { repository, listings, sources, room: MAX_POLICY_MIB << 20, steps };
-    let root = reader.resolve(vec![commit.into()], path, 0);
-    reader.take(path, root.map_err(|why| format!("--git-path {}: {why}", shown(path)))?)?;
+    let mut reader = TreeReader {
+        repository,
+        trees: HashMap::new(),
+        sources: Vec::new(),
+        bytes_left: MAX_POLICY_MIB << 20,
+        folders_and_links: 0,
+    };
+    let root = reader
+        .resolve(vec![commit.into()], path, 0)
+        .map_err(|source| TreeError::Root { path: printable(path), source })?;
+    reader.collect(path, root)?;
     if reader.sources.is_empty() {
-        return Err(format!("/{} holds no .yaml or .yml file: check --git-path", shown(path)));
+        return Err(TreeError::NoPolicyFiles(printable(path)));
     }
     Ok(reader.sources)
 }
 
-impl Reader<'_> {
-    fn take(&mut self, path: &Path, object: Object) -> Result<(), String> {
-        let failed = |path: &Path, why| format!("{}: {why}", shown(path));
+impl TreeReader<'_> {
+    /// Adds a file, or the YAML files under a folder, to `sources`.
+    fn collect(&mut self, path: &Path, object: Object) -> Result<(), TreeError> {
         match object {
             Object::File { id, size } => {
-                let bytes = self.blob(&id, size).map_err(|why| failed(path, why))?;
-                self.sources.push(Source::decode(&shown(path), &bytes)?);
+                let bytes = self.read_blob(&id, size).map_err(|error| error.at(path))?;
+                let source = Source::decode(&printable(path), &bytes);
+                self.sources.push(source.map_err(TreeError::Encoding)?);
             }
-            Object::Folder(trail) => {
-                self.step(path.components().count()).map_err(|why| failed(path, why))?;
-                for name in
-                    self.listing(&trail)?.keys().map(Path::new).filter(|name| !is_hidden(name))
-                {
+            Object::Folder(stack) => {
+                self.count_visit(path.components().count()).map_err(|error| error.at(path))?;
+                let tree = self.read_tree(&stack).map_err(|error| error.at(path))?;
+                for name in tree.keys().map(Path::new).filter(|name| !is_hidden(name)) {
                     let path = path.join(name);
                     let object =
-                        self.resolve(trail.clone(), name, 0).map_err(|why| failed(&path, why))?;
+                        self.resolve(stack.clone(), name, 0).map_err(|error| error.at(&path))?;
                     if matches!(object, Object::Folder(_)) || is_yaml(&path) {
-                        self.take(&path, object)?;
+                        self.collect(&path, object)?;
                     }
                 }
             }
@@ -73,84 +123,100 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// What a path leads to from a folder, with links followed as far as they stay in the commit.
-    fn resolve(&mut self, from: Vec<String>, path: &Path, links: usize) -> Result<Object, String> {
-        const MISSING: &str = "it is not in the commit, or is a broken link";
+    /// Resolves a path relative to a folder. `link_depth` is the number of links being followed.
+    fn resolve(
+        &mut self,
+        from: FolderStack,
+        path: &Path,
+        link_depth: usize,
+    ) -> Result<Object, EntryError> {
         let mut object = Object::Folder(from);
-        for part in path.components() {
-            let Object::Folder(mut trail) = object else { return Err(MISSING.into()) };
-            match part {
-                Component::CurDir => {}
-                Component::ParentDir if trail.len() > 1 => drop(trail.pop()),
-                Component::Normal(name) => {
-                    let listing = self.listing(&trail)?;
-                    let entry = listing.get(&*name.to_string_lossy()).ok_or(MISSING)?;
-                    object = self.open(trail, entry, links)?;
-                    continue;
+        for component in path.components() {
+            let Object::Folder(mut stack) = object else { return Err(EntryError::Missing) };
+            object = match component {
+                Component::CurDir => Object::Folder(stack),
+                Component::ParentDir if stack.len() > 1 => {
+                    stack.pop();
+                    Object::Folder(stack)
                 }
-                _ => return Err("it leads out of the repository: put the file in it".into()),
-            }
-            object = Object::Folder(trail);
+                Component::Normal(name) => {
+                    let tree = self.read_tree(&stack)?;
+                    let entry = tree.get(&*name.to_string_lossy()).ok_or(EntryError::Missing)?;
+                    self.resolve_entry(stack, entry, link_depth)?
+                }
+                Component::ParentDir | Component::RootDir | Component::Prefix(_) => {
+                    return Err(EntryError::OutsideRepository);
+                }
+            };
         }
         Ok(object)
     }
 
-    fn open(&mut self, trail: Vec<String>, entry: &Entry, links: usize) -> Result<Object, String> {
-        match &*entry.mode {
-            "040000" => Ok(Object::Folder([trail, vec![entry.id.clone()]].concat())),
-            "160000" => Err("it is a submodule, whose rules would be missed: remove it".into()),
-            "120000" => {
-                self.step(links)?;
-                let target = self.blob(&entry.id, entry.size)?;
-                self.resolve(trail, Path::new(&*String::from_utf8_lossy(&target)), links + 1)
+    fn resolve_entry(
+        &mut self,
+        mut stack: FolderStack,
+        entry: &Entry,
+        link_depth: usize,
+    ) -> Result<Object, EntryError> {
+        match entry.mode.as_str() {
+            MODE_FOLDER => {
+                stack.push(entry.id.clone());
+                Ok(Object::Folder(stack))
+            }
+            MODE_SUBMODULE => Err(EntryError::Submodule),
+            MODE_LINK => {
+                self.count_visit(link_depth)?;
+                let target = self.read_blob(&entry.id, entry.size)?;
+                self.resolve(stack, Path::new(&*String::from_utf8_lossy(&target)), link_depth + 1)
             }
             _ => Ok(Object::File { id: entry.id.clone(), size: entry.size }),
         }
     }
 
-    fn listing(&mut self, trail: &[String]) -> Result<Rc<BTreeMap<String, Entry>>, String> {
-        let id = trail.last().map_or("", String::as_str);
-        if let Some(listing) = self.listings.get(id) {
-            return Ok(listing.clone());
+    fn read_tree(&mut self, stack: &[String]) -> Result<Rc<Tree>, EntryError> {
+        let id = stack.last().map_or("", String::as_str);
+        if let Some(tree) = self.trees.get(id) {
+            return Ok(tree.clone());
         }
-        let text = self.git(&["ls-tree", "-z", "--long", id])?;
-        let text = String::from_utf8_lossy(&text);
-        let entries = text.split_terminator('\0').map(|line| {
-            let (facts, name) = line.split_once('\t')?;
-            let [mode, _, id, size] = facts.split_whitespace().collect::<Vec<_>>()[..] else {
-                return None;
-            };
-            Some((
-                name.into(),
-                Entry { mode: mode.into(), id: id.into(), size: size.parse().unwrap_or(0) },
-            ))
-        });
-        let listing = Rc::new(
-            entries.collect::<Option<BTreeMap<_, _>>>().ok_or("git's listing cannot be read")?,
-        );
-        self.listings.insert(id.into(), listing.clone());
-        Ok(listing)
+        let output = self.repository.run(&["ls-tree", "-z", "--long", id])?;
+        let tree: Option<Tree> =
+            String::from_utf8_lossy(&output).split_terminator('\0').map(parse_entry).collect();
+        let tree = Rc::new(tree.ok_or(EntryError::MalformedTree)?);
+        self.trees.insert(id.into(), tree.clone());
+        Ok(tree)
     }
 
-    fn blob(&mut self, id: &str, size: u64) -> Result<Vec<u8>, String> {
-        let too_large = || format!("the policy is over {MAX_POLICY_MIB} MiB: check --git-path");
-        self.room = self.room.checked_sub(size).ok_or_else(too_large)?;
-        self.git(&["cat-file", "blob", id])
+    fn read_blob(&mut self, id: &str, size: u64) -> Result<Vec<u8>, EntryError> {
+        self.bytes_left = self.bytes_left.checked_sub(size).ok_or(EntryError::TooLarge)?;
+        Ok(self.repository.run(&["cat-file", "blob", id])?)
     }
 
-    fn step(&mut self, depth: usize) -> Result<(), String> {
-        self.steps += 1;
-        if self.steps > MAX_FOLDERS_AND_LINKS || depth > MAX_DEPTH {
-            return Err("a link loops, or there are too many folders: check --git-path".into());
+    /// Counts one folder or link against the bounds of the walk.
+    fn count_visit(&mut self, depth: usize) -> Result<(), EntryError> {
+        self.folders_and_links += 1;
+        if self.folders_and_links > MAX_FOLDERS_AND_LINKS || depth > MAX_DEPTH {
+            return Err(EntryError::TooManyFolders);
         }
         Ok(())
     }
+}
 
-    fn git(&self, arguments: &[&str]) -> Result<Vec<u8>, String> {
-        self.repository.run(arguments).map_err(|error| format!("cannot read the commit: {error}"))
+impl EntryError {
+    fn at(self, path: &Path) -> TreeError {
+        TreeError::Entry { path: printable(path), source: self }
     }
 }
 
-fn shown(path: &Path) -> String {
+/// Parses `MODE TYPE ID SIZE<tab>NAME`. The size of a folder is `-`.
+fn parse_entry(line: &str) -> Option<(String, Entry)> {
+    let (metadata, name) = line.split_once('\t')?;
+    let [mode, _type, id, size] = metadata.split_whitespace().collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    Some((name.into(), Entry { mode: mode.into(), id: id.into(), size: size.parse().unwrap_or(0) }))
+}
+
+/// Replaces control characters, which a committer could use to manipulate the operator's terminal.
+fn printable(path: &Path) -> String {
     path.to_string_lossy().replace(char::is_control, "?")
 }

@@ -1,4 +1,7 @@
-//! Counts denials by host, in a bounded number of series, though sandboxes choose the hosts.
+//! Counts denials by host, for `sandgate_denied_hosts_total`.
+//!
+//! Sandboxes choose the hosts, so the number of series is bounded. The series are shared evenly
+//! among the profiles that need them, so that one profile cannot hide the denials of another.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,12 +14,12 @@ const IDLE_EXPIRY: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
 pub struct DeniedHosts {
-    /// By profile, and then by host. `None` stands for all the hosts that found no room.
-    profiles: HashMap<Arc<str>, HashMap<Option<Host>, Tally>>,
-    series: usize,
+    /// The series by profile and host. The host `None` counts all hosts that have no series.
+    profiles: HashMap<Arc<str>, HashMap<Option<Host>, Series>>,
+    series_count: usize,
 }
 
-struct Tally {
+struct Series {
     count: u64,
     last_seen: Instant,
 }
@@ -24,17 +27,18 @@ struct Tally {
 impl DeniedHosts {
     pub fn count(&mut self, profile: &Arc<str>, host: &Host, now: Instant) {
         let largest = self.profiles.values().map(HashMap::len).max().unwrap_or(0);
-        let own = self.profiles.entry(profile.clone()).or_default();
-        let named = Some(host.clone());
+        let hosts = self.profiles.entry(profile.clone()).or_default();
+        let own_key = Some(host.clone());
         // A profile below its fair share takes a series from the one that has the most.
-        let has_room = self.series < MAX_SERIES || own.len() + 1 < largest;
-        let key = if has_room || own.contains_key(&named) { named } else { None };
-        let tally = own.entry(key).or_insert_with(|| {
-            self.series += 1;
-            Tally { count: 0, last_seen: now }
+        let may_add = self.series_count < MAX_SERIES || hosts.len() + 1 < largest;
+        let key = if may_add || hosts.contains_key(&own_key) { own_key } else { None };
+        let series = hosts.entry(key).or_insert_with(|| {
+            self.series_count += 1;
+            Series { count: 0, last_seen: now }
         });
-        *tally = Tally { count: tally.count + 1, last_seen: now };
-        if self.series > MAX_SERIES {
+        series.count += 1;
+        series.last_seen = now;
+        if self.series_count > MAX_SERIES {
             self.evict();
         }
     }
@@ -42,24 +46,28 @@ impl DeniedHosts {
     /// Drops the idle series, and lists the rest as profile, host and count.
     pub fn series(&mut self, now: Instant) -> impl Iterator<Item = (&str, String, u64)> {
         self.profiles.retain(|_, hosts| {
-            hosts.retain(|_, tally| now.duration_since(tally.last_seen) < IDLE_EXPIRY);
+            hosts.retain(|_, series| now.duration_since(series.last_seen) < IDLE_EXPIRY);
             !hosts.is_empty()
         });
-        self.series = self.profiles.values().map(HashMap::len).sum();
+        self.series_count = self.profiles.values().map(HashMap::len).sum();
         self.profiles.iter().flat_map(|(profile, hosts)| {
-            hosts.iter().map(move |(host, tally)| {
-                (&**profile, host.as_ref().map_or("(other)".into(), Host::to_string), tally.count)
+            hosts.iter().map(move |(host, series)| {
+                (&**profile, host.as_ref().map_or("(other)".into(), Host::to_string), series.count)
             })
         })
     }
 
-    /// Removes the stalest series of the profile that has the most.
-    fn evict(&mut self) -> Option<()> {
-        let hosts = self.profiles.values_mut().max_by_key(|hosts| hosts.len())?;
-        let stalest = hosts.iter().min_by_key(|(host, tally)| (host.is_none(), tally.last_seen))?;
-        hosts.remove(&stalest.0.clone());
-        self.series -= 1;
-        Some(())
+    /// Removes the least recently used series of the profile that has the most. Its `(other)`
+    /// series goes last.
+    fn evict(&mut self) {
+        let Some(hosts) = self.profiles.values_mut().max_by_key(|hosts| hosts.len()) else {
+            return;
+        };
+        let oldest = hosts.iter().min_by_key(|(host, series)| (host.is_none(), series.last_seen));
+        if let Some(host) = oldest.map(|(host, _)| host.clone()) {
+            hosts.remove(&host);
+            self.series_count -= 1;
+        }
     }
 }
 
@@ -75,7 +83,8 @@ mod tests {
 
     #[test]
     fn a_noisy_profile_does_not_crowd_out_the_others() {
-        let (mut table, now) = (DeniedHosts::default(), Instant::now());
+        let mut table = DeniedHosts::default();
+        let now = Instant::now();
         flood(&mut table, "noisy", 10_000, now);
         flood(&mut table, "quiet", 3, now);
         flood(&mut table, "late", 10_000, now);
@@ -87,8 +96,9 @@ mod tests {
     }
 
     #[test]
-    fn idle_series_make_room() {
-        let (mut table, start) = (DeniedHosts::default(), Instant::now());
+    fn idle_series_expire() {
+        let mut table = DeniedHosts::default();
+        let start = Instant::now();
         flood(&mut table, "p", 1000, start);
         let later = start + IDLE_EXPIRY;
         assert_eq!(table.series(later).count(), 0);

@@ -1,4 +1,7 @@
-//! The lines of the audit log. Their field names are a promise to users.
+//! Defines the lines of the audit log.
+//!
+//! The names of the events, their fields and their values are a stable interface, which
+//! `docs/observability.md` describes. Renaming one here changes the log's format.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -15,10 +18,11 @@ use crate::policy::Rule;
 
 pub(super) const FORMAT_VERSION: u8 = 1;
 
-/// Random, so that a sandbox learns nothing of other traffic from the ids that it is shown.
+/// The id of one line. It is random, so that the ids in refusals reveal nothing about other traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EventId(u64);
 
+/// A time that is written in RFC 3339 format, in UTC, with milliseconds.
 #[derive(Clone, Copy, Debug)]
 pub struct Time(pub SystemTime);
 
@@ -34,11 +38,13 @@ pub struct LogLine<'a> {
 #[derive(Serialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
 pub enum Event<'a> {
+    /// A rule allowed the attempt.
     Allow {
         #[serde(flatten)]
         subject: Subject<'a>,
         rule: &'a Rule,
     },
+    /// The policy would deny the attempt, but the profile is in `observe` mode.
     Observe {
         #[serde(flatten)]
         subject: Subject<'a>,
@@ -64,11 +70,13 @@ pub enum Event<'a> {
         subject: Subject<'a>,
         reason: Reason,
     },
+    /// The attempt failed for a reason other than a denial, such as an unreachable origin.
     Error {
         #[serde(flatten)]
         subject: Subject<'a>,
         reason: Failure,
     },
+    /// An allowed connection has ended.
     Close {
         #[serde(flatten)]
         subject: Subject<'a>,
@@ -85,13 +93,14 @@ pub enum Event<'a> {
         #[serde(skip_serializing_if = "Option::is_none")]
         detail: Option<&'a str>,
     },
-    /// The log could not take this many lines, and works again.
+    /// This many lines were lost, and the log can be written again.
     Dropped {
         lines: u64,
     },
 }
 
-/// Who asked for what. A malformed request may have no host.
+/// The fields that all events about traffic share: the client, and what it asked for. A malformed
+/// request may have no host.
 #[derive(Clone, Copy, Serialize)]
 pub struct Subject<'a> {
     pub via: Via,
@@ -102,7 +111,7 @@ pub struct Subject<'a> {
     pub host: Option<&'a Host>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
-    /// `udp`; TCP goes unsaid.
+    /// The value is `udp`, or absent for TCP.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub transport: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -111,18 +120,20 @@ pub struct Subject<'a> {
     pub path: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<IpAddr>,
-    /// The line that admitted the same attempt.
+    /// The id of the earlier line that allowed the same attempt.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub follows: Option<EventId>,
     pub revision: &'a str,
 }
 
+/// The outcome of loading a policy, at startup or in a reload.
 #[derive(Clone, Debug, Serialize)]
 pub struct PolicyChange {
     pub result: PolicyResult,
-    /// Of the change. One that could not be read has none.
+    /// The revision that was loaded. A policy that could not be read has none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<Arc<str>>,
+    /// The revision that is in force afterwards.
     pub in_force: Arc<str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
@@ -130,6 +141,7 @@ pub struct PolicyChange {
     pub warnings: Vec<String>,
 }
 
+/// The outcome of one run of the self-test.
 #[derive(Clone, Debug, Serialize)]
 pub struct Selftest {
     pub result: TestResult,
@@ -156,22 +168,23 @@ pub struct SandboxChange<'a> {
     pub error: Option<&'a str>,
 }
 
-/// What has become of a sandbox's registration.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+/// The change in a sandbox's registration.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[derive(strum::Display, strum::IntoStaticStr)]
 #[serde(into = "&str")]
 #[strum(serialize_all = "snake_case", const_into_str)]
 pub enum SandboxResult {
     Registered,
     Refused,
+    /// A probe of the sandbox failed, so its traffic is refused.
     CutOff,
     Removed,
     Expired,
-    /// Its namespace has lost its owner, or the machine has restarted.
+    /// The sandbox's network namespace has lost its owner, or the machine has restarted.
     Gone,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[derive(strum::Display, strum::IntoStaticStr)]
 #[serde(into = "&str")]
 #[strum(serialize_all = "snake_case", const_into_str)]
@@ -182,7 +195,7 @@ pub enum FirewallResult {
     Restored,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
 #[serde(into = "&str")]
 #[strum(serialize_all = "snake_case", const_into_str)]
@@ -191,7 +204,7 @@ pub enum PolicyResult {
     Rejected,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
 #[serde(into = "&str")]
 #[strum(serialize_all = "snake_case", const_into_str)]
@@ -200,28 +213,28 @@ pub enum TestResult {
     Fail,
 }
 
-/// What a self-test is run on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+/// The occasion on which a self-test runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[derive(strum::Display, strum::IntoStaticStr)]
 #[serde(into = "&str")]
 #[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Stage {
-    /// A policy that no client has been judged by yet.
+    /// The policy is new, and does not apply to clients yet.
     Candidate,
-    /// The policy that has just come into force.
+    /// The policy has just come into force.
     Live,
+    /// The policy in force is tested again.
     Periodic,
 }
 
 impl<'a> LogLine<'a> {
     pub fn new(event: Event<'a>) -> Self {
-        let (time, id) = (Time(SystemTime::now()), EventId::random());
-        Self { v: FORMAT_VERSION, time, id, event }
+        Self { v: FORMAT_VERSION, time: Time(SystemTime::now()), id: EventId::random(), event }
     }
 }
 
 impl Subject<'_> {
-    /// The destination, as far as it is known: a DNS question has no port.
+    /// Returns `HOST:PORT`, or only the host for a DNS query, which has no port.
     pub fn destination(&self) -> Option<String> {
         let host = self.host?.clone();
         Some(match self.port {

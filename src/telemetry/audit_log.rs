@@ -1,10 +1,15 @@
-//! The audit log: JSON lines, or readable ones on a terminal.
+//! Writes the audit log. Every request is logged by a call to `AuditLog::record`.
+//!
+//! `event` defines the lines. They are written as JSON, or by `terminal` in a readable form if the
+//! output is a terminal. `reader` parses a JSON log, for the commands that learn from one.
+
+pub mod event;
+pub mod reader;
+pub mod terminal;
 
 use std::cell::RefCell;
 use std::fs::{File, OpenOptions};
-use std::io::{
-    IsTerminal, Write, {self},
-};
+use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -13,22 +18,21 @@ use std::time::Duration;
 
 use prometheus::IntCounter;
 
-use super::event::{Event, EventId, LogLine};
-use super::log_writer::LogWriter;
-use super::terminal;
+use self::event::{Event, EventId, LogLine};
+use super::background_writer::BackgroundWriter;
 
-/// Sees each event as it is recorded. It must not block.
+/// A callback that gets each event as it is recorded. It must not block.
 pub type EventObserver = Arc<dyn Fn(&Event<'_>) + Send + Sync>;
 
 pub struct AuditLog {
-    log: Option<Log>,
+    output: Option<Output>,
     observer: Option<EventObserver>,
 }
 
-struct Log {
-    writer: LogWriter,
+struct Output {
+    writer: BackgroundWriter,
     format: Format,
-    /// None for standard output.
+    /// The path to reopen after a rotation, or `None` for standard output.
     path: Option<PathBuf>,
 }
 
@@ -39,24 +43,27 @@ enum Format {
 }
 
 impl AuditLog {
-    /// Appends to a file, or writes to standard output if the path is `-`.
+    /// Appends to a file, or writes to standard output if the path is `-`. With no path, events go
+    /// only to the observer. `dropped` counts the lines that could not be written.
     pub fn open(
         path: Option<&Path>,
         observer: Option<EventObserver>,
         dropped: &IntCounter,
     ) -> io::Result<Self> {
-        Ok(Self { log: path.map(|path| Log::open(path, dropped.clone())).transpose()?, observer })
+        let output = path.map(|path| Output::open(path, dropped.clone())).transpose()?;
+        Ok(Self { output, observer })
     }
 
-    /// Queues one line. It never waits for the disk.
+    /// Queues one line, and returns its id. This never waits for the disk.
     pub fn record(&self, event: Event<'_>) -> EventId {
-        thread_local!(static TEXT: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+        // Each thread reuses one buffer, to avoid an allocation for each line.
+        thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
         let line = LogLine::new(event);
-        if let Some(log) = &self.log {
-            TEXT.with_borrow_mut(|text| {
-                text.clear();
-                log.format.write(text, &line);
-                log.writer.push(text);
+        if let Some(output) = &self.output {
+            BUFFER.with_borrow_mut(|buffer| {
+                buffer.clear();
+                output.format.write(buffer, &line);
+                output.writer.push(buffer);
             });
         }
         if let Some(observer) = &self.observer {
@@ -65,35 +72,36 @@ impl AuditLog {
         line.id
     }
 
-    /// Owns up to events that never got as far as being recorded.
+    /// Counts events that were lost before they reached `record`, so that the log reports them.
     pub fn missed(&self, count: u64) {
-        if let Some(log) = &self.log {
-            log.writer.count_lost(count);
+        if let Some(output) = &self.output {
+            output.writer.count_lost(count);
         }
     }
 
+    /// Returns whether lines are being lost, or a write has stalled.
     pub fn is_failing(&self) -> bool {
-        self.log.as_ref().is_some_and(|log| log.writer.is_failing())
+        self.output.as_ref().is_some_and(|output| output.writer.is_failing())
     }
 
-    /// Follows a rotation. On an error, lines go on to the file that is open.
+    /// Opens the path again after a rotation. If that fails, lines still go to the old file.
     pub fn reopen(&self) -> io::Result<()> {
-        if let Some(Log { writer, path: Some(path), .. }) = &self.log {
+        if let Some(Output { writer, path: Some(path), .. }) = &self.output {
             // Opening a pipe that has no reader would wait for one.
-            writer.switch_to(open(path, libc::O_NONBLOCK)?);
+            writer.switch_to(open_with_flags(path, libc::O_NONBLOCK)?);
         }
         Ok(())
     }
 
-    /// Waits until all lines are written, or patience runs out.
+    /// Waits until all lines are written, or the timeout passes.
     pub fn flush(&self, timeout: Duration) {
-        if let Some(log) = &self.log {
-            log.writer.flush(timeout);
+        if let Some(output) = &self.output {
+            output.writer.flush(timeout);
         }
     }
 }
 
-impl Log {
+impl Output {
     fn open(path: &Path, dropped: IntCounter) -> io::Result<Self> {
         let path = (path != Path::new("-")).then(|| path.to_owned());
         let file = match &path {
@@ -106,7 +114,7 @@ impl Log {
         } else {
             Format::Json
         };
-        let writer = LogWriter::start(file, dropped, move |lines, out| {
+        let writer = BackgroundWriter::start(file, dropped, move |lines, out| {
             format.write(out, &LogLine::new(Event::Dropped { lines }));
         })?;
         Ok(Self { writer, format, path })
@@ -115,7 +123,7 @@ impl Log {
 
 impl Format {
     fn write(self, out: &mut Vec<u8>, line: &LogLine<'_>) {
-        // Writing to memory does not fail, and every field serialises.
+        // Writing to memory does not fail, and every field can be serialized.
         let _ = match self {
             Self::Json => serde_json::to_writer(&mut *out, line)
                 .map_err(io::Error::from)
@@ -125,15 +133,15 @@ impl Format {
     }
 }
 
-/// Opens a log, and creates it if need be.
+/// Opens a log file for appending, and creates it if necessary.
 pub fn append_to(path: &Path) -> io::Result<File> {
-    open(path, 0)
+    open_with_flags(path, 0)
 }
 
-fn open(path: &Path, flags: i32) -> io::Result<File> {
+fn open_with_flags(path: &Path, flags: i32) -> io::Result<File> {
     let mut file =
         OpenOptions::new().append(true).create(true).mode(0o640).custom_flags(flags).open(path)?;
-    // A kill can leave half a line, which must not swallow the next one.
+    // A process that was killed can leave half a line. A newline keeps the next line apart from it.
     if let Some(end) = file.metadata()?.len().checked_sub(1) {
         let mut last = [b'\n'];
         let _ = File::open(path).and_then(|file| file.read_exact_at(&mut last, end));

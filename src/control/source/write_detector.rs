@@ -1,4 +1,7 @@
-//! Finds policy files that are still being written, since half a policy can be valid and wider.
+//! Detects policy files that are still being written.
+//!
+//! Half of a policy can be valid and allow more than the whole, for example if its `deny` list is
+//! missing. So `file_watcher` loads nothing while a writer has one of the files open.
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
@@ -7,40 +10,41 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::inotify::{
-    CreateFlags, ReadFlags, WatchFlags, {self},
-};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
+use super::file_lease::is_open_for_writing;
 use super::files::Listing;
-use super::lease::is_open_for_writing;
 
-/// The kernel's word counts where it gives one. Elsewhere, as for a file of another user, a
-/// writer is known by a write that inotify has not yet seen a close for.
-pub struct Writers {
+/// A file lease gives the answer where one is available. Elsewhere, as for a file of another user,
+/// a file counts as open if inotify has reported a write to it and no close since.
+pub struct WriteDetector {
     inotify: Option<OwnedFd>,
+    /// The path of each inotify watch descriptor.
     watched: HashMap<i32, PathBuf>,
+    /// The files that have been modified and not closed since.
     unclosed: HashSet<PathBuf>,
 }
 
-impl Writers {
+impl WriteDetector {
     pub fn new() -> Self {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
         Self { inotify, watched: HashMap::new(), unclosed: HashSet::new() }
     }
 
-    /// The first file that somebody has open for writing.
-    pub fn busy<'l>(&mut self, listing: &'l Listing) -> Option<&'l Path> {
-        self.catch_up();
+    /// Returns the name of the first file that is open for writing.
+    pub fn file_being_written<'l>(&mut self, listing: &'l Listing) -> Option<&'l Path> {
+        self.read_events();
         let mut files = listing.files.iter().filter(|file| file.is_regular);
-        let busy = files.find(|file| {
+        let open_file = files.find(|file| {
             is_open_for_writing(&file.path).unwrap_or_else(|| self.unclosed.contains(&file.path))
         });
-        Some(&busy?.name)
+        Some(&open_file?.name)
     }
 
-    /// Watches the folders, for new files, and the files, which may be mounted on their own.
-    pub fn follow(&mut self, listing: &Listing) {
-        self.catch_up();
+    /// Replaces the inotify watches. Folders are watched to see new files. Files are watched too,
+    /// because a file that is mounted on its own raises no event in its folder.
+    pub fn watch(&mut self, listing: &Listing) {
+        self.read_events();
         let Some(inotify) = &self.inotify else { return };
         let events =
             WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE | WatchFlags::MOVE | WatchFlags::DELETE;
@@ -54,16 +58,19 @@ impl Writers {
         }
     }
 
-    /// Drops what inotify suggested, which a `truncate` with no close would leave for good.
-    pub fn forget(&mut self) {
-        self.catch_up();
+    /// Forgets all unclosed files. truncate(2) reports a write with no close, which would otherwise
+    /// block reloads for ever.
+    pub fn reset(&mut self) {
+        self.read_events();
         self.unclosed.clear();
     }
 
-    pub fn catch_up(&mut self) {
+    /// Updates `unclosed` from the queued inotify events.
+    pub fn read_events(&mut self) {
         let Some(inotify) = &self.inotify else { return };
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut events = inotify::Reader::new(inotify, &mut buffer);
+        // A rename is a MOVED_FROM and then a MOVED_TO, and the file stays open under its new name.
         let mut is_moving_unclosed = false;
         while let Ok(event) = events.next() {
             let kind = event.events();
@@ -87,23 +94,21 @@ impl Writers {
 
 #[cfg(test)]
 mod tests {
-    use std::fs::{
-        File, {self},
-    };
+    use std::fs::{self, File};
     use std::io::Write;
 
     use super::*;
 
     #[test]
-    fn inotify_knows_of_a_writer_without_the_kernels_word() {
+    fn inotify_detects_a_writer_without_a_file_lease() {
         let folder = tempfile::tempdir().unwrap();
         let path = |name| folder.path().canonicalize().unwrap().join(name);
         fs::write(path("p.yaml"), "").unwrap();
-        let mut writers = Writers::new();
-        writers.follow(&Listing::of(folder.path()).unwrap());
+        let mut detector = WriteDetector::new();
+        detector.watch(&Listing::of(folder.path()).unwrap());
         let mut is_unclosed = || {
-            writers.catch_up();
-            writers.unclosed.contains(&path("p.yaml"))
+            detector.read_events();
+            detector.unclosed.contains(&path("p.yaml"))
         };
         for name in ["p.yaml", "renamed-while-open"] {
             let mut file = File::create(path(name)).unwrap();

@@ -1,0 +1,109 @@
+//! Formats the audit log for a terminal, with one aligned, coloured line for each event.
+
+use std::io::{self, Write};
+
+use anstyle::{AnsiColor, Style};
+
+use super::event::{Event, LogLine, PolicyChange, SandboxChange, Selftest, Subject};
+
+/// The parts of a line after its time.
+struct Description {
+    label: &'static str,
+    colour: AnsiColor,
+    text: String,
+}
+
+pub fn write(out: &mut impl Write, line: &LogLine<'_>, is_coloured: bool) -> io::Result<()> {
+    let paint = |style: Style| if is_coloured { style } else { Style::new() };
+    let Description { label, colour, text } = describe(&line.event);
+    let dim = paint(Style::new().dimmed());
+    let strong = paint(colour.on_default().bold());
+    let time = line.time.to_string();
+    let time_of_day = time.split_once('T').map_or(&*time, |(_, time_of_day)| time_of_day);
+    writeln!(
+        out,
+        "{dim}{time_of_day}{dim:#} {strong}{label:8}{strong:#} {}",
+        printable(text.trim_end())
+    )
+}
+
+fn describe(event: &Event<'_>) -> Description {
+    use AnsiColor::{Blue, BrightBlack, Green, Magenta, Red, Yellow};
+    let (label, colour, text) = match event {
+        Event::Allow { subject, rule } => {
+            ("allow", Green, traffic_columns(subject, &rule.to_string()))
+        }
+        Event::Observe { subject, reason } => {
+            ("observe", Yellow, traffic_columns(subject, reason.into_str()))
+        }
+        Event::Deny { subject, reason, detail: Some(detail), .. } => {
+            ("deny", Red, traffic_columns(subject, &format!("{reason}: {detail}")))
+        }
+        Event::Deny { subject, reason, .. } => {
+            ("deny", Red, traffic_columns(subject, reason.into_str()))
+        }
+        Event::DnsSearch { subject, reason } => {
+            ("search", BrightBlack, traffic_columns(subject, reason.into_str()))
+        }
+        Event::Error { subject, reason } => {
+            ("error", Magenta, traffic_columns(subject, reason.into_str()))
+        }
+        Event::Close { subject, reason, bytes_up, bytes_down, duration_ms } => {
+            let outcome =
+                format!("{reason}, {bytes_up} B up, {bytes_down} B down, {duration_ms} ms");
+            ("close", BrightBlack, traffic_columns(subject, &outcome))
+        }
+        Event::Policy(PolicyChange { error: Some(error), in_force, .. }) => {
+            ("policy", Red, format!("rejected, {in_force} stays in force: {error}"))
+        }
+        Event::Policy(change) => ("policy", Blue, format!("applied {}", change.in_force)),
+        Event::Selftest(test) => {
+            ("selftest", if test.failed.is_empty() { Blue } else { Red }, describe_selftest(test))
+        }
+        Event::Sandbox(SandboxChange { sandbox, profile, result, error, .. }) => {
+            let text =
+                format!("{sandbox:15} {profile:10} {result:11} {}", error.unwrap_or_default());
+            ("sandbox", if error.is_some() { Red } else { Blue }, text)
+        }
+        Event::Firewall { result, detail: None } => ("firewall", Blue, result.to_string()),
+        Event::Firewall { result, detail: Some(detail) } => {
+            ("firewall", Red, format!("{result}: {detail}"))
+        }
+        Event::Dropped { lines } => ("dropped", Red, format!("{lines} lines were lost")),
+    };
+    Description { label, colour, text }
+}
+
+fn traffic_columns(subject: &Subject<'_>, outcome: &str) -> String {
+    let Subject { sandbox, profile, via, .. } = subject;
+    let target = subject.destination().unwrap_or("-".into());
+    let method = subject.method.unwrap_or_default();
+    let path = subject.path.unwrap_or_default();
+    format!("{sandbox:15} {profile:10} {via:11} {target:32} {outcome:16} {method} {path}")
+}
+
+fn describe_selftest(test: &Selftest) -> String {
+    let Selftest { result, stage, revision, probes, failed, not_enforcing } = test;
+    let mut text = format!("{result}: {probes} probes of {revision} ({stage})");
+    if !not_enforcing.is_empty() {
+        text += &format!("; not enforcing: {}", not_enforcing.join(", "));
+    }
+    for failure in failed {
+        text += "; ";
+        text += failure;
+    }
+    text
+}
+
+/// Escapes everything but printable ASCII. A sandbox chooses parts of a line, and must not be able
+/// to send escape sequences to the terminal.
+pub fn printable(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            ' '..='~' => escaped.push(character),
+            _ => escaped.extend(character.escape_default()),
+        }
+    }
+    escaped
+}
