@@ -1,4 +1,11 @@
-//! Secrets and the certificate authority.
+//! Holds the credentials that the proxy uses and that a sandbox must never see.
+//!
+//! `store` reads the secrets that a policy injects into requests, from the files and environment
+//! variables that the operator allows. `ca` is the certificate authority, which signs a certificate
+//! for each inspected host so that the proxy can decrypt the client's TLS. `file` reads one secret
+//! from a file, for the store and for the proxy's own keys and tokens.
+//!
+//! This module does not decide where a secret may be sent. The policy does, and `proxy` injects it.
 
 mod ca;
 mod file;

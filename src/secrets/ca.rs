@@ -1,47 +1,107 @@
-//! The certificate authority that signs for inspected hosts.
+//! The certificate authority (CA) that signs a leaf certificate for each inspected host.
+//!
+//! `serve` loads its CA from a folder that holds `ca.pem` and `ca.key`, which `sandgate ca init` can
+//! create. `run` generates a CA that exists only in memory.
 
-mod files;
-
-use std::collections::HashMap;
-use std::error::Error;
+use std::fs::{self, DirBuilder, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use parking_lot::Mutex;
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, SerialNumber,
 };
 use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use x509_parser::error::X509Error;
+use x509_parser::extensions::ParsedExtension;
+use x509_parser::parse_x509_certificate;
 
 use crate::model::Host;
+use crate::telemetry::console;
 use crate::wire::tls::{HTTP_2, HTTP_11, provider};
+use crate::wire::trust_store;
 
-const MAX_LEAVES: usize = 1024;
+const CERTIFICATE_FILE: &str = "ca.pem";
+const KEY_FILE: &str = "ca.key";
+/// The permission bits that the key file must not have. Its group may read it, because Kubernetes
+/// mounts a secret that way.
+const FORBIDDEN_KEY_MODE: u32 = 0o027;
+
 const DAY: Duration = Duration::from_secs(24 * 3600);
-const AUTHORITY_LIFE: Duration = DAY.saturating_mul(3650);
-const LEAF_LIFE: Duration = DAY.saturating_mul(7);
-/// RFC 5280's `ub-common-name`.
+const CA_VALIDITY: Duration = DAY.saturating_mul(3650);
+const LEAF_VALIDITY: Duration = DAY.saturating_mul(7);
+/// The age at which a cached leaf is replaced, long before it expires.
+const MAX_LEAF_AGE: Duration = DAY;
+const MAX_CACHED_LEAVES: u64 = 1024;
+/// The limit is RFC 5280's `ub-common-name`.
 const MAX_COMMON_NAME_LEN: usize = 64;
-
-type Fallible<T> = Result<T, Box<dyn Error + Send + Sync>>;
 
 pub struct CertificateAuthority {
     issuer: Issuer<'static, KeyPair>,
-    /// Its own certificate, and any above it.
+    /// The CA's own certificate, followed by those of its issuers. It is never empty.
     chain: Vec<CertificateDer<'static>>,
-    /// One for all leaves. It never leaves this process.
+    /// The key that all leaves share. It never leaves this process.
     leaf_key: KeyPair,
-    /// With when each was made.
-    leaves: Mutex<HashMap<Host, (Arc<ServerConfig>, SystemTime)>>,
+    leaves: Cache<Host, CachedLeaf>,
+}
+
+#[derive(Clone)]
+struct CachedLeaf {
+    config: Arc<ServerConfig>,
+    /// Clients check validity by the wall clock, so the age is measured by it too. The cache's own
+    /// expiry uses the monotonic clock, which stops while the machine is suspended.
+    signed_at: SystemTime,
+}
+
+/// The caller adds the folder to the message.
+#[derive(Debug, thiserror::Error)]
+pub enum CaError {
+    #[error("{0} already exists. Choose another folder, or move that file away")]
+    FileExists(&'static str),
+    #[error("cannot read {CERTIFICATE_FILE}: {0}. Create a CA with `sandgate ca init`")]
+    UnreadableCertificate(rustls::pki_types::pem::Error),
+    #[error("{CERTIFICATE_FILE} contains no certificate. Create a CA with `sandgate ca init`")]
+    NoCertificate,
+    #[error("other users have access to {KEY_FILE}. Run `chmod 600` on it")]
+    KeyPermissions,
+    #[error("{KEY_FILE} cannot be read, or has no unencrypted RSA, ECDSA or Ed25519 key in PEM")]
+    UnreadableKey,
+    #[error("{CERTIFICATE_FILE} is not allowed to sign certificates. Use a CA certificate")]
+    NotACa,
+    #[error("{CERTIFICATE_FILE} has expired, or is not valid yet. Renew it")]
+    Expired,
+    #[error(
+        "the first certificate in {CERTIFICATE_FILE} does not belong to the key in {KEY_FILE}. \
+         Put the key's own certificate first"
+    )]
+    KeyMismatch,
+    #[error(
+        "the subject of {CERTIFICATE_FILE} cannot be copied exactly into the certificates that it \
+         signs. Use a subject with no repeated attribute"
+    )]
+    UnsupportedSubject,
+    #[error("cannot parse {CERTIFICATE_FILE}: {0}")]
+    Malformed(#[from] X509Error),
+    #[error(transparent)]
+    Signing(#[from] rcgen::Error),
+    #[error(transparent)]
+    Tls(#[from] rustls::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
 }
 
 impl CertificateAuthority {
-    /// One that exists only in memory.
-    pub fn generate() -> Fallible<Self> {
-        let mut params =
-            certificate(&format!("sandgate inspection {:08x}", fastrand::u32(..)), AUTHORITY_LIFE);
+    /// Generates a CA that exists only in memory.
+    pub fn generate() -> Result<Self, CaError> {
+        let name = format!("sandgate inspection {:08x}", fastrand::u32(..));
+        let mut params = certificate_params(&name, CA_VALIDITY);
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key = KeyPair::generate()?;
@@ -49,46 +109,86 @@ impl CertificateAuthority {
         Self::new(vec![root], key)
     }
 
-    fn new(chain: Vec<CertificateDer<'static>>, key: KeyPair) -> Fallible<Self> {
-        let issuer =
-            Issuer::from_ca_cert_der(chain.first().ok_or("it holds no certificate")?, key)?;
-        Ok(Self { issuer, chain, leaf_key: KeyPair::generate()?, leaves: Mutex::default() })
+    /// Generates a CA and writes it to a folder. An existing file is never overwritten.
+    pub fn create_in(folder: &Path) -> Result<(), CaError> {
+        for name in [KEY_FILE, CERTIFICATE_FILE] {
+            if folder.join(name).symlink_metadata().is_ok() {
+                return Err(CaError::FileExists(name));
+            }
+        }
+        let ca = Self::generate()?;
+        DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
+        write_new_file(&folder.join(KEY_FILE), 0o600, &ca.issuer.key().serialize_pem())?;
+        write_new_file(&folder.join(CERTIFICATE_FILE), 0o644, &trust_store::pem(&ca.chain))?;
+        Ok(())
     }
 
+    /// Loads the CA in a folder, and checks that clients can accept what it signs.
+    pub fn load(folder: &Path) -> Result<Self, CaError> {
+        let chain = CertificateDer::pem_file_iter(folder.join(CERTIFICATE_FILE))
+            .and_then(Iterator::collect)
+            .map_err(CaError::UnreadableCertificate)?;
+        let key_path = folder.join(KEY_FILE);
+        if fs::metadata(&key_path).is_ok_and(|file| file.mode() & FORBIDDEN_KEY_MODE != 0) {
+            return Err(CaError::KeyPermissions);
+        }
+        // The parsers' errors are discarded, because their messages could quote the key.
+        let key = PrivateKeyDer::from_pem_file(key_path).map_err(|_| CaError::UnreadableKey)?;
+        let key = KeyPair::try_from(&key).map_err(|_| CaError::UnreadableKey)?;
+        let ca = Self::new(chain, key)?;
+        ca.validate()?;
+        Ok(ca)
+    }
+
+    fn new(chain: Vec<CertificateDer<'static>>, key: KeyPair) -> Result<Self, CaError> {
+        let issuer = Issuer::from_ca_cert_der(chain.first().ok_or(CaError::NoCertificate)?, key)?;
+        // The default policy can refuse a new host when the cache is full, and its leaf would then
+        // be signed again for each connection.
+        let leaves = Cache::builder()
+            .max_capacity(MAX_CACHED_LEAVES)
+            .eviction_policy(EvictionPolicy::lru())
+            .build();
+        Ok(Self { issuer, chain, leaf_key: KeyPair::generate()?, leaves })
+    }
+
+    /// Returns the certificate that sandboxes must trust.
     pub fn certificate(&self) -> &CertificateDer<'static> {
         &self.chain[0]
     }
 
-    /// What to end a client's TLS with, as this host.
-    pub fn server_config_for(&self, host: &Host) -> Fallible<Arc<ServerConfig>> {
-        let is_fresh = |(_, made): &&(_, SystemTime)| made.elapsed().is_ok_and(|age| age < DAY);
-        if let Some((config, _)) = self.leaves.lock().get(host).filter(is_fresh) {
-            return Ok(config.clone());
+    /// Returns the TLS configuration with which the proxy accepts a client's handshake as `host`.
+    pub fn server_config_for(&self, host: &Host) -> Result<Arc<ServerConfig>, CaError> {
+        if let Some(leaf) = self.leaves.get(host)
+            && leaf.signed_at.elapsed().is_ok_and(|age| age < MAX_LEAF_AGE)
+        {
+            return Ok(leaf.config);
         }
-        let chain = [&[self.sign(&host.to_string())?], &self.chain[..]].concat();
-        let key = PrivateKeyDer::Pkcs8(self.leaf_key.serialize_der().into());
-        let builder = ServerConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()?;
-        let mut config = builder.with_no_client_auth().with_single_cert(chain, key)?;
-        config.alpn_protocols = vec![HTTP_2.into(), HTTP_11.into(), b"http/1.0".into()];
-        // A sandbox could fill a store of sessions for each host.
-        config.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
-        config.send_tls13_tickets = 0;
-
-        let (config, mut leaves) = (Arc::new(config), self.leaves.lock());
-        if leaves.len() >= MAX_LEAVES {
-            let mut kept = 0..MAX_LEAVES / 2;
-            leaves.retain(|_, _| kept.next().is_some());
-        }
-        leaves.insert(host.clone(), (config.clone(), SystemTime::now()));
+        let config = Arc::new(self.new_server_config(host)?);
+        let leaf = CachedLeaf { config: config.clone(), signed_at: SystemTime::now() };
+        self.leaves.insert(host.clone(), leaf);
+        // The cache evicts in batches, and would otherwise exceed its capacity between them.
+        self.leaves.run_pending_tasks();
         Ok(config)
     }
 
-    fn sign(&self, host: &str) -> Fallible<CertificateDer<'static>> {
-        let mut params = certificate(
-            if host.len() <= MAX_COMMON_NAME_LEN { host } else { "sandgate" },
-            LEAF_LIFE,
-        );
+    fn new_server_config(&self, host: &Host) -> Result<ServerConfig, CaError> {
+        let mut chain = vec![self.sign_leaf(&host.to_string())?];
+        chain.extend_from_slice(&self.chain);
+        let key = PrivateKeyDer::Pkcs8(self.leaf_key.serialize_der().into());
+        let mut config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, key)?;
+        config.alpn_protocols = vec![HTTP_2.into(), HTTP_11.into(), b"http/1.0".into()];
+        // Session resumption is off, because a sandbox could fill a session cache for each host.
+        config.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+        Ok(config)
+    }
+
+    fn sign_leaf(&self, host: &str) -> Result<CertificateDer<'static>, CaError> {
+        let common_name = if host.len() <= MAX_COMMON_NAME_LEN { host } else { "sandgate" };
+        let mut params = certificate_params(common_name, LEAF_VALIDITY);
         params.subject_alt_names = CertificateParams::new([host.to_owned()])?.subject_alt_names;
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
@@ -96,18 +196,58 @@ impl CertificateAuthority {
         params.use_authority_key_identifier_extension = true;
         Ok(params.signed_by(&self.leaf_key, &self.issuer)?.der().clone())
     }
+
+    /// Signs a test leaf, to report at startup the problems that would fail every handshake later.
+    fn validate(&self) -> Result<(), CaError> {
+        let leaf = self.sign_leaf("example.com")?;
+        let (_, ca) = parse_x509_certificate(self.certificate()).map_err(X509Error::from)?;
+        let (_, leaf) = parse_x509_certificate(&leaf).map_err(X509Error::from)?;
+        let key_usage = ca.key_usage()?;
+        if !ca.is_ca() || key_usage.as_ref().is_some_and(|usage| !usage.value.key_cert_sign()) {
+            return Err(CaError::NotACa);
+        }
+        if !ca.validity().is_valid() {
+            return Err(CaError::Expired);
+        }
+        if ca.public_key().subject_public_key.as_ref() != self.issuer.key().public_key_raw() {
+            return Err(CaError::KeyMismatch);
+        }
+        if leaf.issuer().as_raw() != ca.subject().as_raw() {
+            return Err(CaError::UnsupportedSubject);
+        }
+        let has_key_identifier = ca.extensions().iter().any(|extension| {
+            matches!(extension.parsed_extension(), ParsedExtension::SubjectKeyIdentifier(_))
+        });
+        if key_usage.is_none() || !has_key_identifier {
+            console::warn(format_args!(
+                "{CERTIFICATE_FILE} lacks the keyUsage or subjectKeyIdentifier extension, so \
+                 strict clients will refuse it. Issue it again with both"
+            ));
+        }
+        Ok(())
+    }
 }
 
-fn certificate(name: &str, life: Duration) -> CertificateParams {
-    let (mut params, now) = (CertificateParams::default(), SystemTime::now());
+/// Returns the parameters that the CA's certificate and the leaves have in common.
+fn certificate_params(common_name: &str, validity: Duration) -> CertificateParams {
+    let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
-    params.distinguished_name.push(DnType::CommonName, name);
-    // By default it comes from the key, which all leaves share.
-    params.serial_number =
-        Some(SerialNumber::from_slice(&(fastrand::u128(..) >> 2 | 1 << 126).to_be_bytes()));
-    // A sandbox's clock may be behind.
-    (params.not_before, params.not_after) = ((now - DAY).into(), (now + life).into());
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    // rcgen would derive the serial number from the key, which all leaves share. The top bits are
+    // 01, so that the number is positive and always 16 bytes long.
+    let serial = fastrand::u128(..) >> 2 | 1 << 126;
+    params.serial_number = Some(SerialNumber::from_slice(&serial.to_be_bytes()));
+    // The certificate is backdated, because a sandbox's clock may be behind.
+    let now = SystemTime::now();
+    params.not_before = (now - DAY).into();
+    params.not_after = (now + validity).into();
     params
+}
+
+fn write_new_file(path: &Path, mode: u32, text: &str) -> io::Result<()> {
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
+    file.write_all(text.as_bytes())?;
+    file.sync_all()
 }
 
 #[cfg(test)]
@@ -117,11 +257,23 @@ mod tests {
     #[test]
     fn leaves_are_cached_within_a_bound() {
         let ca = CertificateAuthority::generate().unwrap();
-        let leaf = |number: usize| {
+        let leaf = |number: u64| {
             ca.server_config_for(&format!("h{number}.test").parse().unwrap()).unwrap()
         };
-        assert!(Arc::ptr_eq(&leaf(0), &leaf(0)));
-        (0..MAX_LEAVES + 10).for_each(|number| drop(leaf(number)));
-        assert!(ca.leaves.lock().len() <= MAX_LEAVES);
+        for number in 0..MAX_CACHED_LEAVES + 10 {
+            assert!(Arc::ptr_eq(&leaf(number), &leaf(number)), "{number}");
+        }
+        assert_eq!(ca.leaves.iter().count() as u64, MAX_CACHED_LEAVES);
+    }
+
+    #[test]
+    fn a_leaf_is_replaced_when_it_is_old_or_the_clock_has_gone_back() {
+        let ca = CertificateAuthority::generate().unwrap();
+        let host: Host = "a.test".parse().unwrap();
+        for signed_at in [SystemTime::now() - MAX_LEAF_AGE, SystemTime::now() + DAY] {
+            let config = ca.server_config_for(&host).unwrap();
+            ca.leaves.insert(host.clone(), CachedLeaf { config: config.clone(), signed_at });
+            assert!(!Arc::ptr_eq(&config, &ca.server_config_for(&host).unwrap()));
+        }
     }
 }

@@ -1,12 +1,15 @@
-//! The secrets that a policy names, and the operator's say in which it may.
+//! Reads the secrets that a policy injects into requests.
+//!
+//! The policy names a file or an environment variable for each secret. The operator can restrict
+//! which ones it may name, so that an author of the policy cannot have the proxy send out any file
+//! that it can read.
 
 use std::collections::HashMap;
 use std::os::unix::ffi::OsStringExt;
-use std::path::{
-    PathBuf, {self},
-};
+use std::path::{self, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{env, io};
 
 use http::HeaderValue;
 use parking_lot::Mutex;
@@ -14,100 +17,146 @@ use parking_lot::Mutex;
 use super::file::read_secret;
 use crate::policy::{Policy, SecretSource};
 
-/// How long a rotation may go unnoticed.
-const MAX_AGE: Duration = Duration::from_millis(200);
+/// The time for which a secret is cached, and so the longest that a rotation goes unnoticed.
+const CACHE_TTL: Duration = Duration::from_millis(200);
 
+/// The default store allows every source.
 #[derive(Default)]
 pub struct SecretStore {
-    /// Each source that a policy may name, and where it is read from. `None` allows any.
+    /// A map from each source that a policy may name to the source that is read for it. `None`
+    /// allows every source.
     allowed: Option<HashMap<SecretSource, SecretSource>>,
-    cache: Mutex<HashMap<SecretSource, (Secret, Instant)>>,
+    cache: Mutex<HashMap<SecretSource, CachedSecret>>,
 }
 
-/// It has no `Debug` and no `Display`, so that it can get into no message.
+/// This type implements neither `Debug` nor `Display`, so that it cannot end up in a message.
 #[derive(Clone)]
 pub struct Secret {
     pub value: Arc<[u8]>,
-    /// What it was before its last rotation, which an origin may still echo.
+    /// The value before the last rotation. An origin may still echo it, so it is masked too.
     pub previous: Option<Arc<[u8]>>,
 }
 
+#[derive(Clone)]
+struct CachedSecret {
+    secret: Secret,
+    read_at: Instant,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum SecretError {
+    #[error("{0} is not among the secrets that the proxy was started with. See --allow-secret")]
+    NotAllowed(SecretSource),
+    #[error("the environment variable {0} is unset or empty; set that variable for the proxy")]
+    UnsetVariable(String),
+    #[error("{0} is not a regular file")]
+    NotRegularFile(SecretSource),
+    #[error(transparent)]
+    Unreadable(io::Error),
+    #[error("the value of {0} cannot be sent in a header. It must be one line of text")]
+    InvalidHeaderValue(SecretSource),
+}
+
 impl SecretStore {
+    /// Creates a store that allows only these sources.
     pub fn only(sources: impl IntoIterator<Item = SecretSource>) -> Self {
-        Self::with(sources, Ok)
+        Self::restricted(sources, Ok)
     }
 
-    /// Also follows their links now, so that changing a link later redirects nothing.
+    /// Creates a store that allows only these sources, and resolves their symbolic links now, so
+    /// that a sandbox cannot point a link at another file later.
     pub fn pinned(sources: impl IntoIterator<Item = SecretSource>) -> Self {
-        Self::with(sources, |path| path.canonicalize())
+        Self::restricted(sources, |path| path.canonicalize())
     }
 
-    fn with(
+    fn restricted(
         sources: impl IntoIterator<Item = SecretSource>,
-        resolve: fn(PathBuf) -> std::io::Result<PathBuf>,
+        resolve: fn(PathBuf) -> io::Result<PathBuf>,
     ) -> Self {
-        let entry = |source: SecretSource| match absolute(&source) {
-            SecretSource::File(path) => {
-                (absolute(&source), resolve(path).map_or(source, SecretSource::File))
-            }
-            variable => (variable, source),
-        };
-        Self { allowed: Some(sources.into_iter().map(entry).collect()), cache: Mutex::default() }
+        let mut allowed = HashMap::new();
+        for source in sources {
+            let key = absolute(&source);
+            let resolved = match &key {
+                SecretSource::File(path) => {
+                    resolve(path.clone()).map_or(source, SecretSource::File)
+                }
+                SecretSource::Variable(_) => source,
+            };
+            allowed.insert(key, resolved);
+        }
+        Self { allowed: Some(allowed), cache: Mutex::default() }
     }
 
-    /// Fails unless each of the policy's secrets may be used, and can be.
+    /// Checks that each of the policy's secrets is allowed and readable, and drops all others from
+    /// the cache. The error is a message for the user.
     pub fn check_requirements(&self, policy: &Policy) -> Result<(), String> {
-        self.cache
-            .lock()
-            .retain(|cached, _| policy.secrets().values().any(|source| source == cached));
-        policy.secrets().iter().try_for_each(|(name, source)| {
-            self.read(source)
-                .map(drop)
-                .map_err(|why| format!("secret `{name}` ({source}) cannot be used: {why}"))
-        })
+        let secrets = policy.secrets();
+        self.cache.lock().retain(|cached, _| secrets.values().any(|source| source == cached));
+        for (name, source) in secrets {
+            match self.read(source) {
+                Ok(_) => {}
+                Err(SecretError::Unreadable(error)) => {
+                    return Err(format!("secret `{name}` ({source}) cannot be used: {error}"));
+                }
+                Err(error) => return Err(format!("secret `{name}`: {error}")),
+            }
+        }
+        Ok(())
     }
 
+    /// Returns the current value of a secret, or `None` if it is not allowed or cannot be read.
     pub fn get(&self, source: &SecretSource) -> Option<Secret> {
         let cached = self.cache.lock().get(source).cloned();
-        if let Some((secret, _)) =
-            cached.as_ref().filter(|(_, read_at)| read_at.elapsed() < MAX_AGE)
-        {
-            return Some(secret.clone());
-        }
+        let old = match cached {
+            Some(cached) if cached.read_at.elapsed() < CACHE_TTL => return Some(cached.secret),
+            Some(cached) => Some(cached.secret),
+            None => None,
+        };
         let value: Arc<[u8]> = self.read(source).ok()?.into();
-        let previous = cached
-            .and_then(|(old, _)| if old.value == value { old.previous } else { Some(old.value) });
+        let previous = match old {
+            Some(old) if old.value == value => old.previous,
+            Some(old) => Some(old.value),
+            None => None,
+        };
         let secret = Secret { value, previous };
-        self.cache.lock().insert(source.clone(), (secret.clone(), Instant::now()));
+        let cached = CachedSecret { secret: secret.clone(), read_at: Instant::now() };
+        self.cache.lock().insert(source.clone(), cached);
         Some(secret)
     }
 
-    fn read(&self, source: &SecretSource) -> Result<Vec<u8>, String> {
-        let allowed = self.allowed.as_ref().map_or(Some(source), |all| all.get(&absolute(source)));
-        let value = match allowed
-            .ok_or("it is not among those that the proxy was started with: see --allow-secret")?
-        {
+    fn read(&self, source: &SecretSource) -> Result<Vec<u8>, SecretError> {
+        let resolved = match &self.allowed {
+            Some(allowed) => allowed
+                .get(&absolute(source))
+                .ok_or_else(|| SecretError::NotAllowed(source.clone()))?,
+            None => source,
+        };
+        let value = match resolved {
+            // Opening a pipe or a device could block.
             SecretSource::File(path) if path.exists() && !path.is_file() => {
-                return Err("it is no regular file".into());
+                return Err(SecretError::NotRegularFile(source.clone()));
             }
-            SecretSource::File(path) => read_secret(path).map_err(|error| error.to_string())?,
+            SecretSource::File(path) => read_secret(path).map_err(SecretError::Unreadable)?,
             SecretSource::Variable(name) => {
-                std::env::var_os(name).unwrap_or_default().into_vec().trim_ascii().into()
+                match env::var_os(name).unwrap_or_default().into_vec().trim_ascii() {
+                    [] => return Err(SecretError::UnsetVariable(name.clone())),
+                    value => value.into(),
+                }
             }
         };
-        match HeaderValue::from_bytes(&value) {
-            _ if value.is_empty() => Err("set that variable for the proxy".into()),
-            Ok(_) => Ok(value),
-            Err(_) => Err("it must be one line of text".into()),
+        if HeaderValue::from_bytes(&value).is_err() {
+            return Err(SecretError::InvalidHeaderValue(source.clone()));
         }
+        Ok(value)
     }
 }
 
+/// Makes a file's path absolute, so that a relative and an absolute spelling of it compare equal.
 fn absolute(source: &SecretSource) -> SecretSource {
     match source {
         SecretSource::File(file) => {
             SecretSource::File(path::absolute(file).unwrap_or(file.clone()))
         }
-        variable => variable.clone(),
+        SecretSource::Variable(_) => source.clone(),
     }
 }

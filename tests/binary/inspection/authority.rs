@@ -1,4 +1,4 @@
-//! `ca init`, and an operator's own CA.
+//! Tests the certificate authority: one from `ca init`, and an operator's own.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -12,7 +12,8 @@ fn a_new_ca_is_private_and_never_overwritten_and_its_leaves_pass_strict_validati
         return;
     }
     let world = World::mirroring("methods: GET");
-    let (key, proxy) = (fs::read(world.proxy.path("ca/ca.key")).unwrap(), &world.proxy);
+    let proxy = &world.proxy;
+    let key = fs::read(proxy.path("ca/ca.key")).unwrap();
     assert_eq!(fs::metadata(proxy.path("ca/ca.key")).unwrap().mode() & 0o777, 0o600);
     assert_eq!(
         sandgate().args(["ca", "init"]).arg(proxy.path("ca")).output().unwrap().status.code(),
@@ -22,6 +23,7 @@ fn a_new_ca_is_private_and_never_overwritten_and_its_leaves_pass_strict_validati
     assert_strictly_valid(proxy, &world.origin.target(), "ca/ca.pem");
 }
 
+/// Checks with OpenSSL's strictest settings that the proxy's certificate chains to `root`.
 fn assert_strictly_valid(proxy: &Proxy, target: &str, root: &str) {
     shell(&format!(
         "openssl s_client -proxy {} -connect {target} -servername good.test -CAfile {} \
@@ -37,9 +39,9 @@ fn an_operators_own_ca_is_used_or_refused_with_the_reason() {
         return;
     }
     let origin = Origin::echo();
-    let make = |name: &str, more: &str| {
+    let create_ca = |name: &str, extra_flags: &str| {
         format!(
-            "openssl req -x509 -newkey rsa:2048 -nodes -subj /O=Example/CN={name} -keyout {name}.key -out {name}.pem -addext keyUsage=keyCertSign {more};"
+            "openssl req -x509 -newkey rsa:2048 -nodes -subj /O=Example/CN={name} -keyout {name}.key -out {name}.pem -addext keyUsage=keyCertSign {extra_flags};"
         )
     };
     let policy = allowing(origin.port, "tls").replace('}', ", methods: GET}");
@@ -48,14 +50,14 @@ fn an_operators_own_ca_is_used_or_refused_with_the_reason() {
         shell(&format!(
             "cd {}; {} {}",
             folder.display(),
-            make("root", ""),
-            make("ca", "-CA root.pem -CAkey root.key")
+            create_ca("root", ""),
+            create_ca("ca", "-CA root.pem -CAkey root.key")
         ));
         command.args(["--policy", "policy.yaml", "--ca-dir", "."]);
     });
     assert_strictly_valid(&proxy, &origin.target(), "root.pem");
 
-    for (spoil, reason) in [
+    for (break_ca, reason) in [
         ("chmod 644 ca.key", "chmod 600"),
         ("cp ../root.key ca.key", "does not belong to the key"),
         ("echo junk > ca.key", "ca.key cannot be read"),
@@ -67,12 +69,12 @@ fn an_operators_own_ca_is_used_or_refused_with_the_reason() {
         ("openssl x509 -in ../ca.pem -key ca.key -days -1 -out ca.pem", "has expired"),
     ] {
         shell(&format!(
-            "cd {}; rm -rf bad; mkdir bad; cp -p ca.* bad; cd bad; {spoil}",
+            "cd {}; rm -rf bad; mkdir bad; cp -p ca.* bad; cd bad; {break_ca}",
             proxy.path("").display()
         ));
         let output =
             sandgate().args(["serve", "--ca-dir"]).arg(proxy.path("bad")).output().unwrap();
-        assert_eq!(output.status.code(), Some(2), "{spoil}");
+        assert_eq!(output.status.code(), Some(2), "{break_ca}");
         assert_contains(&text_of(&output), reason);
     }
 }
