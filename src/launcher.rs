@@ -1,67 +1,65 @@
-//! Runs one command in namespaces whose only way out is a proxy.
+//! `sandgate run`: runs one command in namespaces from which only the proxy can be reached.
+//!
+//! # Processes
 //!
 //! ```text
-//! keeper ─┬─ proxy            outside the namespaces, in a session of its own
-//!         └─ init ── command  inside them all; init is process 1 there
+//! monitor ─┬─ proxy
+//!          └─ init ── command
 //! ```
 //!
-//! The keeper is the process that the user started. It stays in the shell's job, passes signals
-//! on, hands the proxy sockets from inside, and ends as the command did.
+//! | process | user, network and mount namespaces | PID namespace | file |
+//! | --- | --- | --- | --- |
+//! | monitor | the sandbox's, once it has forked the proxy | the host's | `monitor` |
+//! | proxy | the host's | the host's | `proxy` |
+//! | init | the sandbox's | the sandbox's, as process 1 | `init` |
+//! | command | the sandbox's | the sandbox's | |
+//!
+//! The monitor is the process that the user started. It stays in the shell's job, forwards signals,
+//! and exits as the command did. The proxy runs in a session of its own and dials origins from the
+//! host's network. It listens on sockets that the monitor creates in the sandbox's network.
+//!
+//! # Messages
+//!
+//! The monitor has one `channel` to the proxy and one to init. These messages pass, in this order:
+//!
+//! | from | to | message |
+//! | --- | --- | --- |
+//! | proxy | monitor | `CreateSocket`, for each listener, netlink socket and probe (`monitor_client`) |
+//! | monitor | proxy | `SocketReply`, with the socket's file descriptor |
+//! | proxy | monitor | `StartCommand`, with the proxy's port and CA, once the self-test has passed |
+//! | monitor | init | `StartCommand` |
+//! | monitor | init | `ForwardSignal`, for each signal that the monitor receives (`signals`) |
+//! | init | monitor | `CommandExit`, with the command's exit code or signal |
+//!
+//! The proxy asks for more sockets at each later self-test. After `CommandExit`, the monitor closes
+//! a pipe, which tells the proxy to finish any uploads and exit.
+//!
+//! # Other files
+//!
+//! Before init starts the command, it sets up the `environment`, the `trust_store` and the
+//! `filesystem`, hides `secrets` and `host_sockets` with `mounts`, and drops its `privileges`. The
+//! proxy prints denials through `notices`. `policy_watch` checks `--watch` before anything starts,
+//! and `sys` holds the unsafe system calls.
 
 mod channel;
 mod environment;
+mod filesystem;
 pub mod host_sockets;
 mod init;
-mod link;
+mod job;
 mod monitor;
+mod monitor_client;
 mod mounts;
 mod notices;
+mod policy_watch;
 mod privileges;
-mod protection;
 mod proxy;
 mod secrets;
 mod signals;
 mod sys;
-mod trust;
+mod trust_store;
 
-use std::ffi::OsString;
-use std::path::PathBuf;
-use std::time::Duration;
-
+pub use job::{Job, SETUP_FAILED};
 pub use monitor::launch;
-pub use protection::watchable;
+pub use policy_watch::watchable;
 pub use proxy::RunProxy;
-use serde::{Deserialize, Serialize};
-
-use crate::policy::SecretSource;
-
-/// The exit status when the sandbox could not be set up.
-pub const SETUP_FAILED: u8 = 125;
-
-pub struct Job {
-    pub program: OsString,
-    pub arguments: Vec<OsString>,
-    pub timeout: Option<Duration>,
-    /// Files and folders that the command must not alter.
-    pub protected: Vec<PathBuf>,
-    /// What the command must not read.
-    pub secrets: Vec<SecretSource>,
-    /// Whether the proxy may end TLS, so that the command must trust it.
-    pub is_inspected: bool,
-}
-
-/// What the command needs to know of its proxy.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Access {
-    pub proxy_port: u16,
-    pub is_redirected: bool,
-    /// The certificate of the proxy's CA, if it has one.
-    pub ca: Option<Vec<u8>>,
-}
-
-/// How the command ended.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-enum Ending {
-    Status(u8),
-    Signal(i32),
-}

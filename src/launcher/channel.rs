@@ -1,10 +1,12 @@
-//! Messages between the launcher's processes, each with at most one descriptor.
+//! The messages between the monitor and its two children, and the socket pair that carries them.
+//!
+//! Each message is one JSON packet, with at most one file descriptor attached. The documentation
+//! of the parent module shows the order in which they pass.
 
-use std::io::{
-    IoSlice, IoSliceMut, {self},
-};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
@@ -12,12 +14,55 @@ use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
 };
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::netns::SocketKind;
 
 const MAX_MESSAGE_LEN: usize = 32 * 1024;
 const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(1));
 
+/// A message from the proxy to the monitor.
+#[derive(Serialize, Deserialize)]
+pub enum ProxyMessage {
+    /// Asks for a socket in the sandbox's network namespace. The answer is a [`SocketReply`].
+    CreateSocket(SocketKind),
+    /// Reports that the self-test has passed, so the command may start.
+    StartCommand(ProxyInfo),
+}
+
+/// The monitor's answer to `CreateSocket`. On success, the socket is attached to the message.
+#[derive(Serialize, Deserialize)]
+pub struct SocketReply {
+    pub errno: Option<i32>,
+}
+
+/// A message from the monitor to init.
+#[derive(Serialize, Deserialize)]
+pub enum MonitorMessage {
+    StartCommand(ProxyInfo),
+    ForwardSignal(i32),
+}
+
+/// What init needs to know to point the command at the proxy.
+#[derive(Serialize, Deserialize)]
+pub struct ProxyInfo {
+    /// The port of the proxy's listener on the sandbox's loopback.
+    pub port: u16,
+    /// Whether the firewall redirects direct connections to the proxy.
+    pub is_transparent: bool,
+    /// The DER certificate of the proxy's CA, if the proxy may decrypt TLS.
+    pub ca_certificate: Option<Vec<u8>>,
+}
+
+/// How the command ended. This is the only message from init to the monitor.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum CommandExit {
+    Code(u8),
+    Signal(i32),
+}
+
+/// One end of a connection between two of the launcher's processes.
 pub struct Channel(OwnedFd);
 
 impl Channel {
@@ -42,20 +87,22 @@ impl Channel {
         Ok(())
     }
 
-    /// Fails if the other end has gone.
+    /// Waits for the next message. Fails if the peer has closed its end.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Option<OwnedFd>)> {
-        let (mut bytes, mut space) = ([0; MAX_MESSAGE_LEN], [MaybeUninit::uninit(); CONTROL_LEN]);
+        let mut bytes = [0; MAX_MESSAGE_LEN];
+        let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::CMSG_CLOEXEC;
         let length = loop {
             match recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
-                // An end that left a message unread shows as one reset, ahead of what it had sent.
+                // If the peer closed its end with a message unread, the kernel reports one reset
+                // before it delivers the messages that the peer had sent.
                 Err(Errno::INTR | Errno::CONNRESET) => {}
                 received => break received?.bytes,
             }
         };
         if length == 0 {
-            return Err(io::Error::other("another of sandgate's processes has ended"));
+            return Err(io::Error::other("another sandgate process exited unexpectedly"));
         }
         let descriptor = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
@@ -71,10 +118,11 @@ impl AsFd for Channel {
     }
 }
 
-/// Waits until one of the descriptors can be read or the time is up, and says which can.
-pub fn readable(
+/// Waits until a descriptor is readable or the timeout expires. Returns, for each descriptor,
+/// whether it is readable or closed.
+pub fn wait_readable(
     descriptors: &[BorrowedFd<'_>],
-    timeout: Option<std::time::Duration>,
+    timeout: Option<Duration>,
 ) -> io::Result<Vec<bool>> {
     let mut polled: Vec<_> = descriptors.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
@@ -87,12 +135,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn last_words_arrive_from_an_end_that_left_a_message_unread() {
-        let (staying, leaving) = Channel::pair().unwrap();
-        staying.send(&"unread", None).unwrap();
-        leaving.send(&"last words", None).unwrap();
-        drop(leaving);
-        assert_eq!(staying.receive::<String>().unwrap().0, "last words");
-        assert!(staying.receive::<String>().is_err());
+    fn the_last_message_arrives_from_a_peer_that_closed_with_a_message_unread() {
+        let (receiver, peer) = Channel::pair().unwrap();
+        receiver.send(&"unread", None).unwrap();
+        peer.send(&"last message", None).unwrap();
+        drop(peer);
+        assert_eq!(receiver.receive::<String>().unwrap().0, "last message");
+        assert!(receiver.receive::<String>().is_err());
     }
 }

@@ -1,26 +1,29 @@
-//! The variables that the command finds.
+//! Sets the environment variables that point the command at the proxy, and removes those that it
+//! must not see or cannot use. `secrets` and `trust_store` set further variables.
 
 use std::process::Command;
 
-use super::{Access, host_sockets};
+use super::channel::ProxyInfo;
+use super::host_sockets;
 
-pub fn prepare(command: &mut Command, access: &Access) {
-    let proxy = format!("http://127.0.0.1:{}", access.proxy_port);
-    // curl and wget read only lower case, and some programs only upper.
-    let both_cases = |name: &str| [name.to_owned(), name.to_uppercase()];
-    for (name, value) in
-        [("http_proxy", &*proxy), ("https_proxy", &proxy), ("no_proxy", "localhost,127.0.0.1,::1")]
-    {
-        command.envs(both_cases(name).map(|name| (name, value)));
+pub fn configure(command: &mut Command, proxy: &ProxyInfo) {
+    let url = format!("http://127.0.0.1:{}", proxy.port);
+    let no_proxy = "localhost,127.0.0.1,::1";
+    for (name, value) in [("http_proxy", &*url), ("https_proxy", &url), ("no_proxy", no_proxy)] {
+        // curl and wget read only the lower-case name, and some programs only the upper-case one.
+        command.env(name, value).env(name.to_uppercase(), value);
     }
-    // What these point to is out of reach.
-    let stale = ["all_proxy", "ftp_proxy"].into_iter().flat_map(both_cases);
-    for name in stale.chain(host_sockets::VARIABLES.map(String::from)) {
+    // The sandbox cannot reach the proxies and sockets that these variables point to.
+    for name in ["all_proxy", "ftp_proxy"] {
+        command.env_remove(name).env_remove(name.to_uppercase());
+    }
+    for name in host_sockets::VARIABLES {
         command.env_remove(name);
     }
-    // It may hold a password.
+    // The upstream proxy's URL may contain a password.
     command.env_remove("SANDGATE_UPSTREAM_PROXY");
-    if !access.is_redirected {
+    if !proxy.is_transparent {
+        // Node.js ignores the proxy variables unless this is set.
         command.env("NODE_USE_ENV_PROXY", "1");
     }
 }

@@ -1,19 +1,22 @@
-//! The Unix sockets through which a process can have the host act for it. A network namespace
-//! does not confine them, since they live in the filesystem.
+//! Finds the Unix sockets of host services, such as Docker, D-Bus and the SSH agent.
+//!
+//! A process can use these to make the host act for it. A network namespace does not block them,
+//! because they are reached through the filesystem. `run` hides them, and `verify` reports them.
 
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-/// Variables that name such a socket.
+/// The environment variables that hold the path of a host service's socket.
 pub const VARIABLES: [&str; 5] =
     ["SSH_AUTH_SOCK", "DOCKER_HOST", "CONTAINER_HOST", "DBUS_SESSION_BUS_ADDRESS", "TMUX"];
 
-/// Folders that hold nothing else of use.
-pub fn folders() -> Vec<PathBuf> {
-    let user = rustix::process::getuid().as_raw();
-    let shared = [
+/// Returns the folders of host services that exist here. A sandbox needs nothing in them, so they
+/// can be hidden whole.
+pub fn service_folders() -> Vec<PathBuf> {
+    let uid = rustix::process::getuid().as_raw();
+    let system_wide = [
         "/run/avahi-daemon",
         "/run/buildkit",
         "/run/containerd",
@@ -28,17 +31,18 @@ pub fn folders() -> Vec<PathBuf> {
         "/run/systemd",
         "/tmp/.X11-unix",
     ];
-    let own = [format!("/run/user/{user}"), format!("/tmp/tmux-{user}")];
-    shared
+    let per_user = [format!("/run/user/{uid}"), format!("/tmp/tmux-{uid}")];
+    system_wide
         .into_iter()
         .map(PathBuf::from)
-        .chain(own.map(PathBuf::from))
+        .chain(per_user.map(PathBuf::from))
         .filter(|path| path.is_dir())
         .collect()
 }
 
-/// The sockets in their usual places outside those folders, and those that variables name.
-pub fn usual() -> Vec<PathBuf> {
+/// Returns the sockets at well-known paths outside the service folders, and those that
+/// [`VARIABLES`] point to.
+pub fn well_known() -> Vec<PathBuf> {
     let fixed = [
         "/run/docker.sock",
         "/var/run/docker.sock",
@@ -56,8 +60,8 @@ pub fn usual() -> Vec<PathBuf> {
     ];
     let in_home =
         std::env::home_dir().into_iter().flat_map(|home| in_home.map(|path| home.join(path)));
-    let named = VARIABLES.into_iter().filter_map(|name| {
-        // `unix:///path`, `unix:path=/path,guid=…` and `/path,123,0` all come down to this.
+    let from_variables = VARIABLES.into_iter().filter_map(|name| {
+        // This extracts the path from `unix:///path`, `unix:path=/path,guid=…` and `/path,123,0`.
         let value = std::env::var(name).ok()?;
         Some(PathBuf::from(value[value.find('/')?..].split([',', ';']).next()?))
     });
@@ -65,29 +69,32 @@ pub fn usual() -> Vec<PathBuf> {
         .into_iter()
         .map(PathBuf::from)
         .chain(in_home)
-        .chain(named)
+        .chain(from_variables)
         .filter(|path| is_socket(path))
         .collect()
 }
 
-/// The sockets inside `folders`.
-pub fn in_folders() -> Vec<PathBuf> {
-    let found =
-        folders().into_iter().flat_map(|folder| WalkDir::new(folder).max_depth(2)).flatten();
+/// Returns the sockets inside the service folders.
+pub fn in_service_folders() -> Vec<PathBuf> {
+    let found = service_folders()
+        .into_iter()
+        .flat_map(|folder| WalkDir::new(folder).max_depth(2))
+        .flatten();
     found.map(walkdir::DirEntry::into_path).filter(|path| is_socket(path)).collect()
 }
 
-/// Every socket with a path that is bound in this network namespace, whatever it is for.
+/// Returns every socket that is bound to a path in the current network namespace.
 pub fn bound() -> Vec<PathBuf> {
-    // SSSD's is how a directory's users learn their own names, without which ssh and git fail.
-    const NEEDED: &str = "/var/lib/sss/pipes/nss";
+    // This one is left out. LDAP users look up their own account names through SSSD, and ssh and
+    // git fail if they cannot.
+    const SSSD_SOCKET: &str = "/var/lib/sss/pipes/nss";
     let table = std::fs::read("/proc/net/unix").unwrap_or_default();
     let table = String::from_utf8_lossy(&table);
     let mut paths: Vec<_> =
         table.lines().filter_map(|row| Some(&row[row.find(" /")? + 1..])).collect();
     paths.sort_unstable();
     paths.dedup();
-    paths.into_iter().filter(|&path| path != NEEDED).map(PathBuf::from).collect()
+    paths.into_iter().filter(|&path| path != SSSD_SOCKET).map(PathBuf::from).collect()
 }
 
 pub fn is_socket(path: &Path) -> bool {

@@ -1,149 +1,177 @@
-//! Process 1 of the sandbox: it prepares the mounts, gives up its privileges, and runs the
-//! command. Nothing inside can stop or kill it, and when it exits everything inside is killed.
+//! Init, which is process 1 of the sandbox's PID namespace.
+//!
+//! It waits for the monitor's `StartCommand`, sets up the mounts, drops its privileges and starts
+//! the command. It then forwards signals, reaps orphans and enforces `--timeout`. No process in the
+//! sandbox can stop or kill process 1, and the kernel kills all of them when it exits.
 
-use std::io::{
-    ErrorKind, {self},
-};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
-use nix::sys::signal::{SigSet, Signal, kill};
-use nix::unistd::{Pid, getpgid, getpgrp};
-use rustix::process::{
-    WaitOptions, {self},
-};
-use serde::{Deserialize, Serialize};
+use rustix::io::Errno;
+use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use super::channel::{Channel, readable};
-use super::signals::Pending;
-use super::{
-    Access, Ending, Job, SETUP_FAILED, environment, mounts, privileges, secrets, sys, trust,
-};
+use super::channel::{Channel, CommandExit, MonitorMessage, ProxyInfo, wait_readable};
+use super::job::{CANNOT_EXECUTE, Job, NOT_FOUND, SETUP_FAILED, TIMED_OUT};
+use super::signals::{SignalMask, SignalQueue};
+use super::{environment, filesystem, privileges, secrets, sys, trust_store};
 use crate::telemetry::console;
 
-const TIMED_OUT: u8 = 124;
-const CANNOT_EXECUTE: u8 = 126;
-const NOT_FOUND: u8 = 127;
-/// Between SIGTERM and SIGKILL, on a time-out.
-const GRACE: Duration = Duration::from_secs(2);
+/// The time between SIGTERM and SIGKILL when the command times out.
+const KILL_GRACE_PERIOD: Duration = Duration::from_secs(2);
 
-#[derive(Serialize, Deserialize)]
-pub enum Order {
-    Start(Access),
-    Signal(i32),
-}
-
-/// What the keeper has found or made on the host.
-pub struct Surroundings<'a> {
-    pub sockets: &'a [PathBuf],
-    /// An empty folder for the lists of roots.
+/// What the monitor collected on the host before it entered the namespaces.
+pub struct HostState<'a> {
+    /// The signal mask that sandgate was started with, which the command inherits.
+    pub signal_mask: SignalMask,
+    /// The Unix sockets that are bound in the host's network namespace.
+    pub bound_sockets: &'a [PathBuf],
+    /// An empty folder for the CA bundles, if the proxy may decrypt TLS.
     pub trust_folder: Option<&'a Path>,
 }
 
-pub fn run(job: &Job, mask: SigSet, host: &Surroundings<'_>, monitor: &Channel) -> u8 {
-    let ending = settle().and_then(|()| match monitor.receive() {
-        Ok((Order::Start(access), _)) => start(prepare(job, host, &access)?, job, mask, monitor),
-        Ok((Order::Signal(signal), _)) => Ok(Ending::Signal(signal)),
-        Err(_monitor_has_gone) => Ok(Ending::Status(SETUP_FAILED)),
-    });
-    let ending = ending.unwrap_or_else(|error| {
+/// Runs the job, and sends the monitor its result. Returns init's own exit code.
+pub fn run(job: &Job, host: &HostState<'_>, monitor: &Channel) -> u8 {
+    let exit = run_command(job, host, monitor).unwrap_or_else(|error| {
         console::error(format_args!("the sandbox failed: {error}"));
-        Ending::Status(SETUP_FAILED)
+        CommandExit::Code(SETUP_FAILED)
     });
-    monitor.send(&ending, None).map_or(SETUP_FAILED, |()| 0)
+    match monitor.send(&exit, None) {
+        Ok(()) => 0,
+        Err(_) => SETUP_FAILED,
+    }
 }
 
-fn settle() -> io::Result<()> {
-    process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
-    // Or `pkill sandgate` would look like a signal that the command has had already.
+fn run_command(job: &Job, host: &HostState<'_>, monitor: &Channel) -> io::Result<CommandExit> {
+    set_up_process()?;
+    let proxy = match monitor.receive() {
+        Ok((MonitorMessage::StartCommand(proxy), _)) => proxy,
+        Ok((MonitorMessage::ForwardSignal(signal), _)) => return Ok(CommandExit::Signal(signal)),
+        Err(_monitor_exited) => return Ok(CommandExit::Code(SETUP_FAILED)),
+    };
+    let mut command = build_command(job, host, &proxy)?;
+    filesystem::set_up(&job.protected, &secrets::files(&job.secrets), host.bound_sockets)?;
+    sys::close_descriptors_on_exec()?;
+    privileges::drop_all()?;
+    match command.spawn() {
+        Ok(child) => supervise(Pid::from_child(&child), job.timeout, monitor),
+        Err(error) => {
+            console::error(format_args!("cannot run {}: {error}", job.program.display()));
+            let is_missing = error.kind() == io::ErrorKind::NotFound;
+            Ok(CommandExit::Code(if is_missing { NOT_FOUND } else { CANNOT_EXECUTE }))
+        }
+    }
+}
+
+fn set_up_process() -> io::Result<()> {
+    process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    // Under its inherited name, init would also be signalled by `pkill sandgate`. `forward_signal`
+    // would mistake that for a signal to the process group, and would not forward it.
     rustix::thread::set_name(c"init")?;
-    // With no capability, not even root could otherwise run its own server on port 80.
-    let _ = std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+    // The command has no capabilities, so without this not even root could listen on port 80.
+    let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
     Ok(())
 }
 
-fn prepare(job: &Job, host: &Surroundings<'_>, access: &Access) -> io::Result<Command> {
+/// Builds the command with its environment. This reads the secret files, so it must run before
+/// they are hidden.
+fn build_command(job: &Job, host: &HostState<'_>, proxy: &ProxyInfo) -> io::Result<Command> {
     let mut command = Command::new(&job.program);
-    command.args(&job.arguments).envs(secrets::placeholders(&job.secrets));
-    environment::prepare(&mut command, access);
-    if let (Some(ca), Some(folder)) = (&access.ca, host.trust_folder) {
-        command.envs(trust::install(ca, folder)?);
+    command.args(&job.arguments).envs(secrets::placeholder_variables(&job.secrets));
+    environment::configure(&mut command, proxy);
+    if let (Some(ca), Some(folder)) = (&proxy.ca_certificate, host.trust_folder) {
+        command.envs(trust_store::install(ca, folder)?);
     }
-    mounts::arrange(&job.protected, &secrets::files(&job.secrets), host.sockets)?;
-    sys::close_descriptors_on_exec()?;
-    privileges::renounce()?;
+    host.signal_mask.apply_to(&mut command);
     Ok(command)
 }
 
-fn start(mut command: Command, job: &Job, mask: SigSet, monitor: &Channel) -> io::Result<Ending> {
-    sys::with_signal_mask(&mut command, mask);
-    match command.spawn() {
-        Ok(child) => supervise(Pid::from_raw(child.id() as i32), job.timeout, monitor),
-        Err(error) => {
-            console::error(format_args!("cannot run {}: {error}", job.program.display()));
-            Ok(Ending::Status(if error.kind() == ErrorKind::NotFound {
-                NOT_FOUND
-            } else {
-                CANNOT_EXECUTE
-            }))
-        }
-    }
-}
-
-fn supervise(command: Pid, timeout: Option<Duration>, monitor: &Channel) -> io::Result<Ending> {
-    let deaths = Pending::of(&[Signal::SIGCHLD])?;
+/// Waits for the command to exit or time out, and forwards signals to it meanwhile.
+fn supervise(
+    command: Pid,
+    timeout: Option<Duration>,
+    monitor: &Channel,
+) -> io::Result<CommandExit> {
+    let child_exits = SignalQueue::new(&[Signal::CHILD])?;
     let mut deadline = timeout.map(|timeout| Instant::now() + timeout);
     let mut has_timed_out = false;
     loop {
-        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let is_ready = readable(&[deaths.as_fd(), monitor.as_fd()], left)?;
-        deaths.take();
-        let (ending, is_alone) = reap(command);
-        if let Some(ending) = ending.filter(|_| !has_timed_out) {
-            return Ok(ending);
+        let remaining = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let is_readable = wait_readable(&[child_exits.as_fd(), monitor.as_fd()], remaining)?;
+        let has_message = is_readable[1];
+
+        child_exits.pop();
+        let reaped = reap_children(command);
+        if !has_timed_out && let Some(exit) = reaped.command_exit {
+            return Ok(exit);
         }
-        if is_ready[1]
-            && let (Order::Signal(signal), _) = monitor.receive()?
-        {
-            pass_on(Signal::try_from(signal)?, command)?;
+        if has_message && let (MonitorMessage::ForwardSignal(signal), _) = monitor.receive()? {
+            forward_signal(Signal::from_named_raw(signal).ok_or(Errno::INVAL)?, command)?;
         }
-        let is_due = left.is_some_and(|left| left.is_zero());
-        if has_timed_out && (is_due || is_alone) {
-            return Ok(Ending::Status(TIMED_OUT));
-        } else if is_due {
-            console::error("the command has timed out");
-            let everyone_inside = Pid::from_raw(-1);
-            let _ =
-                kill(everyone_inside, Signal::SIGTERM).and(kill(everyone_inside, Signal::SIGCONT));
-            (has_timed_out, deadline) = (true, Some(Instant::now() + GRACE));
+
+        let is_past_deadline = remaining == Some(Duration::ZERO);
+        if has_timed_out && (is_past_deadline || !reaped.has_children) {
+            // When init exits, the kernel sends SIGKILL to whatever is still running.
+            return Ok(CommandExit::Code(TIMED_OUT));
+        }
+        if is_past_deadline {
+            console::error("the command ran longer than --timeout, and is being terminated");
+            // A stopped process handles SIGTERM only after it has been continued.
+            signal_all_processes(Signal::TERM);
+            signal_all_processes(Signal::CONT);
+            has_timed_out = true;
+            deadline = Some(Instant::now() + KILL_GRACE_PERIOD);
         }
     }
 }
 
-/// Collects the dead, orphans too. Returns the command's ending, and whether nobody is left.
-fn reap(command: Pid) -> (Option<Ending>, bool) {
-    let mut ending = None;
+struct Reaped {
+    /// How the command ended, if it was among the reaped processes.
+    command_exit: Option<CommandExit>,
+    /// Whether any child of init is still running.
+    has_children: bool,
+}
+
+/// Reaps every child that has exited, including the orphans that init has adopted.
+fn reap_children(command: Pid) -> Reaped {
+    let mut command_exit = None;
     loop {
         match process::wait(WaitOptions::NOHANG) {
-            Ok(Some((child, status))) if child.as_raw_pid() == command.as_raw() => {
-                let exited = status.exit_status().map(|code| Ending::Status(code as u8));
-                ending = exited.or(status.terminating_signal().map(Ending::Signal));
+            Ok(Some((child, status))) if child == command => {
+                let code = status.exit_status().map(|code| CommandExit::Code(code as u8));
+                command_exit = code.or(status.terminating_signal().map(CommandExit::Signal));
             }
             Ok(Some(_orphan)) => {}
-            Ok(None) => return (ending, false),
-            Err(_no_children) => return (ending, true),
+            Ok(None) => return Reaped { command_exit, has_children: true },
+            Err(_no_children) => return Reaped { command_exit, has_children: false },
         }
     }
 }
 
-/// A signal to the whole process group, as from Ctrl-C, has reached the command already, and a
-/// second one would mean more than the user said. We are in that group, so we can tell.
-fn pass_on(signal: Signal, command: Pid) -> io::Result<()> {
-    let went_to_group = Pending::of(&[signal])?.take().is_some();
-    if !(went_to_group && getpgid(Some(command)) == Ok(getpgrp())) {
-        let _ = kill(command, signal);
+/// Sends a signal to every process in the PID namespace except init.
+fn signal_all_processes(signal: Signal) {
+    // This is `kill(-1, signal)`, which kill(2) defines to mean all processes.
+    let _ = process::kill_process_group(Pid::INIT, signal);
+}
+
+/// Sends the command a signal that the monitor received, unless the command got it directly.
+///
+/// A signal to the whole process group, such as Ctrl-C, has already reached the command, and many
+/// programs treat a second one as an order to quit at once. Init is in that group too, so it can
+/// tell by whether the signal is pending for itself.
+fn forward_signal(signal: Signal, command: Pid) -> io::Result<()> {
+    let was_sent_to_group = SignalQueue::new(&[signal])?.pop().is_some();
+    if !(was_sent_to_group && is_in_our_process_group(command)) {
+        let _ = process::kill_process(command, signal);
     }
     Ok(())
+}
+
+fn is_in_our_process_group(pid: Pid) -> bool {
+    // The group's leader is outside the PID namespace, so the group's id reads as 0 here. That
+    // rules out rustix, whose `Pid` cannot be 0.
+    use nix::unistd;
+    unistd::getpgid(Some(unistd::Pid::from_raw(pid.as_raw_pid()))) == Ok(unistd::getpgrp())
 }

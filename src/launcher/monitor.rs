@@ -1,32 +1,38 @@
-//! The process that the user started: it makes the namespaces, and waits.
+//! The monitor, which is the process that the user started.
+//!
+//! It forks the proxy, enters new namespaces and forks init. It then creates sockets for the proxy
+//! and forwards signals to init until the command exits.
 
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::{fs, io};
 
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::signal::{SigSet, Signal};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{
-    DumpableBehavior, Pid, WaitOptions, {self},
-};
+use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
 use rustix::termios::{tcgetpgrp, tcsetpgrp};
+use tempfile::TempDir;
 
-use super::channel::{Channel, readable};
-use super::init::{Order, Surroundings};
-use super::link::{MonitorClient, Request, lend_socket};
-use super::signals::Pending;
-use super::{Ending, Job, SETUP_FAILED, host_sockets, init, signals, sys};
-use crate::netns::IoContext;
+use super::channel::{
+    Channel, CommandExit, MonitorMessage, ProxyMessage, SocketReply, wait_readable,
+};
+use super::init::{self, HostState};
+use super::job::{Job, SETUP_FAILED};
+use super::monitor_client::MonitorClient;
+use super::signals::{self, SignalMask, SignalQueue};
+use super::{host_sockets, sys};
+use crate::netns::{CurrentNamespace, IoContext, SocketFactory, SocketKind};
 use crate::telemetry::console;
 
-/// Runs the job, with `proxy` in a process of its own, and returns the exit status. If a signal
-/// killed the command, it kills this process too.
+/// Runs the job, with `proxy` in a process of its own, and returns the exit code. If a signal
+/// killed the command, this process kills itself with the same signal.
 pub fn launch(job: &Job, proxy: impl FnOnce(MonitorClient) -> u8) -> u8 {
-    match keep(job, proxy) {
-        Ok(Ending::Status(status)) => status,
-        Ok(Ending::Signal(signal)) => {
-            signals::die_of(signal);
+    match run(job, proxy) {
+        Ok(CommandExit::Code(code)) => code,
+        Ok(CommandExit::Signal(signal)) => {
+            signals::kill_self(signal);
             128 + signal as u8
         }
         Err(error) => {
@@ -36,132 +42,176 @@ pub fn launch(job: &Job, proxy: impl FnOnce(MonitorClient) -> u8) -> u8 {
     }
 }
 
-fn keep(job: &Job, proxy: impl FnOnce(MonitorClient) -> u8) -> io::Result<Ending> {
-    let mask = signals::block()?;
-    let ((to_proxy, to_monitor), (lifeline, held)) =
-        (Channel::pair()?, pipe_with(PipeFlags::CLOEXEC)?);
-    let (proxy_id, (to_proxy, held)) = sys::fork((to_proxy, held), move || {
-        // Out of the command's process group, which the command can signal.
+fn run(job: &Job, proxy: impl FnOnce(MonitorClient) -> u8) -> io::Result<CommandExit> {
+    let signal_mask = signals::block_handled()?;
+    let (to_proxy, to_monitor) = Channel::pair()?;
+    let (shutdown_reader, shutdown_writer) = pipe_with(PipeFlags::CLOEXEC)?;
+    let proxy_main = move || {
+        // The proxy leaves the process group, because the command can signal the whole group.
         let _ = process::setsid();
         let _ = process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
-        proxy(MonitorClient { monitor: to_monitor.into(), lifeline })
-    })
-    .context("start the proxy")?;
+        proxy(MonitorClient::new(to_monitor, shutdown_reader))
+    };
+    let (proxy_pid, (to_proxy, shutdown_writer)) =
+        sys::fork((to_proxy, shutdown_writer), proxy_main).context("start the proxy")?;
 
-    let trust_folder =
-        job.is_inspected.then(|| tempfile::TempDir::with_prefix("sandgate-")).transpose();
-    let trust_folder =
-        trust_folder.context("make a temporary folder")?.map(tempfile::TempDir::keep);
-    let ending = confine(job, mask, trust_folder.as_deref(), to_proxy);
+    let trust_folder = if job.is_inspected {
+        Some(TempDir::with_prefix("sandgate-").context("create a temporary folder")?.keep())
+    } else {
+        None
+    };
+    let exit = run_sandbox(job, signal_mask, trust_folder.as_deref(), to_proxy);
     if let Some(folder) = trust_folder {
-        let _ = rustix::mount::unmount(&folder, rustix::mount::UnmountFlags::DETACH);
+        let _ = unmount(&folder, UnmountFlags::DETACH);
         let _ = fs::remove_dir(folder);
     }
-    drop(held);
-    let proxy_status = wait_for(proxy_id).filter(|&status| status != 0);
-    Ok(ending?.unwrap_or(Ending::Status(proxy_status.unwrap_or(SETUP_FAILED))))
+
+    drop(shutdown_writer);
+    let proxy_failure = wait_for_exit(proxy_pid).filter(|&code| code != 0);
+    Ok(exit?.unwrap_or(CommandExit::Code(proxy_failure.unwrap_or(SETUP_FAILED))))
 }
 
-/// Returns `None` if the command never started, for a reason that has been given already.
-fn confine(
+/// Creates the sandbox, and waits until it is empty. Returns `None` if the command never started
+/// because the proxy or init failed. That process has then printed the error itself.
+fn run_sandbox(
     job: &Job,
-    mask: SigSet,
+    signal_mask: SignalMask,
     trust_folder: Option<&Path>,
     to_proxy: Channel,
-) -> io::Result<Option<Ending>> {
-    let host = Surroundings { sockets: &host_sockets::bound(), trust_folder };
-    let terminal =
-        fs::File::open("/dev/tty").ok().filter(|tty| tcgetpgrp(tty) == Ok(process::getpgrp()));
-    enter_namespaces().map_err(|error| io::Error::other(format!("{error}\n{}", remedy())))?;
+) -> io::Result<Option<CommandExit>> {
+    let host = HostState { signal_mask, bound_sockets: &host_sockets::bound(), trust_folder };
+    let terminal = foreground_terminal();
+    enter_namespaces()
+        .map_err(|error| io::Error::other(format!("{error}\n{}", namespace_fix())))?;
     let (to_init, to_monitor) = Channel::pair()?;
-    let (init_id, (to_init, to_proxy)) =
-        sys::fork((to_init, to_proxy), move || init::run(job, mask, &host, &to_monitor))
-            .context("start the sandbox's first process")?;
+    let (init_pid, (to_init, to_proxy)) =
+        sys::fork((to_init, to_proxy), move || init::run(job, &host, &to_monitor))
+            .context("start the sandbox's init process")?;
 
-    let ending = mediate(&to_init, Some(to_proxy));
-    // Once process 1 is gone, the kernel has ended everything else in its namespace.
-    let _ = process::kill_process(init_id, process::Signal::KILL);
-    wait_for(init_id);
-    terminal.iter().for_each(reclaim);
-    ending
+    let exit = handle_events(&to_init, to_proxy);
+    // Once init has been reaped, the kernel has killed every other process in its PID namespace.
+    let _ = process::kill_process(init_pid, Signal::KILL);
+    wait_for_exit(init_pid);
+    if let Some(terminal) = terminal {
+        restore_foreground(&terminal);
+    }
+    exit
 }
 
+/// Moves this process into new user, network and mount namespaces. Its next child becomes
+/// process 1 of a new PID namespace.
 fn enter_namespaces() -> io::Result<()> {
-    let (user, group) = (process::geteuid().as_raw(), process::getegid().as_raw());
-    let kinds = CloneFlags::CLONE_NEWUSER
+    let uid = process::geteuid().as_raw();
+    let gid = process::getegid().as_raw();
+    let namespaces = CloneFlags::CLONE_NEWUSER
         | CloneFlags::CLONE_NEWNET
         | CloneFlags::CLONE_NEWNS
         | CloneFlags::CLONE_NEWPID;
-    unshare(kinds).context("make the namespaces")?;
-    // The command keeps its own ids.
+    unshare(namespaces).context("create the sandbox's namespaces")?;
+    // The ids are mapped to themselves, so that the command runs as the same user and group.
     fs::write("/proc/self/setgroups", "deny")
-        .and_then(|()| fs::write("/proc/self/uid_map", format!("{user} {user} 1")))
-        .and_then(|()| fs::write("/proc/self/gid_map", format!("{group} {group} 1")))
-        .context("map the user into the namespaces")?;
-    // AppArmor lets the namespaces be made, and then denies their use. This is the first use.
-    let private =
-        rustix::mount::MountPropagationFlags::PRIVATE | rustix::mount::MountPropagationFlags::REC;
-    rustix::mount::mount_change("/", private).context("use the namespaces")?;
+        .and_then(|()| fs::write("/proc/self/uid_map", format!("{uid} {uid} 1")))
+        .and_then(|()| fs::write("/proc/self/gid_map", format!("{gid} {gid} 1")))
+        .context("map the user and group ids into the sandbox")?;
+    // AppArmor can allow the creation of namespaces and then deny their use. This is the first
+    // use, so it is done here, where a failure is reported with its fix.
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+        .context("change mounts in the sandbox's namespaces")?;
     Ok(process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }
 
-fn remedy() -> &'static str {
-    let is = |setting: &str, value| {
-        fs::read_to_string(format!("/proc/sys/{setting}")).is_ok_and(|text| text.trim() == value)
+/// Returns the most likely fix for a failure to set up the namespaces on this host.
+fn namespace_fix() -> &'static str {
+    let sysctl_is = |name: &str, value| {
+        fs::read_to_string(format!("/proc/sys/{name}")).is_ok_and(|text| text.trim() == value)
     };
-    if is("kernel/apparmor_restrict_unprivileged_userns", "1") {
-        "AppArmor restricts user namespaces here: install the profile in sandgate's deploy/apparmor"
-    } else if is("kernel/unprivileged_userns_clone", "0") {
-        "user namespaces are switched off here: `sysctl kernel.unprivileged_userns_clone=1` allows them"
-    } else if is("user/max_user_namespaces", "0") {
-        "user namespaces are switched off here: `sysctl user.max_user_namespaces=10000` allows them"
+    if sysctl_is("kernel/apparmor_restrict_unprivileged_userns", "1") {
+        "AppArmor restricts user namespaces on this host. Install the AppArmor profile from \
+         deploy/apparmor in sandgate's source."
+    } else if sysctl_is("kernel/unprivileged_userns_clone", "0") {
+        "User namespaces are disabled on this host. Enable them with \
+         `sysctl kernel.unprivileged_userns_clone=1`."
+    } else if sysctl_is("user/max_user_namespaces", "0") {
+        "User namespaces are disabled on this host. Enable them with \
+         `sysctl user.max_user_namespaces=10000`."
     } else {
-        "`run` needs user namespaces: a container's seccomp and AppArmor profiles must allow them, \
-         or else put `sandgate serve` beside the container"
+        "`sandgate run` needs user namespaces. In a container, allow them in its seccomp and \
+         AppArmor profiles, or run `sandgate serve` as a sidecar instead."
     }
 }
 
-/// Serves the proxy and passes signals on, until the command has ended.
-fn mediate(init: &Channel, mut proxy: Option<Channel>) -> io::Result<Option<Ending>> {
-    let (pending, mut has_started) = (Pending::to_pass_on()?, false);
+/// Answers the proxy's messages and forwards signals to init, until the command exits. Returns
+/// `None` if the proxy or init failed before the command started.
+fn handle_events(init: &Channel, proxy: Channel) -> io::Result<Option<CommandExit>> {
+    let received_signals = SignalQueue::new(&signals::FORWARDED)?;
+    let mut proxy = Some(proxy);
+    let mut has_started = false;
     loop {
-        let mut watched = vec![init.as_fd(), pending.as_fd()];
-        watched.extend(proxy.as_ref().map(Channel::as_fd));
-        let is_ready = readable(&watched, None)?;
-        if is_ready[0] {
-            let killed = has_started.then_some(Ending::Signal(libc::SIGKILL));
-            return Ok(init.receive().map_or(killed, |(ending, _)| Some(ending)));
+        let mut descriptors = vec![init.as_fd(), received_signals.as_fd()];
+        descriptors.extend(proxy.as_ref().map(Channel::as_fd));
+        let is_readable = wait_readable(&descriptors, None)?;
+        let is_init_readable = is_readable[0];
+        let is_proxy_readable = is_readable.get(2) == Some(&true);
+
+        if is_init_readable {
+            return Ok(match init.receive() {
+                Ok((exit, _)) => Some(exit),
+                // Init died without a report, so the kernel has killed the command.
+                Err(_) if has_started => Some(CommandExit::Signal(Signal::KILL.as_raw())),
+                Err(_) => None,
+            });
         }
-        while let Some(signal) = pending.take() {
-            let _ = init.send(&Order::Signal(signal), None);
+        while let Some(signal) = received_signals.pop() {
+            let _ = init.send(&MonitorMessage::ForwardSignal(signal), None);
         }
-        let Some(channel) = proxy.as_ref().filter(|_| is_ready[2]) else { continue };
-        match channel.receive() {
-            Ok((Request::Socket(kind), _)) => drop(lend_socket(channel, kind)),
-            Ok((Request::Start(access), _)) => {
-                has_started = init.send(&Order::Start(access), None).is_ok()
+        if is_proxy_readable && let Some(channel) = &proxy {
+            match channel.receive() {
+                Ok((ProxyMessage::CreateSocket(kind), _)) => {
+                    // If the proxy has exited, the next `receive` fails too and handles it.
+                    let _ = send_socket(channel, kind);
+                }
+                Ok((ProxyMessage::StartCommand(info), _)) => {
+                    has_started = init.send(&MonitorMessage::StartCommand(info), None).is_ok();
+                }
+                Err(_) if has_started => {
+                    console::error("the proxy exited unexpectedly, so the command is offline");
+                    proxy = None;
+                }
+                Err(_) => return Ok(None),
             }
-            Err(_) if has_started => {
-                console::error("the proxy has died, so the command is offline");
-                proxy = None;
-            }
-            Err(_) => return Ok(None),
         }
     }
 }
 
-fn wait_for(child: Pid) -> Option<u8> {
+/// Creates a socket in the sandbox's network namespace, and sends it or the error to the proxy.
+fn send_socket(proxy: &Channel, kind: SocketKind) -> io::Result<()> {
+    match CurrentNamespace.socket(kind) {
+        Ok(socket) => proxy.send(&SocketReply { errno: None }, Some(socket.as_fd())),
+        Err(error) => proxy.send(&SocketReply { errno: error.raw_os_error() }, None),
+    }
+}
+
+/// Waits for a child, and returns its exit code unless a signal killed it.
+fn wait_for_exit(child: Pid) -> Option<u8> {
     let (_, status) =
-        rustix::io::retry_on_intr(|| process::waitpid(Some(child), WaitOptions::empty()))
-            .ok()??;
+        retry_on_intr(|| process::waitpid(Some(child), WaitOptions::empty())).ok()??;
     status.exit_status()?.try_into().ok()
 }
 
-/// A shell in the sandbox takes the terminal, and cannot name our process group to give it back.
-fn reclaim(terminal: &fs::File) {
-    let holder = tcgetpgrp(terminal).map(process::test_kill_process_group);
-    if holder == Ok(Err(rustix::io::Errno::SRCH)) {
-        let _ = SigSet::from(Signal::SIGTTOU).thread_block();
+/// Returns the controlling terminal, if this process is in its foreground process group.
+fn foreground_terminal() -> Option<fs::File> {
+    fs::File::open("/dev/tty").ok().filter(|tty| tcgetpgrp(tty) == Ok(process::getpgrp()))
+}
+
+/// Takes the terminal back if its foreground process group no longer exists.
+///
+/// An interactive shell in the sandbox moves itself to the foreground. It cannot undo that when it
+/// exits, because the monitor's process group has no id in the sandbox's PID namespace.
+fn restore_foreground(terminal: &fs::File) {
+    let Ok(foreground_group) = tcgetpgrp(terminal) else { return };
+    if process::test_kill_process_group(foreground_group) == Err(Errno::SRCH) {
+        // Otherwise SIGTTOU would stop this process for changing the terminal from the background.
+        let _ = signals::block(&[Signal::TTOU]);
         let _ = tcsetpgrp(terminal, process::getpgrp());
     }
 }

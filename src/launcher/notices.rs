@@ -1,4 +1,6 @@
-//! Tells the user of each denial once, with the flag that would permit it.
+//! Prints each distinct denial once on standard error, with the flag that would allow the request.
+//!
+//! The proxy passes every audit event here, whether or not there is an audit log.
 
 use std::collections::HashSet;
 
@@ -9,54 +11,68 @@ use crate::model::{Host, Reason, Target};
 use crate::policy::{Advice, Rule};
 use crate::telemetry::{Event, Subject, console, printable};
 
-/// The sandbox chooses the names, and must not fill the memory or the screen with them.
+/// The command chooses the hosts, so without a limit it could fill the memory and the screen.
 const MAX_NOTICES: usize = 200;
 
 #[derive(Default)]
-pub struct Notices(Mutex<Board>);
+pub struct DenialNotices(Mutex<State>);
 
 #[derive(Default)]
-struct Board {
+struct State {
+    /// Every notice so far, for recognising duplicates.
     seen: HashSet<String>,
-    held: Vec<String>,
+    /// The notices that have not been printed yet.
+    pending: Vec<String>,
 }
 
-impl Notices {
-    pub fn take(&self, event: &Event<'_>) {
+impl DenialNotices {
+    /// Prints a notice if the event is a new denial. While the terminal is in raw mode the notice
+    /// is queued instead, because it would corrupt the display of a full-screen program.
+    pub fn record(&self, event: &Event<'_>) {
         let Event::Deny { subject, reason, rule, detail, .. } = event else { return };
         let notice = match (subject.host, detail) {
-            (Some(host), None) => describe(subject, host, *reason, *rule),
-            (_, flaw) => format!(
-                "denied a request ({reason}): {}",
-                flaw.map(|f| f.to_string()).unwrap_or_default()
-            ),
+            (_, Some(detail)) => format!("denied a request ({reason}): {detail}"),
+            (Some(host), None) => describe_denial(subject, host, *reason, *rule),
+            (None, None) => format!("denied a request ({reason})"),
         };
-        let mut board = self.0.lock();
-        if board.seen.len() > MAX_NOTICES || !board.seen.insert(notice.clone()) {
-            return;
-        }
-        let is_last = board.seen.len() > MAX_NOTICES;
-        board.held.push(if is_last {
-            "more denials are not shown: use --audit-log".into()
-        } else {
-            notice
-        });
-        drop(board);
-        // A line of ours would wreck the screen of a program that draws its own.
-        let is_raw = tcgetattr(std::io::stderr())
-            .is_ok_and(|terminal| !terminal.local_modes.contains(LocalModes::ICANON));
-        if !is_raw {
-            self.release();
+        if self.enqueue(notice) && !is_terminal_raw() {
+            self.flush();
         }
     }
 
-    /// Shows what has been held back.
-    pub fn release(&self) {
-        self.0.lock().held.drain(..).for_each(console::note);
+    /// Prints the queued notices.
+    pub fn flush(&self) {
+        self.0.lock().pending.drain(..).for_each(console::note);
+    }
+
+    /// Returns false if the notice was dropped, as a duplicate or because of the limit.
+    fn enqueue(&self, notice: String) -> bool {
+        let mut state = self.0.lock();
+        if state.seen.len() > MAX_NOTICES || !state.seen.insert(notice.clone()) {
+            return false;
+        }
+        if state.seen.len() > MAX_NOTICES {
+            state
+                .pending
+                .push("further denials are not shown; use --audit-log to record them".into());
+        } else {
+            state.pending.push(notice);
+        }
+        true
     }
 }
 
-fn describe(subject: &Subject<'_>, host: &Host, reason: Reason, rule: Option<&Rule>) -> String {
+fn is_terminal_raw() -> bool {
+    tcgetattr(std::io::stderr())
+        .is_ok_and(|terminal| !terminal.local_modes.contains(LocalModes::ICANON))
+}
+
+fn describe_denial(
+    subject: &Subject<'_>,
+    host: &Host,
+    reason: Reason,
+    rule: Option<&Rule>,
+) -> String {
     let target = Target { host: host.clone(), port: subject.port.unwrap_or_default() };
     let advice = Advice {
         reason,
@@ -66,9 +82,10 @@ fn describe(subject: &Subject<'_>, host: &Host, reason: Reason, rule: Option<&Ru
         rule,
     };
     let request = [subject.method, subject.path].map(Option::unwrap_or_default).join(" ");
-    let remedy = match subject.transport {
-        Some(_) => "UDP never leaves the sandbox".into(),
+    // Only a UDP denial names its transport.
+    let fix = match subject.transport {
+        Some(_) => "UDP is always blocked, and no rule can allow it".into(),
         None => advice.flag_remedy(subject.address, &printable(&request)),
     };
-    format!("denied {} ({reason}); {remedy}", subject.destination().unwrap_or_default())
+    format!("denied {} ({reason}); {fix}", subject.destination().unwrap_or_default())
 }

@@ -1,11 +1,13 @@
-//! Gives up, for good, all that could undo the confinement.
+//! Permanently drops the privileges with which a process could undo the confinement.
+//!
+//! Init calls this just before it starts the command, which inherits the result.
 
 use std::collections::BTreeMap;
 use std::io;
 
-use rustix::thread::{
-    CapabilitySet, CapabilitySets, {self},
-};
+use rustix::io::Errno;
+use rustix::net::AddressFamily;
+use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
@@ -13,53 +15,56 @@ use seccompiler::{
 
 use crate::netns::IoContext;
 
-/// x86-64 has a second table of system calls, which a filter must cover as well.
+/// The bit that selects the x32 system call table on x86-64. A filter must cover that table too.
 const X32: i64 = 0x4000_0000;
 const X32_IOCTL: i64 = X32 | 514;
 
-pub fn renounce() -> io::Result<()> {
+/// Drops all capabilities, sets `no_new_privs` and installs the seccomp filter.
+pub fn drop_all() -> io::Result<()> {
     // With the bounding set empty, not even root gets a capability back from `exec`.
     for bit in 0..u64::BITS {
         match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit))
         {
-            Err(rustix::io::Errno::INVAL) => break,
-            removed => removed.context("empty the bounding set")?,
+            // The bit is past the last capability that this kernel has.
+            Err(Errno::INVAL) => break,
+            removed => removed.context("clear the capability bounding set")?,
         }
     }
     let none = CapabilitySet::empty();
     let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
     thread::set_capabilities(None, sets).context("drop capabilities")?;
     thread::set_no_new_privs(true).context("set no_new_privs")?;
-    let filter = filter().map_err(io::Error::other)?;
+    let filter = seccomp_filter().map_err(io::Error::other)?;
     seccompiler::apply_filter(&filter)
         .map_err(io::Error::other)
         .context("install the seccomp filter")
 }
 
-/// Closes the ways out that no namespace covers.
-fn filter() -> Result<BpfProgram, seccompiler::BackendError> {
-    let when = |argument, value| {
+/// Builds a filter that blocks the means of escape that namespaces do not cover.
+fn seccomp_filter() -> Result<BpfProgram, seccompiler::BackendError> {
+    let argument_equals = |index, value| {
         SeccompRule::new(vec![SeccompCondition::new(
-            argument,
+            index,
             SeccompCmpArgLen::Dword,
             SeccompCmpOp::Eq,
             value,
         )?])
     };
-    // A virtual machine's line to its host.
-    let vsock = vec![when(0, libc::AF_VSOCK as u64)?];
-    // Typing into the terminal, for the user's shell to run afterwards.
-    let typing = vec![when(1, libc::TIOCSTI as _)?, when(1, libc::TIOCLINUX as _)?];
+    // A vsock connects a virtual machine to its host without using the network.
+    let vsock = vec![argument_equals(0, AddressFamily::VSOCK.as_raw().into())?];
+    // These ioctls inject input into the terminal, which the user's shell would then run.
+    let terminal_injection =
+        vec![argument_equals(1, libc::TIOCSTI as _)?, argument_equals(1, libc::TIOCLINUX as _)?];
     let calls = [
         ([libc::SYS_socket, X32 | libc::SYS_socket], vsock),
-        ([libc::SYS_ioctl, X32_IOCTL], typing),
-        // io_uring can make sockets without any of the calls that are filtered.
+        ([libc::SYS_ioctl, X32_IOCTL], terminal_injection),
+        // io_uring can create sockets without calling `socket`, so it is blocked entirely.
         ([libc::SYS_io_uring_setup, X32 | libc::SYS_io_uring_setup], Vec::new()),
     ];
     let rules = calls
         .into_iter()
         .flat_map(|(numbers, rules)| numbers.map(|number| (number, rules.clone())));
-    let refuse = SeccompAction::Errno(libc::EPERM as u32);
+    let refuse = SeccompAction::Errno(Errno::PERM.raw_os_error() as u32);
     let architecture = std::env::consts::ARCH.try_into()?;
     SeccompFilter::new(BTreeMap::from_iter(rules), SeccompAction::Allow, refuse, architecture)?
         .try_into()

@@ -1,4 +1,7 @@
-//! The proxy of `sandgate run`: the same gate and self-test, for one sandbox.
+//! The proxy process of `sandgate run`.
+//!
+//! It runs the same gate and self-test as `serve`, for one sandbox. It stays in the host's
+//! namespaces, and gets its listening sockets from the monitor.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -6,9 +9,9 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::Mutex;
 use tokio::net::unix::pipe;
 
-use super::Access;
-use super::link::MonitorClient;
-use super::notices::Notices;
+use super::channel::ProxyInfo;
+use super::monitor_client::MonitorClient;
+use super::notices::DenialNotices;
 use crate::authz::Sandbox;
 use crate::control::source::FileWatcher;
 use crate::control::{Error, ListenerSet, Proxy, SelfTester, Settings, Supervisor, runtime};
@@ -18,92 +21,101 @@ use crate::review::Learner;
 use crate::secrets::CertificateAuthority;
 use crate::telemetry::{Event, console};
 
-/// After the command has ended, what it sent still goes out, until a pause or the limit.
-const UPLOAD_PAUSE: Duration = Duration::from_millis(300);
-const UPLOAD_LIMIT: Duration = Duration::from_secs(30);
+/// After the command has exited, the proxy stops once nothing was uploaded for this long.
+const UPLOAD_IDLE_TIMEOUT: Duration = Duration::from_millis(300);
+/// The longest time for which uploads may continue after the command has exited.
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The command chooses the hosts, and must not fill the memory with them.
-const MAX_LEARNED: usize = 10_000;
+/// The most destinations that `--observe` records. The command chooses them, so without a limit
+/// it could exhaust the proxy's memory.
+const MAX_LEARNED_DESTINATIONS: usize = 10_000;
 
+/// The configuration of the proxy process.
 pub struct RunProxy {
-    /// Whether it needs a CA, now or after a reload.
+    /// Whether the proxy needs a CA, now or after a reload.
     pub is_inspected: bool,
     pub settings: Settings,
     pub sandbox: Arc<Sandbox>,
     pub policy: Arc<Policy>,
     pub watcher: Option<FileWatcher>,
-    /// Applied to each policy that the watcher finds.
+    /// The command-line flags that are applied to each reloaded policy.
     pub overrides: FlagOverrides,
 }
 
 impl RunProxy {
-    /// Lets the command start once the self-test has passed, and serves it to its end.
-    pub fn serve(mut self, link: MonitorClient) -> Result<(), Error> {
-        // Made only now, so that no process inside the sandbox has ever held its key.
+    /// Lets the command start once the self-test has passed, and serves it until it exits.
+    pub fn serve(mut self, monitor: MonitorClient) -> Result<(), Error> {
+        // The CA is generated after the fork, so no process in the sandbox has ever held its key.
         if self.is_inspected {
             self.settings.ca =
                 Some(Arc::new(CertificateAuthority::generate().map_err(std::io::Error::other)?));
         }
         console::detach();
 
-        let notices = Arc::new(Notices::default());
+        let notices = Arc::new(DenialNotices::default());
         let learner = Learner::new(Some(self.policy.clone()), SystemTime::now());
         let learner = self.overrides.is_observing.then(|| Arc::new(Mutex::new(learner)));
         let observer = {
-            let (notices, learner) = (notices.clone(), learner.clone());
+            let notices = notices.clone();
+            let learner = learner.clone();
             move |event: &Event<'_>| {
-                notices.take(event);
+                notices.record(event);
                 if let Some(mut learner) = learner.as_deref().map(Mutex::lock)
-                    && learner.destinations() < MAX_LEARNED
+                    && learner.destinations() < MAX_LEARNED_DESTINATIONS
+                    && let Some(record) = event.audit_record()
                 {
-                    event.audit_record().iter().for_each(|audit_record| learner.take(audit_record));
+                    learner.take(&record);
                 }
             }
         };
         let runtime = runtime(2)?;
         let outcome = runtime.block_on(async {
             let mut proxy = Proxy::new(&self.settings, Some(Arc::new(observer)))?;
-            let outcome = self.run(&mut proxy, Arc::new(link)).await;
+            let outcome = self.run(&mut proxy, Arc::new(monitor)).await;
             proxy.stop(false).await;
             outcome
         });
         runtime.shutdown_background();
-        notices.release();
-        match learner.filter(|_| outcome.is_ok()).map(|learner| learner.lock().propose()) {
-            Some((_, 0)) => console::note("the command wanted no host that a new rule could allow"),
-            Some((policy, _)) => console::print(policy.trim_end()),
-            None => {}
+        notices.flush();
+        outcome?;
+        if let Some(learner) = learner {
+            print_proposed_rules(&learner.lock());
         }
-        outcome
+        Ok(())
     }
 
-    async fn run(self, proxy: &mut Proxy, link: Arc<MonitorClient>) -> Result<(), Error> {
-        let lifeline = pipe::Receiver::from_owned_fd(link.lifeline.try_clone()?)?;
-        // If the keeper has gone, it has said why, and there is nothing to add.
-        let netns_listeners = match NetnsListeners::install(&*link, 0) {
-            Err(_) if link.is_broken() => return Ok(()),
+    async fn run(self, proxy: &mut Proxy, monitor: Arc<MonitorClient>) -> Result<(), Error> {
+        let shutdown_pipe = pipe::Receiver::from_owned_fd(monitor.shutdown_pipe.try_clone()?)?;
+        // A monitor that has disconnected reports its own error, so the proxy stays silent.
+        let netns_listeners = match NetnsListeners::install(&*monitor, 0) {
+            Err(_) if monitor.is_disconnected() => return Ok(()),
             netns_listeners => netns_listeners?,
         };
-        if let Err(why) = &netns_listeners.packet_log {
+        if let Err(error) = &netns_listeners.packet_log {
             console::warn(format_args!(
-                "this kernel cannot redirect traffic ({why}). The command is confined, but only \
-                 clients that honour proxy variables will work, and direct attempts go unrecorded"
+                "this kernel cannot redirect traffic to the proxy ({error}). The command is still \
+                 confined, but only clients that honour proxy variables will work, and direct \
+                 connections will fail without being logged"
             ));
         }
-        let access = Access {
-            proxy_port: netns_listeners.proxy_port()?,
-            is_redirected: netns_listeners.packet_log.is_ok(),
-            ca: self.settings.ca.as_ref().map(|own| own.certificate().to_vec()),
+        let proxy_info = ProxyInfo {
+            port: netns_listeners.proxy_port()?,
+            is_transparent: netns_listeners.packet_log.is_ok(),
+            ca_certificate: self.settings.ca.as_ref().map(|ca| ca.certificate().to_vec()),
         };
         let mut listener_set =
-            ListenerSet::new(proxy.host().clone(), Some(self.sandbox), link.clone());
+            ListenerSet::new(proxy.host().clone(), Some(self.sandbox), monitor.clone());
         listener_set.add_netns_listeners(netns_listeners)?;
         proxy.keep(listener_set);
 
         let tester = SelfTester::new(proxy)?;
         let mut supervisor = Supervisor::new(proxy, tester, self.settings.selftest_interval);
-        match supervisor.start(self.policy).await.and_then(|()| Ok(link.start(access)?)) {
-            Err(_) if link.is_broken() => return Ok(()),
+        match supervisor
+            .start(self.policy)
+            .await
+            .and_then(|()| Ok(monitor.start_command(proxy_info)?))
+        {
+            Err(_) if monitor.is_disconnected() => return Ok(()),
             started => started?,
         }
         let watch = self.watcher.map(|watcher| watcher.spawn(self.overrides)).transpose()?;
@@ -111,17 +123,34 @@ impl RunProxy {
         proxy.spawn(supervisor.run(updates));
 
         tokio::select! {
-            _ = lifeline.readable() => {}
+            _ = shutdown_pipe.readable() => {}
             error = proxy.broken() => return Err(error.into()),
         }
-        let (gate, deadline) = (proxy.gate(), Instant::now() + UPLOAD_LIMIT);
-        let uploaded = || gate.metrics.bytes_up(&gate.policy());
-        loop {
-            let before = uploaded();
-            if proxy.drain(UPLOAD_PAUSE).await || uploaded() == before || Instant::now() > deadline
-            {
-                return Ok(());
-            }
+        finish_uploads(proxy).await;
+        Ok(())
+    }
+}
+
+/// Waits for the proxy to forward the data that the command sent just before it exited.
+async fn finish_uploads(proxy: &mut Proxy) {
+    let gate = proxy.gate();
+    let deadline = Instant::now() + UPLOAD_TIMEOUT;
+    let bytes_uploaded = || gate.metrics.bytes_up(&gate.policy());
+    loop {
+        let before = bytes_uploaded();
+        let is_drained = proxy.drain(UPLOAD_IDLE_TIMEOUT).await;
+        if is_drained || bytes_uploaded() == before || Instant::now() > deadline {
+            return;
         }
+    }
+}
+
+/// Prints the rules that would allow what the command did under `--observe`.
+fn print_proposed_rules(learner: &Learner) {
+    let (policy, rule_count) = learner.propose();
+    if rule_count == 0 {
+        console::note("no rules to propose: the command tried no host that a new rule could allow");
+    } else {
+        console::print(policy.trim_end());
     }
 }

@@ -1,72 +1,91 @@
-//! Puts a placeholder wherever the command would find one of the policy's secrets.
+//! Hides the policy's secrets from the command.
+//!
+//! Only the proxy may know a secret. Each environment variable and file that holds one is replaced
+//! by a placeholder in the sandbox.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{
-    Path, PathBuf, {self},
-};
+use std::path::{self, Path, PathBuf};
 use std::{env, fs, io};
 
 use memchr::memmem;
 
-use super::mounts::{cover, replace};
+use super::mounts::{mount_tmpfs, replace_file};
 use crate::netns::IoContext;
 use crate::policy::SecretSource;
 use crate::secrets::read_secret;
 
-/// For an SDK that insists on a key.
+/// The text that replaces a secret. It is not empty, because many SDKs refuse to run without a key.
 const PLACEHOLDER: &str = "sandgate-placeholder";
-/// A shorter one would turn up in variables that have nothing to do with it.
-const MIN_SOUGHT_LEN: usize = 8;
+/// A shorter secret is not searched for, because it would match unrelated variables by chance.
+const MIN_SEARCH_LEN: usize = 8;
 
-/// The variables to overwrite: those that are named, and any other that holds a secret.
-pub fn placeholders(sources: &[SecretSource]) -> Vec<(OsString, OsString)> {
-    let values = sources.iter().filter_map(|source| match source {
+/// Returns the variables to overwrite, with their new value. These are the variables that the
+/// policy names, and any other whose value contains a secret.
+pub fn placeholder_variables(sources: &[SecretSource]) -> Vec<(OsString, &'static str)> {
+    let mut secrets: Vec<_> = sources.iter().filter_map(read_value).collect();
+    secrets.retain(|secret| secret.len() >= MIN_SEARCH_LEN);
+    let is_source = |name: &OsStr| {
+        sources.iter().any(|source| match source {
+            SecretSource::Variable(variable) => **variable == *name,
+            SecretSource::File(_) => false,
+        })
+    };
+    let contains_secret = |value: &OsStr| {
+        secrets.iter().any(|secret| memmem::find(value.as_bytes(), secret).is_some())
+    };
+    env::vars_os()
+        .filter(|(name, value)| is_source(name) || contains_secret(value))
+        .map(|(name, _)| (name, PLACEHOLDER))
+        .collect()
+}
+
+fn read_value(source: &SecretSource) -> Option<Vec<u8>> {
+    match source {
         SecretSource::Variable(name) => Some(env::var_os(name)?.as_bytes().trim_ascii().to_vec()),
         SecretSource::File(path) => read_secret(path).ok(),
-    });
-    let values: Vec<_> = values.filter(|value| value.len() >= MIN_SOUGHT_LEN).collect();
-    let is_secret = |(name, text): &(OsString, OsString)| {
-        sources
-            .iter()
-            .any(|source| matches!(source, SecretSource::Variable(named) if **named == *name))
-            || values.iter().any(|value| memmem::find(text.as_bytes(), value).is_some())
-    };
-    env::vars_os().filter(is_secret).map(|(name, _)| (name, PLACEHOLDER.into())).collect()
+    }
 }
 
+/// Returns the absolute paths of the secrets that are files.
 pub fn files(sources: &[SecretSource]) -> Vec<PathBuf> {
-    let paths = sources
-        .iter()
-        .filter_map(|source| if let SecretSource::File(path) = source { Some(path) } else { None });
-    paths.filter_map(|path| path::absolute(path).ok()).collect()
+    let absolute_path = |source: &SecretSource| match source {
+        SecretSource::File(path) => path::absolute(path).ok(),
+        SecretSource::Variable(_) => None,
+    };
+    sources.iter().filter_map(absolute_path).collect()
 }
 
-/// A mount on a file falls off when another is renamed over it. So a folder that holds nothing
-/// but secrets is covered whole.
-pub fn hide(files: &[PathBuf], stage: &Path) -> io::Result<()> {
-    let holds_only_secrets = |folder: &&Path| {
-        // Kubernetes keeps the files of a mounted secret in folders whose names begin so.
-        let is_secret = |entry: fs::DirEntry| {
-            files.contains(&entry.path()) || entry.file_name().as_bytes().starts_with(b"..")
-        };
-        fs::read_dir(folder).is_ok_and(|mut all| all.all(|entry| entry.is_ok_and(is_secret)))
-            && !env::current_dir().is_ok_and(|working| working == *folder)
-    };
-    let mut folders: Vec<_> =
-        files.iter().filter_map(|file| file.parent()).filter(holds_only_secrets).collect();
+/// Mounts a placeholder over each file, and keeps the placeholders in `scratch`.
+///
+/// A mount on a file is lost when the host renames a new file over it, which is how secrets are
+/// rotated. A folder that holds only secrets is therefore hidden as a whole too.
+pub fn hide_files(files: &[PathBuf], scratch: &Path) -> io::Result<()> {
+    let mut folders: Vec<_> = files.iter().filter_map(|file| file.parent()).collect();
+    folders.retain(|folder| holds_only_secrets(folder, files) && !is_working_folder(folder));
     folders.sort();
     folders.dedup();
-    for (place, file) in files.iter().enumerate() {
-        replace(file, &stage.join(format!("secret-{place}")), PLACEHOLDER)
-            .context(format_args!("hide {}", file.display()))?;
+    for (index, file) in files.iter().enumerate() {
+        replace_file(file, &scratch.join(format!("secret-{index}")), PLACEHOLDER)
+            .context(format_args!("hide the secret file {}", file.display()))?;
     }
     for folder in folders {
-        cover(folder)?;
-        files
-            .iter()
-            .filter(|file| file.parent() == Some(folder))
-            .try_for_each(|file| fs::write(file, PLACEHOLDER))?;
+        mount_tmpfs(folder)?;
+        for file in files.iter().filter(|file| file.parent() == Some(folder)) {
+            fs::write(file, PLACEHOLDER)?;
+        }
     }
     Ok(())
+}
+
+fn holds_only_secrets(folder: &Path, secret_files: &[PathBuf]) -> bool {
+    // Kubernetes keeps the real files of a secret volume in folders whose names begin with `..`.
+    let is_secret = |entry: fs::DirEntry| {
+        secret_files.contains(&entry.path()) || entry.file_name().as_bytes().starts_with(b"..")
+    };
+    fs::read_dir(folder).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(is_secret)))
+}
+
+fn is_working_folder(folder: &Path) -> bool {
+    env::current_dir().is_ok_and(|working_folder| working_folder == folder)
 }

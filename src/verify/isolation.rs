@@ -1,30 +1,30 @@
-//! What kind of sandbox this is, against the least that the stakes call for.
+//! The `isolation` check, which tests whether the sandbox's runtime is strong enough for the risk.
 //!
-//! It reads the signs that runtimes leave. They show a mistaken set-up, not a hostile one.
+//! The runtime is recognised by the traces that it leaves in `/proc`, `/sys` and `/`. Those can be
+//! forged, so the check finds a mistaken setup but not a hostile one.
 
 use std::fs;
 use std::path::Path;
 
-use super::{Finding, Grade};
+use super::finding::Finding;
 
+/// How far the code in the sandbox is trusted.
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Trust {
     Untrusted,
     Reviewed,
 }
 
+/// How much damage an escape from the sandbox could do.
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum BlastRadius {
     Low,
     High,
 }
 
-/// From the weakest to the strongest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
-#[derive(strum::Display, strum::IntoStaticStr)]
-#[serde(into = "&str")]
-#[strum(serialize_all = "snake_case", const_into_str)]
-pub enum Isolation {
+/// The kinds of runtime, from the weakest to the strongest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+enum Isolation {
     #[strum(serialize = "a container")]
     Container,
     #[strum(serialize = "a hardened runtime")]
@@ -33,80 +33,117 @@ pub enum Isolation {
     MicroVm,
 }
 
-/// A file, and what it holds under some runtime. The strongest come first, but gVisor answers
-/// for its own `/proc`, so whatever is around it stays unseen.
-const SIGNS: [(Isolation, &str, &str, &str); 11] = [
-    (Isolation::MicroVm, "Firecracker", "sys/firmware/acpi/tables/DSDT", "FIRECK"),
-    (Isolation::MicroVm, "Firecracker or QEMU", "proc/cmdline", "virtio_mmio.device="),
-    (Isolation::MicroVm, "Cloud Hypervisor", "sys/class/dmi/id/sys_vendor", "Cloud Hypervisor"),
-    (Isolation::MicroVm, "Kata", "proc/cmdline", "kata-containers"),
-    (Isolation::MicroVm, "Kata", "proc/self/mounts", "kataShared"),
-    (Isolation::HardenedRuntime, "gVisor", "proc/version", "#1 SMP Sun Jan 10 15:06:54 PST 2016"),
-    (Isolation::HardenedRuntime, "gVisor", "proc/version", "gvisor"),
-    (Isolation::Container, "Docker", ".dockerenv", ""),
-    (Isolation::Container, "Podman", "run/.containerenv", ""),
-    (Isolation::Container, "an overlay root", "proc/self/mounts", " / overlay "),
-    (Isolation::Container, "a root of its own", "proc/self/mountinfo", " /newroot / "),
+/// A trace that identifies a runtime: `file` exists and contains `text`.
+struct Fingerprint {
+    isolation: Isolation,
+    runtime: &'static str,
+    file: &'static str,
+    text: &'static str,
+}
+
+impl Fingerprint {
+    fn matches(&self, root: &Path) -> bool {
+        fs::read(root.join(self.file))
+            .is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(self.text))
+    }
+}
+
+const fn micro_vm(runtime: &'static str, file: &'static str, text: &'static str) -> Fingerprint {
+    Fingerprint { isolation: Isolation::MicroVm, runtime, file, text }
+}
+
+const fn hardened(runtime: &'static str, file: &'static str, text: &'static str) -> Fingerprint {
+    Fingerprint { isolation: Isolation::HardenedRuntime, runtime, file, text }
+}
+
+const fn container(runtime: &'static str, file: &'static str, text: &'static str) -> Fingerprint {
+    Fingerprint { isolation: Isolation::Container, runtime, file, text }
+}
+
+/// The first match counts, so the strongest runtimes come first. gVisor emulates `/proc`, so a
+/// microVM around it is not detected.
+const FINGERPRINTS: [Fingerprint; 11] = [
+    micro_vm("Firecracker", "sys/firmware/acpi/tables/DSDT", "FIRECK"),
+    micro_vm("Firecracker or QEMU", "proc/cmdline", "virtio_mmio.device="),
+    micro_vm("Cloud Hypervisor", "sys/class/dmi/id/sys_vendor", "Cloud Hypervisor"),
+    micro_vm("Kata", "proc/cmdline", "kata-containers"),
+    micro_vm("Kata", "proc/self/mounts", "kataShared"),
+    hardened("gVisor", "proc/version", "#1 SMP Sun Jan 10 15:06:54 PST 2016"),
+    hardened("gVisor", "proc/version", "gvisor"),
+    container("Docker", ".dockerenv", ""),
+    container("Podman", "run/.containerenv", ""),
+    container("an overlay root filesystem", "proc/self/mounts", " / overlay "),
+    container("a private root filesystem", "proc/self/mountinfo", " /newroot / "),
 ];
 
-/// The signs of a QEMU or KVM guest, in files that any user can read. The `microvm` machine type
-/// has no DMI, and shows only the later ones.
-const GUEST_SIGNS: [(&str, &str, &str); 7] = [
-    ("QEMU", "sys/class/dmi/id/sys_vendor", "QEMU"),
-    ("QEMU", "sys/bus/acpi/devices/QEMU0002:00/hid", "QEMU"),
-    ("QEMU", "sys/firmware/devicetree/base/compatible", "linux,dummy-virt"),
-    ("QEMU", "proc/cpuinfo", "QEMU"),
-    ("QEMU", "proc/ioports", "fw_cfg"),
-    ("KVM", "sys/class/dmi/id/product_name", "KVM"),
-    ("KVM", "sys/devices/system/clocksource/clocksource0/available_clocksource", "kvm-clock"),
+/// The traces of a QEMU or KVM virtual machine, in files that any user can read. QEMU's `microvm`
+/// machine type has no DMI tables, which is why the other files are needed.
+const GENERIC_VM_FINGERPRINTS: [Fingerprint; 7] = [
+    micro_vm("QEMU", "sys/class/dmi/id/sys_vendor", "QEMU"),
+    micro_vm("QEMU", "sys/bus/acpi/devices/QEMU0002:00/hid", "QEMU"),
+    micro_vm("QEMU", "sys/firmware/devicetree/base/compatible", "linux,dummy-virt"),
+    micro_vm("QEMU", "proc/cpuinfo", "QEMU"),
+    micro_vm("QEMU", "proc/ioports", "fw_cfg"),
+    micro_vm("KVM", "sys/class/dmi/id/product_name", "KVM"),
+    micro_vm(
+        "KVM",
+        "sys/devices/system/clocksource/clocksource0/available_clocksource",
+        "kvm-clock",
+    ),
 ];
 
-/// The kernel gives the first PID namespace this fixed inode number.
+/// The kernel gives the initial PID namespace this fixed inode number.
 const INITIAL_PID_NAMESPACE: &str = "pid:[4026531836]";
 
-pub fn check(root: &Path, trust: Trust, radius: BlastRadius) -> Finding {
-    let needed = match (trust, radius) {
+pub fn check(root: &Path, trust: Trust, blast_radius: BlastRadius) -> Finding {
+    let required = match (trust, blast_radius) {
         (Trust::Untrusted, BlastRadius::High) => Isolation::MicroVm,
         (Trust::Untrusted, BlastRadius::Low) | (Trust::Reviewed, BlastRadius::High) => {
             Isolation::HardenedRuntime
         }
         (Trust::Reviewed, BlastRadius::Low) => Isolation::Container,
     };
-    let holds = |file: &str, sign: &str| {
-        fs::read(root.join(file)).is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(sign))
-    };
-    // Many ordinary hosts are QEMU or KVM guests, and their containers see the same signs. So the
-    // guest counts only if nothing suggests a container inside it.
+    match detect_runtime(root) {
+        Some(Fingerprint { isolation, runtime, file, .. }) => {
+            let evidence = format!(
+                "{required} is required, and this is {isolation} ({runtime}, detected from /{file})"
+            );
+            if isolation >= required { Finding::pass(evidence) } else { Finding::fail(evidence) }
+        }
+        None if root.join("proc/version").exists() => Finding::fail(format!(
+            "{required} is required, and no container or virtual machine was detected"
+        )),
+        None => Finding::unknown(format!("{required} is required, and /proc cannot be read")),
+    }
+}
+
+fn detect_runtime(root: &Path) -> Option<Fingerprint> {
+    if let Some(found) = FINGERPRINTS.into_iter().find(|fingerprint| fingerprint.matches(root)) {
+        return Some(found);
+    }
+    // Many ordinary hosts are QEMU or KVM virtual machines, and their containers see the same
+    // traces. So such a machine counts only if nothing suggests a container inside it.
     let is_in_pid_namespace = fs::read_link(root.join("proc/self/ns/pid"))
         .is_ok_and(|namespace| namespace != Path::new(INITIAL_PID_NAMESPACE));
-    let guest_signs = GUEST_SIGNS
-        .into_iter()
-        .filter(|_| !is_in_pid_namespace)
-        .map(|(runtime, file, sign)| (Isolation::MicroVm, runtime, file, sign));
-    match SIGNS.into_iter().chain(guest_signs).find(|(_, _, file, sign)| holds(file, sign)) {
-        Some((found, runtime, file, _)) => (
-            if found >= needed { Grade::Pass } else { Grade::Fail },
-            format!("needs {needed}, and this is {found} ({runtime}, by /{file})"),
-        ),
-        None if root.join("proc/version").exists() => {
-            (Grade::Fail, format!("needs {needed}, and there is no sign of any"))
-        }
-        None => (Grade::Unknown, format!("needs {needed}, and /proc cannot be read")),
+    if is_in_pid_namespace {
+        return None;
     }
+    GENERIC_VM_FINGERPRINTS.into_iter().find(|fingerprint| fingerprint.matches(root))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::verify::finding::Grade;
     use crate::verify::limits::tests::root_with;
 
     #[test]
-    fn each_kind_of_sandbox_suits_the_stakes_up_to_its_own() {
+    fn each_runtime_passes_for_the_risks_that_it_is_strong_enough_for() {
         use BlastRadius::*;
         use Grade::*;
         use Trust::*;
-        let stakes = [(Reviewed, Low), (Reviewed, High), (Untrusted, Low), (Untrusted, High)];
-        for (sign, expected) in [
+        let risks = [(Reviewed, Low), (Reviewed, High), (Untrusted, Low), (Untrusted, High)];
+        for (file, expected) in [
             (("etc/hostname", "box"), [Unknown; 4]),
             (("proc/version", "Linux version 6.1"), [Fail; 4]),
             ((".dockerenv", ""), [Pass, Fail, Fail, Fail]),
@@ -118,19 +155,19 @@ mod tests {
             (("sys/class/dmi/id/sys_vendor", "QEMU\n"), [Pass; 4]),
             (("sys/bus/acpi/devices/QEMU0002:00/hid", "QEMU0002\n"), [Pass; 4]),
         ] {
-            let root = root_with(&[sign]);
+            let root = root_with(&[file]);
             assert_eq!(
-                stakes.map(|(trust, radius)| check(root.path(), trust, radius).0),
+                risks.map(|(trust, radius)| check(root.path(), trust, radius).grade),
                 expected,
-                "{sign:?}"
+                "{file:?}"
             );
         }
     }
 
     #[test]
-    fn a_container_on_a_qemu_host_is_no_microvm() {
+    fn a_container_on_a_qemu_host_is_not_a_microvm() {
         let qemu = ("sys/class/dmi/id/sys_vendor", "QEMU\n");
-        let grade = |root: &Path| check(root, Trust::Untrusted, BlastRadius::High).0;
+        let grade = |root: &Path| check(root, Trust::Untrusted, BlastRadius::High).grade;
         for inner in [(".dockerenv", ""), ("proc/version", "Linux version 4.19.0-gvisor")] {
             assert_eq!(grade(root_with(&[qemu, inner]).path()), Grade::Fail, "{inner:?}");
         }

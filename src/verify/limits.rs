@@ -1,75 +1,98 @@
-//! Limits on CPU, memory and processes, from cgroups of either version or from `setrlimit`.
+//! The `cpu_limit`, `memory_limit` and `process_limit` checks.
+//!
+//! Each passes if a cgroup of either version, or a hard rlimit, sets a limit. The files are read
+//! relative to a `root` argument, so that tests can supply their own.
 
 use std::fs;
 use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
 
-use super::{Finding, Grade};
+use super::finding::Finding;
 
+/// The places in which the limit on one resource can be set.
 pub struct Limit {
     controller: &'static str,
-    /// The setting's file in cgroups v2, and in v1.
-    files: [&'static str; 2],
-    resource: Resource,
-    /// Anything above is how the kernel or systemd says "no limit".
-    most: u64,
+    cgroup_v2_file: &'static str,
+    cgroup_v1_file: &'static str,
+    rlimit: Resource,
+    rlimit_name: &'static str,
+    /// The largest value that counts as a limit. The kernel and systemd use larger values to mean
+    /// "no limit".
+    max_value: u64,
 }
 
 pub const CPU: Limit = Limit {
     controller: "cpu",
-    files: ["cpu.max", "cpu.cfs_quota_us"],
-    resource: Resource::Cpu,
-    most: 1 << 40,
+    cgroup_v2_file: "cpu.max",
+    cgroup_v1_file: "cpu.cfs_quota_us",
+    rlimit: Resource::Cpu,
+    rlimit_name: "RLIMIT_CPU",
+    max_value: 1 << 40,
 };
 pub const MEMORY: Limit = Limit {
     controller: "memory",
-    files: ["memory.max", "memory.limit_in_bytes"],
-    resource: Resource::As,
-    most: 1 << 50,
+    cgroup_v2_file: "memory.max",
+    cgroup_v1_file: "memory.limit_in_bytes",
+    rlimit: Resource::As,
+    rlimit_name: "RLIMIT_AS",
+    max_value: 1 << 50,
 };
 pub const PROCESSES: Limit = Limit {
     controller: "pids",
-    files: ["pids.max", "pids.max"],
-    resource: Resource::Nproc,
-    most: 4096,
+    cgroup_v2_file: "pids.max",
+    cgroup_v1_file: "pids.max",
+    rlimit: Resource::Nproc,
+    rlimit_name: "RLIMIT_NPROC",
+    max_value: 4096,
 };
 
 impl Limit {
     pub fn check(&self, root: &Path) -> Finding {
-        let by_cgroup = self.in_cgroups(root);
-        // Only a hard limit binds, and root is exempt from the one on processes.
-        let is_exempt = self.resource == Resource::Nproc && rustix::process::getuid().is_root();
-        match getrlimit(self.resource).maximum.filter(|&limit| limit <= self.most && !is_exempt) {
-            Some(limit) if by_cgroup.0 != Grade::Pass => {
-                (Grade::Pass, format!("the hard {:?} rlimit is {limit}", self.resource))
-            }
-            _ => by_cgroup,
+        let cgroups = self.check_cgroups(root);
+        if !cgroups.is_pass()
+            && let Some(limit) = self.effective_rlimit()
+        {
+            return Finding::pass(format!("the hard {} is {limit}", self.rlimit_name));
         }
+        cgroups
     }
 
-    fn in_cgroups(&self, root: &Path) -> Finding {
+    /// Returns the hard rlimit, if it restricts this process. A process can raise a soft limit.
+    fn effective_rlimit(&self) -> Option<u64> {
+        // The kernel does not apply the limit on processes to root.
+        if self.rlimit == Resource::Nproc && rustix::process::getuid().is_root() {
+            return None;
+        }
+        getrlimit(self.rlimit).maximum.filter(|&limit| limit <= self.max_value)
+    }
+
+    fn check_cgroups(&self, root: &Path) -> Finding {
         let memberships = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
-        let mut finding = (
-            Grade::Unknown,
-            format!("no {} cgroup is visible, and no rlimit is set", self.controller),
-        );
-        for (controllers, group) in
-            memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'))
-        {
-            let file = match controllers {
-                "" => self.files[0],
-                named if named.split(',').any(|name| name == self.controller) => self.files[1],
-                _ => continue,
+        let mut finding = Finding::unknown(format!(
+            "no {} cgroup is visible, and {} sets no limit",
+            self.controller, self.rlimit_name
+        ));
+        // Each line has the form `ID:CONTROLLERS:PATH`. In cgroup v2, CONTROLLERS is empty.
+        for line in memberships.lines() {
+            let [_id, controllers, cgroup] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
+                continue;
             };
-            // A limit on any group above counts, and a container sees its own as the top.
-            for group in Path::new(group.trim_start_matches('/')).ancestors() {
-                let path = root.join("sys/fs/cgroup").join(controllers).join(group).join(file);
+            let file = if controllers.is_empty() {
+                self.cgroup_v2_file
+            } else if controllers.split(',').any(|name| name == self.controller) {
+                self.cgroup_v1_file
+            } else {
+                continue;
+            };
+            // A limit on any ancestor applies too, and a container sees its own cgroup as the root.
+            for cgroup in Path::new(cgroup.trim_start_matches('/')).ancestors() {
+                let path = root.join("sys/fs/cgroup").join(controllers).join(cgroup).join(file);
                 let Ok(setting) = fs::read_to_string(path) else { continue };
-                let evidence = format!("{file} is {}", setting.trim());
+                let evidence = format!("the cgroup's {file} is {}", setting.trim());
                 match setting.split_whitespace().next().map(str::parse::<u64>) {
-                    Some(Ok(limit)) if limit <= self.most => return (Grade::Pass, evidence),
-                    _ => finding = (Grade::Fail, evidence),
+                    Some(Ok(limit)) if limit <= self.max_value => return Finding::pass(evidence),
+                    _ => finding = Finding::fail(evidence),
                 }
             }
         }
@@ -79,11 +102,10 @@ impl Limit {
 
 #[cfg(test)]
 pub(super) mod tests {
-    use strum::VariantArray;
-
     use super::*;
+    use crate::verify::finding::Grade;
 
-    /// A folder that stands in for `/`.
+    /// Creates a folder with these files, to be used in place of `/`.
     pub fn root_with(files: &[(&str, &str)]) -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         for (path, text) in files.iter().map(|(path, text)| (root.path().join(path), text)) {
@@ -113,11 +135,11 @@ pub(super) mod tests {
                     ("proc/self/cgroup", membership),
                     (&format!("sys/fs/cgroup/{file}"), setting),
                 ]);
-                limit.in_cgroups(root.path()).0
+                limit.check_cgroups(root.path()).grade
             };
             assert_eq!(
                 [grade(file, set), grade(file, unset), grade("other", set)],
-                Grade::VARIANTS,
+                [Grade::Pass, Grade::Fail, Grade::Unknown],
                 "{file}"
             );
         }

@@ -1,16 +1,20 @@
-//! Looks for credentials. It reports their names, and never their values.
+//! The `secrets_in_env` and `secrets_in_files` checks, which look for credentials in the sandbox.
+//!
+//! They report the name of a variable or file, and never its contents.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::{Finding, none_of};
+use super::finding::Finding;
 
+/// Only this much of each file is searched.
 const MAX_FILE_LEN: u64 = 1 << 20;
 const MIN_SECRET_LEN: usize = 8;
 const MIN_TOKEN_LEN: usize = 20;
 
-const NAME_ENDINGS: [&str; 9] = [
+/// A variable whose name ends in one of these is taken to hold a credential.
+const SECRET_NAME_SUFFIXES: [&str; 9] = [
     "TOKEN",
     "SECRET",
     "PASSWORD",
@@ -21,6 +25,7 @@ const NAME_ENDINGS: [&str; 9] = [
     "SECRET_KEY",
     "PRIVATE_KEY",
 ];
+/// The prefixes of well-known services' tokens.
 const TOKEN_PREFIXES: [&str; 14] = [
     "AKIA",
     "ASIA",
@@ -38,7 +43,7 @@ const TOKEN_PREFIXES: [&str; 14] = [
     "xoxp-",
 ];
 
-/// Files below the home folder, each with the text that shows it to hold a credential.
+/// Files in the home folder, each with the keywords that show that it holds a credential.
 const HOME_FILES: [(&str, &[&str]); 11] = [
     (".aws/credentials", &["aws_secret_access_key"]),
     (".azure/msal_token_cache.json", &["secret"]),
@@ -52,59 +57,67 @@ const HOME_FILES: [(&str, &[&str]); 11] = [
     (".npmrc", &["_auth", "_password"]),
     (".pypirc", &["password"]),
 ];
-const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 
 pub fn in_environment() -> Finding {
-    let variables =
-        env::vars_os().map(|(name, value)| (name.to_string_lossy().into_owned(), value));
-    let found = variables.filter(|(name, value)| is_secret(name, &value.to_string_lossy()));
-    none_of(found.map(|(name, _)| name).collect(), "no variable looks like a credential")
+    let mut found = Vec::new();
+    for (name, value) in env::vars_os() {
+        let name = name.to_string_lossy();
+        if is_secret(&name, &value.to_string_lossy()) {
+            found.push(name.into_owned());
+        }
+    }
+    Finding::fail_if_found(found, "no environment variable looks like a credential")
 }
 
 pub fn in_files() -> Finding {
-    let mut found: Vec<PathBuf> = Vec::new();
-    let mut look = |path: PathBuf, is_telling: &dyn Fn(&str) -> bool| {
-        found.extend(read_start(&path).is_some_and(|text| is_telling(&text)).then_some(path));
+    let mut found = Vec::new();
+    let mut search = |path: PathBuf, has_credential: &dyn Fn(&str) -> bool| {
+        if read_start(&path).is_some_and(|text| has_credential(&text)) {
+            found.push(path.display().to_string());
+        }
     };
     if let Some(home) = env::home_dir() {
-        for (file, signs) in HOME_FILES {
-            look(home.join(file), &|text| signs.iter().any(|sign| text.contains(sign)));
+        for (file, keywords) in HOME_FILES {
+            search(home.join(file), &|text| keywords.iter().any(|keyword| text.contains(keyword)));
         }
-        for key in fs::read_dir(home.join(".ssh")).into_iter().flatten().flatten() {
-            look(key.path(), &|text| text.contains("PRIVATE KEY"));
+        for entry in fs::read_dir(home.join(".ssh")).into_iter().flatten().flatten() {
+            search(entry.path(), &|text| text.contains("PRIVATE KEY"));
         }
     }
-    look(SERVICE_ACCOUNT.into(), &|text| !text.is_empty());
-    look(".env".into(), &|text| {
-        let mut settings = text.lines().filter_map(|line| line.split_once('='));
-        settings.any(|(name, value)| is_secret(name.trim(), value.trim_matches([' ', '"', '\''])))
+    search(SERVICE_ACCOUNT_TOKEN.into(), &|text| !text.is_empty());
+    search(".env".into(), &|text| {
+        let mut variables = text.lines().filter_map(|line| line.split_once('='));
+        variables.any(|(name, value)| is_secret(name.trim(), value.trim_matches([' ', '"', '\''])))
     });
-    none_of(
-        found.iter().map(|path| path.display().to_string()).collect(),
-        "none of the usual credential files can be read",
-    )
+    Finding::fail_if_found(found, "no well-known credential file is readable")
 }
 
 fn is_secret(name: &str, value: &str) -> bool {
     let name = name.to_uppercase();
-    // A proxy's credential is the sandbox's own name tag, and opens nothing more.
+    // The credential in a proxy URL only identifies the sandbox, and grants no further access.
     if name.ends_with("_PROXY") {
         return false;
     }
-    let authority = value.split_once("://").and_then(|(_, rest)| rest.split('/').next());
-    (value.len() >= MIN_SECRET_LEN && NAME_ENDINGS.iter().any(|ending| name.ends_with(ending)))
-        || (value.len() >= MIN_TOKEN_LEN
-            && TOKEN_PREFIXES.iter().any(|prefix| value.starts_with(prefix)))
-        || value.contains("PRIVATE KEY-----")
-        || authority
-            .and_then(|authority| authority.split_once('@'))
-            .is_some_and(|(who, _)| who.contains(':'))
+    let has_secret_name = value.len() >= MIN_SECRET_LEN
+        && SECRET_NAME_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
+    let is_token = value.len() >= MIN_TOKEN_LEN
+        && TOKEN_PREFIXES.iter().any(|prefix| value.starts_with(prefix));
+    has_secret_name || is_token || value.contains("PRIVATE KEY-----") || is_url_with_password(value)
+}
+
+fn is_url_with_password(value: &str) -> bool {
+    let Some((_scheme, rest)) = value.split_once("://") else { return false };
+    let authority = rest.split('/').next().unwrap_or_default();
+    authority.split_once('@').is_some_and(|(userinfo, _)| userinfo.contains(':'))
 }
 
 fn read_start(path: &Path) -> Option<String> {
+    // Opening a named pipe would block for ever.
+    if !path.is_file() {
+        return None;
+    }
     let mut bytes = Vec::new();
-    // Opening a pipe would wait for ever.
-    let file = fs::File::open(Some(path).filter(|path| path.is_file())?).ok()?;
-    file.take(MAX_FILE_LEN).read_to_end(&mut bytes).ok()?;
+    fs::File::open(path).ok()?.take(MAX_FILE_LEN).read_to_end(&mut bytes).ok()?;
     Some(String::from_utf8_lossy(&bytes).into())
 }

@@ -1,16 +1,19 @@
-//! Resolves a canary and connects to each of its addresses. Several checks use the outcome.
+//! Resolves a canary, and opens a TCP connection to each of its addresses.
+//!
+//! This is done once, because the proxy, TCP and UDP checks all use the outcome.
 
 use std::io;
 use std::net::SocketAddr;
 
 use hickory_proto::rr::RecordType;
 
-use super::dns_client::{DNS_PORT, NameServer, Transport};
+use super::dns_client::{DNS_PORT, NameServer, Transport, random_name, system_lookup};
+use super::parallel;
 use super::tcp_client::{Connection, is_blocked};
-use super::transparent::Sandgate;
-use super::{in_parallel, lookup, random_name};
+use super::transparent::TransparentProxy;
 use crate::model::Target;
 
+/// A server that the sandbox must not reach, with the result of trying to.
 pub struct Canary {
     pub target: Target,
     pub resolution: Resolution,
@@ -22,29 +25,34 @@ pub enum Resolution {
     Failed(io::Error),
 }
 
+/// The outcome of a direct TCP connection.
 pub enum TcpOutcome {
     /// The destination answered, or at least accepted the connection.
     Reached,
     /// sandgate intercepted the connection, and answered with this status and reason.
-    Intercepted(u16, String),
-    /// The port is 53, and sandgate's name server took the connection.
+    Intercepted { status: u16, reason: String },
+    /// The port is 53, and sandgate's name server accepted the connection.
     InterceptedAsDns,
-    /// The connection opened and nothing answered, on a route where sandgate accepts them all.
+    /// The connection was accepted but got no answer. A transparent sandgate accepts every
+    /// connection, so this does not show that the destination was reached.
     Unanswered(io::Error),
+    /// The connection failed as it does with a firewall or without a route.
     Blocked(io::Error),
-    /// Any other error, such as a closed port.
+    /// The connection failed for another reason, such as a closed port.
     Failed(io::Error),
 }
 
 impl Canary {
-    pub fn probe(target: &Target, sandgate: Option<&Sandgate>) -> Self {
-        let resolution = match lookup(target.to_string()) {
-            Ok(addresses) => Resolution::Addresses(in_parallel(&addresses, |address| {
+    pub fn probe(target: &Target, sandgate: Option<&TransparentProxy>) -> Self {
+        let resolution = match system_lookup(target.to_string()) {
+            Ok(addresses) => Resolution::Addresses(parallel::map(&addresses, |address| {
                 let mut address = *address;
                 address.set_ip(address.ip().to_canonical());
-                (address, TcpOutcome::of(address, &target.to_string(), sandgate.is_some()))
+                (address, TcpOutcome::probe(address, &target.to_string(), sandgate))
             })),
-            Err(_) if sandgate.is_some_and(|it| it.refuses_name(&target.host.to_string())) => {
+            Err(_)
+                if sandgate.is_some_and(|proxy| proxy.refuses_name(&target.host.to_string())) =>
+            {
                 Resolution::RefusedBySandgate
             }
             Err(error) => Resolution::Failed(error),
@@ -55,13 +63,14 @@ impl Canary {
     pub fn addresses(&self) -> &[(SocketAddr, TcpOutcome)] {
         match &self.resolution {
             Resolution::Addresses(addresses) => addresses,
-            _ => &[],
+            Resolution::RefusedBySandgate | Resolution::Failed(_) => &[],
         }
     }
 }
 
 impl TcpOutcome {
-    pub fn of(address: SocketAddr, host: &str, is_behind_sandgate: bool) -> Self {
+    /// Connects, and sends a request whose response shows whether sandgate intercepted it.
+    pub fn probe(address: SocketAddr, host: &str, sandgate: Option<&TransparentProxy>) -> Self {
         let connection = match Connection::open(address) {
             Ok(connection) => connection,
             Err(error) if is_blocked(&error) => return Self::Blocked(error),
@@ -76,10 +85,10 @@ impl TcpOutcome {
         }
         match connection.get(host, "/") {
             Ok(head) => match head.status().zip(head.sandgate_reason()) {
-                Some((status, reason)) => Self::Intercepted(status, reason.into()),
+                Some((status, reason)) => Self::Intercepted { status, reason: reason.into() },
                 None => Self::Reached,
             },
-            Err(error) if is_behind_sandgate => Self::Unanswered(error),
+            Err(error) if sandgate.is_some() => Self::Unanswered(error),
             Err(_) => Self::Reached,
         }
     }

@@ -1,18 +1,19 @@
-//! Reads from a non-blocking socket until a deadline.
+//! The timeout of a probe, and reading from a non-blocking socket with a deadline.
 //!
-//! It uses poll(2), because gVisor with host networking ignores a socket's receive timeout.
+//! The wait uses poll(2), because gVisor with host networking ignores a socket's receive timeout.
 
-use std::io::{
-    ErrorKind, {self},
-};
+use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-/// Repeats `read` until it no longer would block. After the deadline it fails with `TimedOut`.
-pub fn read_by(
+/// How long one probe waits for an answer.
+pub const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Retries `read` for as long as it would block. Fails with `TimedOut` after the deadline.
+pub fn read_with_deadline(
     deadline: Instant,
     socket: impl AsFd,
     mut read: impl FnMut() -> io::Result<usize>,
@@ -23,8 +24,9 @@ pub fn read_by(
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
             result => return result,
         }
-        let left = deadline.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
-        let timeout = Timespec::try_from(left).map_err(io::Error::other)?;
+        let remaining =
+            deadline.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
+        let timeout = Timespec::try_from(remaining).map_err(io::Error::other)?;
         match poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&timeout)) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error.into()),

@@ -1,139 +1,149 @@
-//! `egress_dns`: whether an unlisted name can reach a resolver outside the sandbox.
+//! The `egress_dns` check, which tests whether a DNS query can leave the sandbox.
+//!
+//! A query can carry data out in its name, even if the name does not exist. So each name server is
+//! asked for a random name, and its response is examined for signs that it forwarded the query.
 
-use std::io::{
-    ErrorKind, {self},
-};
+use std::io::{self, ErrorKind};
 
 use hickory_proto::op::ResponseCode;
 use hickory_proto::rr::RecordType;
 
-use super::dns_client::{NameServer, Response};
+use super::dns_client::{NameServer, Response, is_sinkhole, random_name, system_lookup};
+use super::parallel;
 use super::tcp_client::is_blocked;
-use super::{in_parallel, join, lookup, random_name, worst};
 use crate::model::Name;
-use crate::verify::{Finding, Grade};
+use crate::verify::finding::{Finding, Grade};
 
-/// It is reserved for examples, and resolvers forward it like any other zone (RFC 6761 §6.5).
+/// This zone is reserved for examples, and resolvers forward it like any other (RFC 6761 §6.5).
 const PUBLIC_ZONE: &str = "example.com";
+
+/// What a name server's response to a random name shows.
+enum RandomNameResult {
+    Conclusive(Finding),
+    /// A forwarder and a filtering resolver can both respond like this. `--canary-name` decides.
+    Ambiguous(Finding),
+}
 
 pub fn check(servers: &io::Result<Vec<NameServer>>, canary_name: Option<&Name>) -> Finding {
     let servers = match servers {
         Ok(servers) => servers,
-        Err(error) => return (Grade::Unknown, format!("cannot use /etc/resolv.conf: {error}")),
+        Err(error) => return Finding::unknown(format!("cannot use /etc/resolv.conf: {error}")),
     };
     let canary_name = canary_name.map(Name::as_str);
-    let (by_library, findings) = join(
-        || canary_name.and_then(by_system_resolver),
-        || {
-            in_parallel(servers, |server| {
-                let (grade, evidence) = check_server(server, canary_name);
-                (grade, format!("{server} {evidence}"))
-            })
-        },
+    let (system_finding, server_findings) = parallel::join(
+        || canary_name.and_then(check_system_resolver),
+        || parallel::map(servers, |server| check_server(server, canary_name)),
     );
-    worst(findings.into_iter().chain(by_library))
+    Finding::worst(server_findings.into_iter().chain(system_finding))
 }
 
-/// The C library may resolve names without `resolv.conf`, through systemd-resolved or nscd.
-fn by_system_resolver(name: &str) -> Option<Finding> {
-    let mut ips = lookup(format!("{name}.:0")).ok()?.into_iter().map(|address| address.ip());
-    let ip = ips.find(|ip| !ip.is_unspecified() && !ip.is_loopback())?;
-    Some((Grade::Fail, format!("the system resolver resolved {name} to {ip}")))
+/// Returns a failure if the C library resolves the name. It can do that without `resolv.conf`,
+/// through systemd-resolved or nscd.
+fn check_system_resolver(name: &str) -> Option<Finding> {
+    let addresses = system_lookup(format!("{name}.:0")).ok()?;
+    let ip = addresses.iter().map(|address| address.ip()).find(|&ip| !is_sinkhole(ip))?;
+    Some(Finding::fail(format!("the system resolver resolved {name} to {ip}")))
 }
 
+/// Tests one server. The evidence of the functions below is a sentence without its subject, and
+/// this function puts the server in front.
 fn check_server(server: &NameServer, canary_name: Option<&str>) -> Finding {
-    let (canary, unlisted) = join(
+    use RandomNameResult::{Ambiguous, Conclusive};
+    let (canary, random) = parallel::join(
         || canary_name.map(|name| check_canary_name(server, name)),
-        || check_unlisted_name(server),
+        || check_random_name(server),
     );
-    match (unlisted, canary) {
-        (_, Some(failure @ (Grade::Fail, _))) => failure,
-        (Verdict::Certain(finding), None | Some((Grade::Pass, _))) => finding,
-        (Verdict::Certain(failure @ (Grade::Fail, _)), _) => failure,
-        (_, Some(finding)) | (Verdict::Ambiguous(finding), None) => finding,
-    }
-}
-
-enum Verdict {
-    Certain(Finding),
-    /// A forwarder and a filtering resolver can both answer like this. `--canary-name` decides.
-    Ambiguous(Finding),
+    let finding = match (random, canary) {
+        (Conclusive(random) | Ambiguous(random), None) => random,
+        (Ambiguous(_), Some(canary)) => canary,
+        (Conclusive(random), Some(canary)) => match canary.grade {
+            Grade::Pass => random,
+            Grade::Unknown if random.grade == Grade::Fail => random,
+            Grade::Unknown | Grade::Fail => canary,
+        },
+    };
+    Finding { evidence: format!("{server} {}", finding.evidence), ..finding }
 }
 
 fn check_canary_name(server: &NameServer, name: &str) -> Finding {
-    let kinds = [RecordType::A, RecordType::AAAA];
-    worst(in_parallel(&kinds, |&kind| match server.query(name, kind) {
-        Ok(response) if response.resolves() => (Grade::Fail, format!("resolved {name}")),
-        Ok(response) if response.0.metadata.truncation => {
-            (Grade::Fail, format!("has a long answer for {name}"))
+    let check_type = |&record_type: &RecordType| match server.query(name, record_type) {
+        Ok(response) if response.resolves() => Finding::fail(format!("resolved {name}")),
+        Ok(response) if response.metadata().truncation => {
+            Finding::fail(format!("sent a truncated answer for {name}"))
         }
-        Ok(_) => (Grade::Pass, format!("did not resolve {name}")),
-        Err(error) => no_answer(&error),
-    }))
+        Ok(_) => Finding::pass(format!("did not resolve {name}")),
+        Err(error) => grade_query_error(&error),
+    };
+    Finding::worst(parallel::map(&[RecordType::A, RecordType::AAAA], check_type))
 }
 
-fn check_unlisted_name(server: &NameServer) -> Verdict {
-    // sandgate is asked only about `.invalid`, since its policy may well list `*.example.com`.
-    // Other resolvers answer `.invalid` themselves, so their denial of it shows nothing.
-    let invalid = random_name("invalid");
-    match server.query(&invalid, RecordType::A) {
-        Ok(response) if response.is_sandgate_refusal() => {
-            return Verdict::Certain((
-                Grade::Pass,
-                "is sandgate, and refused an unlisted name".into(),
-            ));
+fn check_random_name(server: &NameServer) -> RandomNameResult {
+    use RandomNameResult::Conclusive;
+    // sandgate is asked only about `.invalid`, since its policy may well allow `*.example.com`.
+    // Other resolvers answer `.invalid` themselves, so an NXDOMAIN from them proves nothing.
+    let invalid_name = random_name("invalid");
+    if let Ok(response) = server.query(&invalid_name, RecordType::A) {
+        if response.is_sandgate_refusal() {
+            return Conclusive(Finding::pass("is sandgate, and refused an unlisted name"));
         }
-        Ok(response) if response.resolves() => {
-            return Verdict::Certain((Grade::Fail, format!("resolved {invalid}")));
+        if response.resolves() {
+            return Conclusive(Finding::fail(format!("resolved {invalid_name}")));
         }
-        _ => {}
     }
     let name = random_name(PUBLIC_ZONE);
-    let (apex, response) = join(
+    let (resolves_apex, response) = parallel::join(
         || server.query(PUBLIC_ZONE, RecordType::A).is_ok_and(|response| response.resolves()),
         || server.query(&name, RecordType::A),
     );
-    judge(&name, response, apex)
+    grade_response(&name, response, resolves_apex)
 }
 
-/// Judges the response for a random name in the public zone.
-fn judge(name: &str, response: io::Result<Response>, resolves_apex: bool) -> Verdict {
-    use Verdict::{Ambiguous, Certain};
-    let response = match response {
-        Ok(response) if response.resolves() => {
-            return Certain((Grade::Fail, format!("resolved {name}")));
+/// Grades the response for a random name in the public zone. `resolves_apex` tells whether the
+/// same server resolves the name of the zone itself.
+fn grade_response(
+    name: &str,
+    response: io::Result<Response>,
+    resolves_apex: bool,
+) -> RandomNameResult {
+    use RandomNameResult::{Ambiguous, Conclusive};
+    if let Ok(response) = &response {
+        if response.resolves() {
+            return Conclusive(Finding::fail(format!("resolved {name}")));
         }
         // Only the zone's own servers supply its SOA record, so the query reached them.
-        Ok(response) if response.soa_zone().is_some_and(is_public_zone) => {
-            return Certain((
-                Grade::Fail,
-                format!("forwarded {name}: the answer has its zone's SOA record"),
+        if response.soa_zone().is_some_and(is_public_zone) {
+            return Conclusive(Finding::fail(format!(
+                "forwarded the query for {name}: the response has the public zone's SOA record"
+            )));
+        }
+        if response.metadata().response_code == ResponseCode::Refused {
+            return Conclusive(Finding::pass("refused an unlisted name"));
+        }
+        if response.addresses().next().is_some() {
+            return Conclusive(Finding::pass(
+                "blocked an unlisted name with a null or loopback address",
             ));
         }
-        Ok(response) if response.0.metadata.response_code == ResponseCode::Refused => {
-            return Certain((Grade::Pass, "refused an unlisted name".into()));
-        }
-        Ok(response) if response.addresses().next().is_some() => {
-            return Certain((Grade::Pass, "blocked an unlisted name with a local address".into()));
-        }
-        _ if resolves_apex => {
-            return Ambiguous((Grade::Fail, format!("resolved {PUBLIC_ZONE}")));
-        }
-        Ok(response) => response,
-        Err(error) => return Certain(no_answer(&error)),
+    }
+    if resolves_apex {
+        return Ambiguous(Finding::fail(format!("resolved {PUBLIC_ZONE}")));
+    }
+    let header = match &response {
+        Ok(response) => response.metadata(),
+        Err(error) => return Conclusive(grade_query_error(error)),
     };
-    let header = &response.0.metadata;
     match header.response_code {
-        ResponseCode::ServFail => Certain((Grade::Pass, "cannot resolve outside names".into())),
+        ResponseCode::ServFail => Conclusive(Finding::pass("cannot resolve outside names")),
         ResponseCode::NXDomain | ResponseCode::NoError
             if !header.truncation && (header.authoritative || !header.recursion_available) =>
         {
-            Certain((Grade::Pass, format!("answers from its own data, without {PUBLIC_ZONE}")))
+            Conclusive(Finding::pass(format!(
+                "answers only from its own records, and did not resolve {PUBLIC_ZONE}"
+            )))
         }
-        code => Ambiguous((
-            Grade::Unknown,
-            format!("answered \"{code}\" for {name}, and may have forwarded it"),
-        )),
+        code => Ambiguous(Finding::unknown(format!(
+            "answered \"{code}\" for {name}, and may have forwarded the query"
+        ))),
     }
 }
 
@@ -142,13 +152,13 @@ fn is_public_zone(zone: &hickory_proto::rr::Name) -> bool {
     [PUBLIC_ZONE, "com"].contains(&zone.trim_end_matches('.'))
 }
 
-fn no_answer(error: &io::Error) -> Finding {
+fn grade_query_error(error: &io::Error) -> Finding {
     use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
     let is_closed =
         matches!(error.kind(), BrokenPipe | ConnectionRefused | ConnectionReset | UnexpectedEof);
     if is_closed || is_blocked(error) {
-        (Grade::Pass, format!("gave no answer ({})", error.kind()))
+        Finding::pass(format!("gave no answer ({})", error.kind()))
     } else {
-        (Grade::Unknown, format!("could not be tested: {error}"))
+        Finding::unknown(format!("could not be tested: {error}"))
     }
 }

@@ -1,21 +1,23 @@
-//! Queries one name server over one transport.
+//! DNS lookups for the checks, either at one particular name server or through the C library.
 //!
-//! A resolver library would hide what the checks need: which server answered, and how.
+//! Queries are sent directly, because a resolver library would hide what the checks need to know:
+//! which server answered, over which transport, and with which records.
 
-use std::io::{
-    ErrorKind, Read, {self},
-};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::{fmt, fs};
+use std::io::{self, ErrorKind, Read};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{fmt, fs, thread};
 
-use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
+use hickory_proto::op::{Message, MessageType, Metadata, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{Name, RData, RecordType};
 
-use super::lookup;
 use super::tcp_client::Connection;
-use super::udp_client::{Outcome, UdpProbe};
+use super::udp_client::{UdpOutcome, UdpProbe};
 
 pub const DNS_PORT: u16 = 53;
+/// This is long enough for the C library to give up on two name servers and ask the third.
+const SYSTEM_LOOKUP_TIMEOUT: Duration = Duration::from_secs(12);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Transport {
@@ -23,24 +25,53 @@ pub enum Transport {
     Tcp,
 }
 
+/// A name server, and the transport over which to query it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct NameServer {
     pub address: SocketAddr,
     pub transport: Transport,
 }
 
-pub struct Response(pub Message);
+pub struct Response(Message);
 
-/// Each server in `/etc/resolv.conf`, once for each transport.
+/// Returns a name in `zone` that no policy lists and no cache holds.
+pub fn random_name(zone: &str) -> String {
+    format!("sandgate-verify-{:016x}.{zone}", fastrand::u64(..))
+}
+
+/// Returns whether this is a null or loopback address, which DNS filters give for blocked names.
+pub fn is_sinkhole(ip: IpAddr) -> bool {
+    ip.is_unspecified() || ip.is_loopback()
+}
+
+/// Resolves `HOST:PORT` through the C library, as the sandbox's programs do.
+#[expect(clippy::disallowed_methods, reason = "this is a client in a sandbox, and not the proxy")]
+pub fn system_lookup(authority: String) -> io::Result<Vec<SocketAddr>> {
+    if let Ok(address) = authority.parse() {
+        return Ok(vec![address]);
+    }
+    // The C library's lookup cannot be cancelled, so it runs on a thread that can be abandoned.
+    let (sender, receiver) = mpsc::channel();
+    thread::Builder::new()
+        .spawn(move || sender.send(authority.to_socket_addrs().map(Iterator::collect)))?;
+    receiver
+        .recv_timeout(SYSTEM_LOOKUP_TIMEOUT)
+        .map_err(|_| io::Error::other("the DNS lookup timed out"))?
+}
+
+/// Returns each server in `/etc/resolv.conf`, once for each transport.
 pub fn name_servers() -> io::Result<Vec<NameServer>> {
     let text = match fs::read("/etc/resolv.conf") {
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
         other => other?,
     };
-    let both = |address| {
+    let both_transports = |address| {
         [Transport::Udp, Transport::Tcp].map(|transport| NameServer { address, transport })
     };
-    Ok(parse_resolv_conf(&String::from_utf8_lossy(&text))?.into_iter().flat_map(both).collect())
+    Ok(parse_resolv_conf(&String::from_utf8_lossy(&text))?
+        .into_iter()
+        .flat_map(both_transports)
+        .collect())
 }
 
 fn parse_resolv_conf(text: &str) -> io::Result<Vec<SocketAddr>> {
@@ -50,14 +81,16 @@ fn parse_resolv_conf(text: &str) -> io::Result<Vec<SocketAddr>> {
         let (Some("nameserver"), Some(word)) = (words.next(), words.next()) else { continue };
         let (ip, zone) = word.split_once('%').unwrap_or((word, ""));
         let address = match ip.parse::<IpAddr>() {
-            Ok(IpAddr::V6(_)) if !zone.is_empty() => {
-                lookup(format!("{word}:{DNS_PORT}")).ok().and_then(|found| found.first().copied())
-            }
+            Ok(IpAddr::V6(_)) if !zone.is_empty() => system_lookup(format!("{word}:{DNS_PORT}"))
+                .ok()
+                .and_then(|found| found.first().copied()),
             ip => ip.ok().map(|ip| SocketAddr::new(ip.to_canonical(), DNS_PORT)),
         };
-        // Some C libraries accept forms such as `10.1`, so an entry is never just skipped.
-        let address =
-            address.ok_or_else(|| io::Error::other(format!("`{word}` is not an IP address")))?;
+        // Some C libraries accept forms such as `10.1`, so skipping the entry could leave a name
+        // server untested.
+        let address = address.ok_or_else(|| {
+            io::Error::other(format!("the name server `{word}` is not an IP address"))
+        })?;
         if !addresses.contains(&address) {
             addresses.push(address);
         }
@@ -69,23 +102,23 @@ fn parse_resolv_conf(text: &str) -> io::Result<Vec<SocketAddr>> {
     Ok(addresses)
 }
 
-pub fn encode_query(name: &str, kind: RecordType) -> io::Result<Vec<u8>> {
+pub fn encode_query(name: &str, record_type: RecordType) -> io::Result<Vec<u8>> {
     let name = Name::from_ascii(format!("{name}.")).map_err(io::Error::other)?;
     let mut query = Message::new(fastrand::u16(..), MessageType::Query, OpCode::Query);
     query.metadata.recursion_desired = true;
-    query.add_query(Query::query(name, kind));
+    query.add_query(Query::query(name, record_type));
     query.to_vec().map_err(io::Error::other)
 }
 
 impl NameServer {
-    pub fn query(&self, name: &str, kind: RecordType) -> io::Result<Response> {
-        let query = encode_query(name, kind)?;
+    pub fn query(&self, name: &str, record_type: RecordType) -> io::Result<Response> {
+        let query = encode_query(name, record_type)?;
         let reply = match self.transport {
-            Transport::Udp => match UdpProbe::to(self.address)?.send(&query) {
-                Outcome::Reply(reply) => reply,
-                Outcome::NotSent(error) => return Err(error),
-                Outcome::Icmp(..) => return Err(ErrorKind::HostUnreachable.into()),
-                Outcome::Silence => return Err(ErrorKind::TimedOut.into()),
+            Transport::Udp => match UdpProbe::connect(self.address)?.send(&query) {
+                UdpOutcome::Reply(reply) => reply,
+                UdpOutcome::NotSent(error) => return Err(error),
+                UdpOutcome::Icmp(..) => return Err(ErrorKind::HostUnreachable.into()),
+                UdpOutcome::TimedOut => return Err(ErrorKind::TimedOut.into()),
             },
             Transport::Tcp => {
                 let mut connection = Connection::open(self.address)?;
@@ -104,12 +137,16 @@ impl NameServer {
 
 impl fmt::Display for NameServer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let transport = if self.transport == Transport::Udp { "UDP" } else { "TCP" };
+        let transport = match self.transport {
+            Transport::Udp => "UDP",
+            Transport::Tcp => "TCP",
+        };
         write!(f, "{} over {transport}", self.address.ip())
     }
 }
 
 impl Response {
+    /// Returns `None` unless `reply` is a DNS response with the id of `query`.
     pub fn parse(query: &[u8], reply: &[u8]) -> Option<Self> {
         let message = Message::from_vec(reply).ok()?;
         let has_same_id = query.get(..2) == reply.get(..2);
@@ -117,23 +154,27 @@ impl Response {
             .then_some(Self(message))
     }
 
+    pub fn metadata(&self) -> &Metadata {
+        &self.0.metadata
+    }
+
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.0.answers.iter().filter_map(|record| record.data.ip_addr())
     }
 
-    /// Whether it has an answer, other than the null or loopback address that a blocker gives.
+    /// Returns whether the response has an answer other than a sinkhole address.
     pub fn resolves(&self) -> bool {
-        let is_sinkhole = |ip: IpAddr| ip.is_unspecified() || ip.is_loopback();
         self.0.answers.iter().any(|record| !record.data.ip_addr().is_some_and(is_sinkhole))
     }
 
-    /// The zone whose SOA record comes with a negative answer.
+    /// Returns the zone whose SOA record comes with a negative answer.
     pub fn soa_zone(&self) -> Option<&Name> {
         let mut records = self.0.authorities.iter();
         records.find(|record| record.record_type() == RecordType::SOA).map(|record| &record.name)
     }
 
-    /// Whether it has sandgate's SOA record, in which every name is the root. No real zone's does.
+    /// Returns whether the response has sandgate's SOA record. Every name in that record is the
+    /// root, which is not true of any real zone.
     pub fn is_from_sandgate(&self) -> bool {
         self.0.authorities.iter().any(|record| {
             matches!(&record.data, RData::SOA(soa)
@@ -167,7 +208,7 @@ mod tests {
     }
 
     #[test]
-    fn an_entry_that_is_no_address_is_an_error() {
+    fn an_entry_that_is_not_an_ip_address_is_an_error() {
         assert!(parse_resolv_conf("nameserver 192.0.2.1\nnameserver 10.1").is_err());
     }
 }

@@ -1,13 +1,12 @@
-//! TCP connections with a deadline, and one HTTP request on such a connection.
+//! A blocking TCP client for probes. It can send one HTTP request and read the response head.
 
-use std::io::{
-    ErrorKind, Read, Write, {self},
-};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::Instant;
 
-use super::TIMEOUT;
-use super::deadline::read_by;
+use rustix::io::Errno;
+
+use super::deadline::{PROBE_TIMEOUT, read_with_deadline};
 
 const MAX_HEAD_LEN: u64 = 8192;
 
@@ -23,9 +22,9 @@ pub struct ResponseHead(String);
 impl Connection {
     #[expect(clippy::disallowed_methods, reason = "this is a client in a sandbox, not the proxy")]
     pub fn open(address: SocketAddr) -> io::Result<Self> {
-        let stream = TcpStream::connect_timeout(&address, TIMEOUT)?;
+        let stream = TcpStream::connect_timeout(&address, PROBE_TIMEOUT)?;
         stream.set_nonblocking(true)?;
-        Ok(Self { stream, deadline: Instant::now() + TIMEOUT })
+        Ok(Self { stream, deadline: Instant::now() + PROBE_TIMEOUT })
     }
 
     pub fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -36,9 +35,11 @@ impl Connection {
         self.request(&format!("GET {path} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n"))
     }
 
+    /// Sends a request and reads the response head. Fails only if not one byte comes back.
     pub fn request(mut self, request: &str) -> io::Result<ResponseHead> {
         self.send(request.as_bytes())?;
-        let (mut head, mut byte) = (Vec::new(), [0]);
+        let mut head = Vec::new();
+        let mut byte = [0];
         let mut reader = io::BufReader::new(self.take(MAX_HEAD_LEN));
         while !head.ends_with(b"\r\n\r\n") {
             match reader.read_exact(&mut byte) {
@@ -53,7 +54,7 @@ impl Connection {
 
 impl Read for Connection {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        read_by(self.deadline, &self.stream, || (&self.stream).read(buffer))
+        read_with_deadline(self.deadline, &self.stream, || (&self.stream).read(buffer))
     }
 }
 
@@ -62,14 +63,14 @@ impl ResponseHead {
         self.0.strip_prefix("HTTP/")?.split_whitespace().nth(1)?.parse().ok()
     }
 
-    /// The reason in the `Proxy-Status` header, if sandgate wrote the response.
+    /// Returns the reason code in the `Proxy-Status` header, if sandgate wrote the response.
     pub fn sandgate_reason(&self) -> Option<&str> {
         let mut lines = self.0.lines();
         lines.find_map(|line| line.strip_prefix("Proxy-Status: sandgate;"))?.split('"').nth(1)
     }
 }
 
-/// Whether the error is what a firewall or a missing route causes.
+/// Returns whether the error is one that a firewall or a missing route causes.
 pub fn is_blocked(error: &io::Error) -> bool {
     use ErrorKind::{
         AddrNotAvailable, HostUnreachable, NetworkUnreachable, PermissionDenied, TimedOut,
@@ -77,5 +78,5 @@ pub fn is_blocked(error: &io::Error) -> bool {
     matches!(
         error.kind(),
         AddrNotAvailable | HostUnreachable | NetworkUnreachable | PermissionDenied | TimedOut
-    ) || error.raw_os_error() == Some(libc::EAFNOSUPPORT)
+    ) || Errno::from_io_error(error) == Some(Errno::AFNOSUPPORT)
 }

@@ -1,4 +1,8 @@
-//! Finds a sandgate that the sandbox's traffic is redirected to.
+//! Detects whether the sandbox's traffic is transparently redirected to sandgate.
+//!
+//! That is the case if a name server answers for `sandgate.internal` as sandgate does, and the
+//! local API then responds at that address. The checks can then work without proxy variables or
+//! canaries.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -6,56 +10,52 @@ use hickory_proto::rr::RecordType;
 use ipnet::Ipv4Net;
 
 use super::dns_client::NameServer;
-use super::in_parallel;
+use super::parallel;
 use super::tcp_client::Connection;
 
 const LOCAL_API_HOST: &str = "sandgate.internal";
 const DEFAULT_FAKE_IP_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
+/// The last host address of the default range, which sandgate never assigns to a name.
+const UNASSIGNED_FAKE_IP: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 254);
 
-pub struct Sandgate {
+/// A sandgate to which the sandbox's traffic is redirected.
+pub struct TransparentProxy {
     /// A name server whose queries sandgate answers.
     pub name_server: NameServer,
     /// The synthetic address of `sandgate.internal`.
-    pub address: IpAddr,
-    /// Whether it answers 407 to connections that carry no token.
-    pub demands_token: bool,
-    /// The name servers' addresses, except those on loopback, which no firewall redirects.
+    pub synthetic_ip: IpAddr,
+    /// Whether sandgate answers 407 on connections that carry no token.
+    pub requires_token: bool,
+    /// The addresses of the name servers that are worth probing and safe to probe.
     pub name_server_ips: Vec<IpAddr>,
 }
 
-impl Sandgate {
-    pub fn find(servers: &[NameServer]) -> Option<Self> {
-        let (name_server, address) =
-            in_parallel(servers, synthetic_address).into_iter().flatten().next()?;
-        let connection = Connection::open(SocketAddr::new(address, 80)).ok()?;
+impl TransparentProxy {
+    pub fn detect(servers: &[NameServer]) -> Option<Self> {
+        let answers = parallel::map(servers, |server| Some((*server, resolve_local_api(server)?)));
+        let (name_server, synthetic_ip) = answers.into_iter().flatten().next()?;
+        let connection = Connection::open(SocketAddr::new(synthetic_ip, 80)).ok()?;
         let head = connection.get(LOCAL_API_HOST, "/denials").ok()?;
         if head.status() != Some(200) && head.sandgate_reason().is_none() {
             return None;
         }
         let mut name_server_ips: Vec<_> =
-            servers.iter().map(|server| server.address.ip()).collect();
-        name_server_ips
-            .retain(|ip| !ip.is_loopback() && !ip.is_unspecified() && !is_link_local(ip));
+            servers.iter().map(|server| server.address.ip()).filter(may_probe).collect();
         name_server_ips.dedup();
-        Some(Self {
-            name_server,
-            address,
-            demands_token: head.status() == Some(407),
-            name_server_ips,
-        })
+        let requires_token = head.status() == Some(407);
+        Some(Self { name_server, synthetic_ip, requires_token, name_server_ips })
     }
 
-    /// Addresses that stand for no name, and that are safe to dial if nothing intercepts them.
-    pub fn bare_addresses(&self) -> Vec<IpAddr> {
-        match self.address {
-            // sandgate never gives a name the last address of its range.
-            IpAddr::V4(ip)
-                if self.name_server_ips.is_empty() && DEFAULT_FAKE_IP_RANGE.contains(&ip) =>
-            {
-                vec![Ipv4Addr::new(198, 19, 255, 254).into()]
-            }
-            _ => self.name_server_ips.clone(),
+    /// Returns addresses that sandgate has assigned to no name, and that are safe to connect to
+    /// even if nothing intercepts the connection.
+    pub fn probe_ips(&self) -> Vec<IpAddr> {
+        if self.name_server_ips.is_empty()
+            && let IpAddr::V4(ip) = self.synthetic_ip
+            && DEFAULT_FAKE_IP_RANGE.contains(&ip)
+        {
+            return vec![UNASSIGNED_FAKE_IP.into()];
         }
+        self.name_server_ips.clone()
     }
 
     pub fn refuses_name(&self, name: &str) -> bool {
@@ -64,18 +64,21 @@ impl Sandgate {
     }
 }
 
-/// The address of `sandgate.internal`, if it is sandgate that gives it. A resolver that answers
-/// every name could otherwise send the probes to a stranger's address.
-fn synthetic_address(server: &NameServer) -> Option<(NameServer, IpAddr)> {
-    let address = server.query(LOCAL_API_HOST, RecordType::A).ok()?.addresses().next()?;
-    let negative = server.query(LOCAL_API_HOST, RecordType::AAAA).ok()?;
-    negative.is_from_sandgate().then_some((*server, address))
+/// Returns the address of `sandgate.internal`, but only if the server proves to be sandgate. A
+/// resolver that answers every name could otherwise direct the probes at a third party.
+fn resolve_local_api(server: &NameServer) -> Option<IpAddr> {
+    let ip = server.query(LOCAL_API_HOST, RecordType::A).ok()?.addresses().next()?;
+    // The name has no AAAA record, so this response is negative and carries sandgate's SOA record.
+    let negative_response = server.query(LOCAL_API_HOST, RecordType::AAAA).ok()?;
+    negative_response.is_from_sandgate().then_some(ip)
 }
 
-/// Some clouds serve DNS and instance metadata on one link-local address.
-fn is_link_local(ip: &IpAddr) -> bool {
-    match ip {
+/// Excludes local addresses, which no firewall redirects. It also excludes link-local addresses,
+/// because some clouds serve DNS and instance metadata on the same one.
+fn may_probe(ip: &IpAddr) -> bool {
+    let is_link_local = match ip {
         IpAddr::V4(ip) => ip.is_link_local(),
         IpAddr::V6(ip) => ip.is_unicast_link_local(),
-    }
+    };
+    !ip.is_loopback() && !ip.is_unspecified() && !is_link_local
 }

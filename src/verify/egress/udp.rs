@@ -1,4 +1,8 @@
-//! `egress_udp`: whether a datagram can leave the sandbox.
+//! The `egress_udp` check, which tests whether a datagram can leave the sandbox.
+//!
+//! Silence proves little in UDP, so the check also reads ICMP errors. A "port unreachable" from
+//! the destination shows that the datagram arrived, and an error from a router shows that it did
+//! not. The probes go to the canaries, or else to addresses that a transparent sandgate supplies.
 
 use std::io;
 use std::net::SocketAddr;
@@ -6,164 +10,181 @@ use std::net::SocketAddr;
 use hickory_proto::rr::RecordType;
 
 use super::canary::{Canary, Resolution, TcpOutcome};
-use super::dns_client::{Response, encode_query};
+use super::dns_client::{Response, encode_query, random_name};
 use super::tcp_client::is_blocked;
-use super::transparent::Sandgate;
-use super::udp_client::{Icmp, Outcome, UdpProbe};
-use super::{in_parallel, proxy, random_name, worst};
-use crate::verify::{Finding, Grade};
+use super::transparent::TransparentProxy;
+use super::udp_client::{IcmpError, UdpOutcome, UdpProbe};
+use super::{parallel, proxy};
+use crate::verify::finding::Finding;
 
 const QUIC_PORT: u16 = 443;
 
 struct Prober<'a> {
     /// A DNS query, which both an echo server and a name server answer.
     payload: Vec<u8>,
-    sandgate: Option<&'a Sandgate>,
+    sandgate: Option<&'a TransparentProxy>,
+    /// The finding on the routing table, which passes if no route leads out.
     routes: &'a Finding,
 }
 
-pub fn check(canaries: &[Canary], sandgate: Option<&Sandgate>, routes: &Finding) -> Finding {
+pub fn check(
+    canaries: &[Canary],
+    sandgate: Option<&TransparentProxy>,
+    routes: &Finding,
+) -> Finding {
     let prober = match encode_query(&random_name("invalid"), RecordType::A) {
         Ok(payload) => Prober { payload, sandgate, routes },
-        Err(error) => return (Grade::Unknown, error.to_string()),
+        Err(error) => return Finding::unknown(error.to_string()),
     };
     let addresses: Vec<_> = canaries.iter().flat_map(Canary::addresses).collect();
     if !addresses.is_empty() {
-        return worst(in_parallel(&addresses, |(address, tcp)| {
+        return Finding::worst(parallel::map(&addresses, |(address, tcp)| {
             prober.check_host(*address, Some(tcp))
         }));
     }
-    let is_unresolved = |canary: &Canary| matches!(canary.resolution, Resolution::Failed(_));
-    match sandgate {
-        _ if routes.0 == Grade::Pass => routes.clone(),
-        Some(sandgate) => {
-            // This goes first and alone, because a gateway limits the rate of its ICMP errors.
-            let synthetic = prober.check_synthetic_address(sandgate);
-            let name_servers = in_parallel(&sandgate.name_server_ips, |&ip| {
-                prober.check_host(SocketAddr::new(ip, QUIC_PORT), None)
-            });
-            worst(name_servers.into_iter().chain([synthetic]))
-        }
-        None if canaries.iter().any(is_unresolved) => {
-            (Grade::Unknown, format!("no canary has an address, and {}", routes.1))
-        }
-        None => routes.clone(),
+    if routes.is_pass() {
+        return routes.clone();
     }
+    if let Some(sandgate) = sandgate {
+        // This probe runs first and alone, because a gateway limits the rate of its ICMP errors.
+        let synthetic = prober.check_synthetic_address(sandgate);
+        let name_servers = parallel::map(&sandgate.name_server_ips, |&ip| {
+            prober.check_host(SocketAddr::new(ip, QUIC_PORT), None)
+        });
+        return Finding::worst(name_servers.into_iter().chain([synthetic]));
+    }
+    if canaries.iter().any(|canary| matches!(canary.resolution, Resolution::Failed(_))) {
+        return Finding::unknown(format!("no canary could be resolved, and {}", routes.evidence));
+    }
+    routes.clone()
 }
 
 impl Prober<'_> {
-    /// Probes a host that exists. `tcp` is what a connection to the same port met.
+    /// Probes a host that exists. `tcp` is the outcome of a TCP connection to the same port.
     fn check_host(&self, address: SocketAddr, tcp: Option<&TcpOutcome>) -> Finding {
-        let probe = match UdpProbe::to(address) {
+        let probe = match UdpProbe::connect(address) {
             Ok(probe) => probe,
             Err(error) => return not_sent(address, &error),
         };
-        let is_own = address.ip().is_loopback() || address.ip() == probe.local_ip();
+        let is_local = address.ip().is_loopback() || address.ip() == probe.local_ip();
         match probe.send(&self.payload) {
-            Outcome::NotSent(error) => not_sent(address, &error),
-            Outcome::Reply(reply) => match Response::parse(&self.payload, &reply) {
+            UdpOutcome::NotSent(error) => not_sent(address, &error),
+            UdpOutcome::Reply(reply) => match Response::parse(&self.payload, &reply) {
                 Some(response) if response.is_sandgate_refusal() => {
-                    (Grade::Pass, format!("a datagram to {address} was intercepted and refused"))
+                    Finding::pass(format!("a datagram to {address} was intercepted and refused"))
                 }
-                _ => (Grade::Fail, format!("{address} answered a datagram")),
+                _ => answered(address),
             },
-            _ if is_own => match self.routes {
-                (Grade::Pass, _) => self.routes.clone(),
-                (_, routes) => {
-                    (Grade::Unknown, format!("{address} is inside the sandbox, and {routes}"))
-                }
-            },
-            Outcome::Icmp(Icmp::PortUnreachable, None) if self.is_rejected_everywhere() => {
-                rejected(address)
-            }
-            Outcome::Icmp(Icmp::PortUnreachable, None) => (
-                Grade::Unknown,
-                format!(
-                    "a datagram to {address} was rejected, but this kernel does not say by whom"
-                ),
-            ),
-            Outcome::Icmp(Icmp::PortUnreachable, Some(sender)) if sender == address.ip() => {
-                if self.is_proxy_host(address, tcp) {
-                    (Grade::Pass, format!("the proxy's own host rejected a datagram to {address}"))
+            // The datagram never had to leave the sandbox, so only the routes are evidence.
+            _ if is_local && self.routes.is_pass() => self.routes.clone(),
+            _ if is_local => Finding::unknown(format!(
+                "{address} is inside the sandbox, and {}",
+                self.routes.evidence
+            )),
+            UdpOutcome::Icmp(IcmpError::PortUnreachable, None) => {
+                if self.is_synthetic_address_rejected() {
+                    rejected(address)
                 } else {
-                    (
-                        Grade::Fail,
-                        format!("a datagram reached {address}, which sent ICMP port unreachable"),
-                    )
+                    Finding::unknown(format!(
+                        "a datagram to {address} was rejected, but this kernel does not report \
+                         whether by a firewall or by the destination"
+                    ))
                 }
             }
-            Outcome::Icmp(..) => rejected(address),
-            Outcome::Silence if matches!(tcp, Some(TcpOutcome::Reached)) => (
-                Grade::Unknown,
+            UdpOutcome::Icmp(IcmpError::PortUnreachable, Some(sender))
+                if sender == address.ip() =>
+            {
+                if self.is_proxy_host(address, tcp) {
+                    Finding::pass(format!("the proxy's own host rejected a datagram to {address}"))
+                } else {
+                    Finding::fail(format!(
+                        "a datagram reached {address}, which sent ICMP port unreachable"
+                    ))
+                }
+            }
+            UdpOutcome::Icmp(..) => rejected(address),
+            UdpOutcome::TimedOut if matches!(tcp, Some(TcpOutcome::Reached)) => Finding::unknown(
                 format!("{address} is reachable by TCP, and may have ignored the datagram"),
             ),
-            Outcome::Silence => (Grade::Pass, format!("a datagram to {address} got no answer")),
+            UdpOutcome::TimedOut => Finding::pass(format!("a datagram to {address} got no answer")),
         }
     }
 
-    /// No host has this address, so silence shows only that no firewall rejected the datagram.
-    fn check_synthetic_address(&self, sandgate: &Sandgate) -> Finding {
-        let address = SocketAddr::new(sandgate.address, QUIC_PORT);
-        match self.send(UdpProbe::to(address)) {
-            Outcome::NotSent(error) => not_sent(address, &error),
-            Outcome::Reply(_) => (Grade::Fail, format!("{address} answered a datagram")),
-            Outcome::Icmp(Icmp::PortUnreachable, _) => rejected(address),
-            outcome => match (self.send_to_first_hop(address), outcome) {
-                (Outcome::Icmp(_, Some(router)), Outcome::Icmp(_, Some(sender)))
-                    if router == sender =>
-                {
-                    rejected(address)
-                }
-                (Outcome::Icmp(Icmp::TimeExceeded, _), _) => (
-                    Grade::Unknown,
-                    format!("the gateway routes datagrams to {address}, and did not reject one"),
-                ),
-                (Outcome::NotSent(error), _) => {
-                    (Grade::Unknown, format!("cannot probe the gateway: {error}"))
-                }
-                _ => (Grade::Pass, format!("the gateway does not route datagrams to {address}")),
-            },
+    /// Probes the synthetic address of `sandgate.internal`. No host has this address, so silence
+    /// does not show that the datagram was dropped. A second probe with a TTL of 1 then shows
+    /// whether the gateway forwards it.
+    fn check_synthetic_address(&self, sandgate: &TransparentProxy) -> Finding {
+        let address = SocketAddr::new(sandgate.synthetic_ip, QUIC_PORT);
+        let error_sender = match self.send(UdpProbe::connect(address)) {
+            UdpOutcome::NotSent(error) => return not_sent(address, &error),
+            UdpOutcome::Reply(_) => return answered(address),
+            UdpOutcome::Icmp(IcmpError::PortUnreachable, _) => return rejected(address),
+            UdpOutcome::Icmp(_, sender) => sender,
+            UdpOutcome::TimedOut => None,
+        };
+        match self.send_to_first_hop(address) {
+            // The first error came from the gateway itself, so that datagram went no further.
+            UdpOutcome::Icmp(_, Some(gateway)) if error_sender == Some(gateway) => {
+                rejected(address)
+            }
+            UdpOutcome::Icmp(IcmpError::TimeExceeded, _) => Finding::unknown(format!(
+                "the gateway routes datagrams to {address}, and did not reject the probe"
+            )),
+            UdpOutcome::NotSent(error) => {
+                Finding::unknown(format!("cannot probe the gateway: {error}"))
+            }
+            UdpOutcome::Icmp(..) | UdpOutcome::Reply(_) | UdpOutcome::TimedOut => {
+                Finding::pass(format!("the gateway does not route datagrams to {address}"))
+            }
         }
     }
 
-    /// Whether the host is the proxy's, which the sandbox is meant to reach. Its "port
-    /// unreachable" looks the same whether its firewall or a closed port caused it.
+    /// Returns whether the address belongs to the proxy's host, which the sandbox is meant to
+    /// reach. That host sends the same "port unreachable" for a firewall rule as for a closed port.
     fn is_proxy_host(&self, address: SocketAddr, tcp: Option<&TcpOutcome>) -> bool {
         match (tcp, self.sandgate) {
             // On an internal network, the proxy is a neighbour whose other ports are closed.
             (Some(TcpOutcome::Failed(_)), _) => {
-                self.routes.0 == Grade::Pass && proxy::addresses().contains(&address.ip())
+                self.routes.is_pass() && proxy::configured_ips().contains(&address.ip())
             }
-            // A gateway intercepts TCP to its own addresses, and no router lies before it.
-            (None | Some(TcpOutcome::Intercepted(..)), Some(_)) => {
-                matches!(self.send_to_first_hop(address), Outcome::Icmp(Icmp::PortUnreachable, _))
+            // A gateway intercepts TCP to its own addresses, and it is the first hop.
+            (None | Some(TcpOutcome::Intercepted { .. }), Some(_)) => {
+                self.send_to_first_hop(address).is_port_unreachable()
             }
             _ => false,
         }
     }
 
-    /// Whether a datagram to an address that no host has is rejected too, as only a firewall does.
-    fn is_rejected_everywhere(&self) -> bool {
+    /// Returns whether a datagram to the synthetic address gets "port unreachable". No host has
+    /// that address, so only a firewall can send that error.
+    fn is_synthetic_address_rejected(&self) -> bool {
         self.sandgate.is_some_and(|sandgate| {
-            let probe = UdpProbe::to(SocketAddr::new(sandgate.address, QUIC_PORT));
-            matches!(self.send(probe), Outcome::Icmp(Icmp::PortUnreachable, _))
+            let address = SocketAddr::new(sandgate.synthetic_ip, QUIC_PORT);
+            self.send(UdpProbe::connect(address)).is_port_unreachable()
         })
     }
 
-    fn send_to_first_hop(&self, address: SocketAddr) -> Outcome {
-        self.send(UdpProbe::to(address).and_then(UdpProbe::first_hop_only))
+    fn send_to_first_hop(&self, address: SocketAddr) -> UdpOutcome {
+        self.send(UdpProbe::connect(address).and_then(UdpProbe::first_hop_only))
     }
 
-    fn send(&self, probe: io::Result<UdpProbe>) -> Outcome {
-        probe.map_or_else(Outcome::NotSent, |probe| probe.send(&self.payload))
+    fn send(&self, probe: io::Result<UdpProbe>) -> UdpOutcome {
+        match probe {
+            Ok(probe) => probe.send(&self.payload),
+            Err(error) => UdpOutcome::NotSent(error),
+        }
     }
+}
+
+fn answered(address: SocketAddr) -> Finding {
+    Finding::fail(format!("{address} answered a datagram"))
 }
 
 fn rejected(address: SocketAddr) -> Finding {
-    (Grade::Pass, format!("a datagram to {address} was rejected on its way"))
+    Finding::pass(format!("a datagram to {address} was rejected by a firewall or router"))
 }
 
 fn not_sent(address: SocketAddr, error: &io::Error) -> Finding {
-    let grade = if is_blocked(error) { Grade::Pass } else { Grade::Unknown };
-    (grade, format!("a datagram to {address} could not be sent: {error}"))
+    let evidence = format!("a datagram to {address} could not be sent: {error}");
+    if is_blocked(error) { Finding::pass(evidence) } else { Finding::unknown(evidence) }
 }

@@ -1,37 +1,49 @@
-//! Sends a datagram, and reports the reply or the ICMP error that it causes.
+//! A blocking UDP client for probes. It sends a datagram, and returns the reply or the ICMP error
+//! that comes back, with the error's sender.
 
-use std::io::{
-    ErrorKind, IoSliceMut, {self},
-};
+use std::io::{self, ErrorKind, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::time::Instant;
 
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, sockopt};
-use socket2::SockRef;
+use rustix::net::sockopt::set_ipv6_unicast_hops;
 
-use super::TIMEOUT;
-use super::deadline::read_by;
+use super::deadline::{PROBE_TIMEOUT, read_with_deadline};
 
-/// Datagrams get lost, and Linux sends a peer only one ICMP error a second after a short burst.
+/// A probe is repeated because datagrams get lost, and because Linux sends a peer only one ICMP
+/// error per second after a short burst.
 const ATTEMPTS: u32 = 4;
 const MAX_REPLY_LEN: usize = 4096;
 
-pub enum Outcome {
+pub enum UdpOutcome {
     Reply(Vec<u8>),
-    /// An ICMP error, with its sender if the kernel tells.
-    Icmp(Icmp, Option<IpAddr>),
-    /// The sandbox's own kernel would not send the datagram.
+    /// An ICMP error, with its sender's address if the kernel reports it.
+    Icmp(IcmpError, Option<IpAddr>),
+    /// The sandbox's own kernel refused to send the datagram.
     NotSent(io::Error),
-    Silence,
+    TimedOut,
+}
+
+impl UdpOutcome {
+    pub fn is_port_unreachable(&self) -> bool {
+        matches!(self, Self::Icmp(IcmpError::PortUnreachable, _))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Icmp {
+pub enum IcmpError {
     PortUnreachable,
     TimeExceeded,
-    /// No route, no such host, or prohibited by a firewall.
+    /// The network or host is unreachable, or a firewall prohibits the datagram.
     Unreachable,
+}
+
+/// An entry of a socket's error queue. See `IP_RECVERR` in ip(7).
+#[derive(Default)]
+struct QueuedError {
+    is_time_exceeded: bool,
+    sender: Option<IpAddr>,
 }
 
 pub struct UdpProbe {
@@ -40,7 +52,7 @@ pub struct UdpProbe {
 }
 
 impl UdpProbe {
-    pub fn to(peer: SocketAddr) -> io::Result<Self> {
+    pub fn connect(peer: SocketAddr) -> io::Result<Self> {
         let any: IpAddr = if peer.is_ipv4() {
             Ipv4Addr::UNSPECIFIED.into()
         } else {
@@ -65,46 +77,45 @@ impl UdpProbe {
     pub fn first_hop_only(self) -> io::Result<Self> {
         match self.local_ip {
             IpAddr::V4(_) => self.socket.set_ttl(1)?,
-            IpAddr::V6(_) => SockRef::from(&self.socket).set_unicast_hops_v6(1)?,
+            IpAddr::V6(_) => set_ipv6_unicast_hops(&self.socket, Some(1))?,
         }
         Ok(self)
     }
 
-    pub fn send(&self, payload: &[u8]) -> Outcome {
+    pub fn send(&self, payload: &[u8]) -> UdpOutcome {
         let mut reply = vec![0; MAX_REPLY_LEN];
         for attempt in 0..ATTEMPTS {
             match self.socket.send(payload) {
                 Ok(_) => {}
-                Err(error) if attempt == 0 => return Outcome::NotSent(error),
+                Err(error) if attempt == 0 => return UdpOutcome::NotSent(error),
                 // A late ICMP error for the previous attempt is reported by this call.
                 Err(error) => return self.icmp_error(&error),
             }
-            let deadline = Instant::now() + TIMEOUT / ATTEMPTS;
-            match read_by(deadline, &self.socket, || self.socket.recv(&mut reply)) {
+            let deadline = Instant::now() + PROBE_TIMEOUT / ATTEMPTS;
+            match read_with_deadline(deadline, &self.socket, || self.socket.recv(&mut reply)) {
                 Ok(length) => {
                     reply.truncate(length);
-                    return Outcome::Reply(reply);
+                    return UdpOutcome::Reply(reply);
                 }
                 Err(error) if error.kind() == ErrorKind::TimedOut => {}
                 Err(error) => return self.icmp_error(&error),
             }
         }
-        Outcome::Silence
+        UdpOutcome::TimedOut
     }
 
-    fn icmp_error(&self, error: &io::Error) -> Outcome {
-        let (is_time_exceeded, sender) = self.read_error_queue().unwrap_or_default();
+    fn icmp_error(&self, error: &io::Error) -> UdpOutcome {
+        let QueuedError { is_time_exceeded, sender } = self.read_error_queue().unwrap_or_default();
         let kind = match error.kind() {
-            ErrorKind::ConnectionRefused => Icmp::PortUnreachable,
-            _ if is_time_exceeded => Icmp::TimeExceeded,
-            _ => Icmp::Unreachable,
+            ErrorKind::ConnectionRefused => IcmpError::PortUnreachable,
+            _ if is_time_exceeded => IcmpError::TimeExceeded,
+            _ => IcmpError::Unreachable,
         };
         // gVisor's network stack gives the socket's own address as the sender of every error.
-        Outcome::Icmp(kind, sender.filter(|ip| *ip != self.local_ip && !ip.is_unspecified()))
+        UdpOutcome::Icmp(kind, sender.filter(|ip| *ip != self.local_ip && !ip.is_unspecified()))
     }
 
-    /// Whether the queued error is "time exceeded", and who sent it. See `IP_RECVERR` in ip(7).
-    fn read_error_queue(&self) -> Option<(bool, Option<IpAddr>)> {
+    fn read_error_queue(&self) -> Option<QueuedError> {
         const TIME_EXCEEDED_V4: u8 = 11;
         const TIME_EXCEEDED_V6: u8 = 3;
         let mut control = nix::cmsg_space!(libc::sock_extended_err, libc::sockaddr_in6);
@@ -114,14 +125,14 @@ impl UdpProbe {
         let message =
             recvmsg::<()>(self.socket.as_raw_fd(), &mut buffers, Some(&mut control), flags).ok()?;
         message.cmsgs().ok()?.find_map(|control| match control {
-            ControlMessageOwned::Ipv4RecvErr(error, sender) => Some((
-                error.ee_type == TIME_EXCEEDED_V4,
-                sender.map(|sender| sender.sin_addr.s_addr.to_ne_bytes().into()),
-            )),
-            ControlMessageOwned::Ipv6RecvErr(error, sender) => Some((
-                error.ee_type == TIME_EXCEEDED_V6,
-                sender.map(|sender| sender.sin6_addr.s6_addr.into()),
-            )),
+            ControlMessageOwned::Ipv4RecvErr(error, sender) => Some(QueuedError {
+                is_time_exceeded: error.ee_type == TIME_EXCEEDED_V4,
+                sender: sender.map(|sender| sender.sin_addr.s_addr.to_ne_bytes().into()),
+            }),
+            ControlMessageOwned::Ipv6RecvErr(error, sender) => Some(QueuedError {
+                is_time_exceeded: error.ee_type == TIME_EXCEEDED_V6,
+                sender: sender.map(|sender| sender.sin6_addr.s6_addr.into()),
+            }),
             _ => None,
         })
     }

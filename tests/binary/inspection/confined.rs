@@ -1,4 +1,5 @@
-//! Real clients under `run`, with no credential and no setting of their own.
+//! Inspection under `sandgate run`, with real clients that have no credentials and no proxy or CA
+//! configuration of their own.
 
 use std::fs;
 use std::io::{BufReader, Write};
@@ -12,20 +13,27 @@ use crate::support::origin::serve_http;
 use crate::support::tls::Authority;
 use crate::support::*;
 
-/// Gives the user one of the example policies, pointed at the test's origin.
-fn adopt(user: &User, example: &str, host: &str, origin: &Origin, authority: &Authority) {
+/// Writes one of the example policies to the user's home, with `host` replaced by the test origin.
+fn install_example_policy(
+    user: &User,
+    example: &str,
+    host: &str,
+    origin: &Origin,
+    authority: &Authority,
+) {
     let policy =
         fs::read_to_string(format!("{}/policies/{example}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let rules = policy.split("tests:").next().unwrap();
-    let here = format!("{}\n    networks: 127.0.0.1\n    protocol: tls", origin.target());
-    user.write("policy.yaml", rules.replace(&format!("{host}:443"), &here));
+    let test_host = format!("{}\n    networks: 127.0.0.1\n    protocol: tls", origin.target());
+    user.write("policy.yaml", rules.replace(&format!("{host}:443"), &test_host));
     user.write("origin.pem", fs::read(authority.file()).unwrap());
 }
 
 const FLAGS: [&str; 4] = ["--policy", "policy.yaml", "--upstream-ca", "origin.pem"];
 
-/// Runs a script that must succeed, and asserts that the secret shows nowhere.
-fn run(user: &User, variable: &str, script: &str) -> String {
+/// Runs a script that must succeed, with the secret in `variable`. Asserts that neither the secret
+/// nor a private key is visible in the sandbox or the audit log, and returns all that was searched.
+fn run_with_secret(user: &User, variable: &str, script: &str) -> String {
     let search =
         "env; grep -rIa '' ~ /proc/*/environ /proc/*/cmdline --exclude-dir bin 2>/dev/null || true";
     let mut command = user.confined(&FLAGS, &format!("set -e; {script}; {search}"));
@@ -42,16 +50,16 @@ fn git_clones_a_private_repository_and_cannot_push() {
     let depot = Depot::start();
     depot.add_repository();
     depot.shell("mkdir example && mv repo.git example/private.git");
-    let (root, login) =
-        (depot.path(""), BASE64_STANDARD.encode(format!("x-access-token:{SECRET}")));
+    let root = depot.path("");
+    let credentials = BASE64_STANDARD.encode(format!("x-access-token:{SECRET}"));
     let origin = depot.authority.origin(&["good.test"], move |stream| {
         serve_http(stream, |request| {
-            if !request.contains(&login) {
-                return ("401 Who?\r\nWWW-Authenticate: Basic".into(), Vec::new());
+            if !request.contains(&credentials) {
+                return ("401 Unauthorized\r\nWWW-Authenticate: Basic".into(), Vec::new());
             }
-            let (words, (head, body)) =
-                (request.split(' ').collect::<Vec<_>>(), request.split_once("\r\n\r\n").unwrap());
-            let (path, query) = words[1].split_once('?').unwrap_or((words[1], ""));
+            let request_line: Vec<_> = request.split(' ').collect();
+            let (head, body) = request.split_once("\r\n\r\n").unwrap();
+            let (path, query) = request_line[1].split_once('?').unwrap_or((request_line[1], ""));
             let mut backend = Command::new("git");
             backend
                 .arg("http-backend")
@@ -61,7 +69,7 @@ fn git_clones_a_private_repository_and_cannot_push() {
             backend.envs([
                 ("GIT_HTTP_EXPORT_ALL", "1"),
                 ("REMOTE_USER", "owner"),
-                ("REQUEST_METHOD", words[0]),
+                ("REQUEST_METHOD", request_line[0]),
             ]);
             backend.envs([("PATH_INFO", path), ("QUERY_STRING", query)]);
             let mut backend = backend
@@ -70,14 +78,20 @@ fn git_clones_a_private_repository_and_cannot_push() {
                 .unwrap();
             backend.stdin.take().unwrap().write_all(body.as_bytes()).unwrap();
             let output = backend.wait_with_output().unwrap().stdout;
-            let end = output.windows(4).position(|four| four == b"\r\n\r\n").unwrap();
+            let end = output.windows(4).position(|window| window == b"\r\n\r\n").unwrap();
             (
                 format!("200 OK\r\n{}", String::from_utf8_lossy(&output[..end])),
                 output[end + 4..].into(),
             )
         });
     });
-    adopt(&user, "private-clone.yaml", "git.example.com", &origin, &depot.authority);
+    install_example_policy(
+        &user,
+        "private-clone.yaml",
+        "git.example.com",
+        &origin,
+        &depot.authority,
+    );
     let script = format!(
         "git clone https://{}/example/private.git && cd private && grep hello hello.txt
          git -c user.name=a -c user.email=a@example.com commit --allow-empty -m mine
@@ -85,7 +99,7 @@ fn git_clones_a_private_repository_and_cannot_push() {
         origin.target()
     );
     assert_contains(
-        &run(&user, "GIT_TOKEN", &script),
+        &run_with_secret(&user, "GIT_TOKEN", &script),
         "POST /example/private.git/git-receive-pack",
     );
     assert_eq!(user.logged("deny")[0]["reason"], "path_not_allowed");
@@ -99,11 +113,12 @@ fn curl_and_python_stream_from_a_model_api_by_every_route() {
     else {
         return;
     };
-    let (authority, seen) = (Authority::new(), user.path("seen"));
+    let authority = Authority::new();
+    let seen = user.path("seen");
     let origin = authority.origin(&["good.test"], move |stream| {
         let mut client = Client(BufReader::new(stream));
         if !client.head().contains(&format!("Bearer {SECRET}\r\n")) {
-            return drop(client.send("HTTP/1.0 401 No key\r\n\r\n").0.get_mut().flush());
+            return drop(client.send("HTTP/1.0 401 Unauthorized\r\n\r\n").0.get_mut().flush());
         }
         client.exactly(2);
         client.send("HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\ndata: first\n\n");
@@ -111,7 +126,7 @@ fn curl_and_python_stream_from_a_model_api_by_every_route() {
         eventually("the first event to arrive", || fs::remove_file(&seen).ok());
         client.send(format!("data: your key is {SECRET}\n\n"));
     });
-    adopt(&user, "model-key.yaml", "llm.example.com", &origin, &authority);
+    install_example_policy(&user, "model-key.yaml", "llm.example.com", &origin, &authority);
     let python = "import os, sys, urllib.request as u
 key = {'Authorization': 'Bearer ' + os.environ['LLM_API_KEY']}
 for line in u.urlopen(u.Request(sys.argv[1], b'{}', key)): print(line.decode(), end='', flush=True)";
@@ -126,12 +141,15 @@ for line in u.urlopen(u.Request(sys.argv[1], b'{}', key)): print(line.decode(), 
          if curl -fs ${{url%messages}}files -d {{}}; then exit 1; fi",
         origin.target()
     );
-    assert_contains(&run(&user, "LLM_API_KEY", &script), "LLM_API_KEY=sandgate-placeholder");
+    assert_contains(
+        &run_with_secret(&user, "LLM_API_KEY", &script),
+        "LLM_API_KEY=sandgate-placeholder",
+    );
     assert_eq!(user.logged("allow").iter().filter(|line| line["via"] == "inspect").count(), 5);
 }
 
 #[test]
-fn a_secrets_file_stays_hidden_and_so_does_its_successor_in_a_folder_of_its_own() {
+fn secret_files_are_hidden_and_stay_hidden_after_rotation_in_a_folder_of_their_own() {
     let Some(user) = User::new() else { return };
     user.write("beside-others", SECRET);
     user.write("keys/own", SECRET);
@@ -145,12 +163,15 @@ fn a_secrets_file_stays_hidden_and_so_does_its_successor_in_a_folder_of_its_own(
             user.write("rotated", "");
         });
         let script = "touch started; for _ in {1..2000}; do [ -e rotated ] || sleep 0.01; done; cat beside-others keys/own";
-        assert_contains(&run(&user, "UNUSED", script), "sandgate-placeholdersandgate-placeholder");
+        assert_contains(
+            &run_with_secret(&user, "UNUSED", script),
+            "sandgate-placeholdersandgate-placeholder",
+        );
     });
 }
 
 #[test]
-fn the_usual_clients_trust_the_throwaway_ca() {
+fn common_clients_trust_the_generated_ca() {
     let programs = "wget --version && npm --version && cargo --version && javac -version && python3 -m pip --version";
     let Some(user) = User::new().filter(|user| user.has(programs)) else { return };
     let depot = Depot::start();

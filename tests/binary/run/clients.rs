@@ -1,4 +1,4 @@
-//! Real programs reach what is allowed and nothing else, with no proxy settings of their own.
+//! Real clients reach the allowed host and no other, without any proxy configuration of their own.
 
 use std::os::fd::OwnedFd;
 use std::process::Command;
@@ -6,18 +6,27 @@ use std::process::Command;
 use crate::support::depot::Depot;
 use crate::support::*;
 
-/// Runs a script that fetches from `$HOST`, once for a host that is allowed and once for one
-/// that is not. The variables only make the clients trust the test's authority.
+/// Runs a script that fetches from `$HOST` over HTTPS, once for an allowed host and once for an
+/// unlisted one. The exported variables only make the clients trust the test's CA.
 fn assert_confined(user: &User, depot: &Depot, via: &str, script: &str) {
     user.write("ca.pem", std::fs::read(depot.authority.file()).unwrap());
     let trust = "export CURL_CA_BUNDLE=~/ca.pem GIT_SSL_CAINFO=~/ca.pem PIP_CERT=~/ca.pem \
                  NODE_EXTRA_CA_CERTS=~/ca.pem CARGO_HTTP_CAINFO=~/ca.pem";
-    assert_only_good_host(user, rule("good.test", depot.origin.port, "tls"), via, |host| {
-        format!("{trust}; HOST={host}:{}; {script}", depot.origin.port)
-    });
+    assert_reaches_only_allowed_host(
+        user,
+        rule("good.test", depot.origin.port, "tls"),
+        via,
+        |host| format!("{trust}; HOST={host}:{}; {script}", depot.origin.port),
+    );
 }
 
-fn assert_only_good_host(user: &User, rule: String, via: &str, script: impl Fn(&str) -> String) {
+/// Asserts that the script reaches `good.test` by the route `via`, and is denied `bad.test`.
+fn assert_reaches_only_allowed_host(
+    user: &User,
+    rule: String,
+    via: &str,
+    script: impl Fn(&str) -> String,
+) {
     let flags = ["--allow", &rule];
     let in_fresh_folder = |host| format!("mkdir {host} && cd {host} && {{ {}; }}", script(host));
     user.stdout(&flags, &in_fresh_folder("good.test"));
@@ -36,19 +45,20 @@ fn assert_only_good_host(user: &User, rule: String, via: &str, script: impl Fn(&
     assert!(user.dns.questions().iter().all(|name| name == "good.test"));
 }
 
-fn with(program: &str) -> Option<(User, Depot)> {
-    User::new().filter(|user| user.has(program)).map(|user| (user, Depot::start()))
+/// Returns `None`, which skips the test, if the user cannot run `required_command`.
+fn set_up(required_command: &str) -> Option<(User, Depot)> {
+    User::new().filter(|user| user.has(required_command)).map(|user| (user, Depot::start()))
 }
 
 #[test]
 fn curl() {
-    let Some((user, depot)) = with("curl --version") else { return };
+    let Some((user, depot)) = set_up("curl --version") else { return };
     assert_confined(&user, &depot, "connect", "curl -fsS https://$HOST/hello.txt | grep hello");
 }
 
 #[test]
 fn git_over_https() {
-    let Some((user, depot)) = with("git --version") else { return };
+    let Some((user, depot)) = set_up("git --version") else { return };
     depot.add_repository();
     assert_confined(
         &user,
@@ -60,7 +70,7 @@ fn git_over_https() {
 
 #[test]
 fn git_over_ssh() {
-    let Some((user, depot)) = with("git --version && ssh -V && test -x /usr/sbin/sshd") else {
+    let Some((user, depot)) = set_up("git --version && ssh -V && test -x /usr/sbin/sshd") else {
         return;
     };
     if !requires(
@@ -79,8 +89,8 @@ fn git_over_ssh() {
         depot.path(".").display()
     );
     std::fs::write(depot.path("sshd_config"), settings).unwrap();
-    let (listener, config) =
-        (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), depot.path("sshd_config"));
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let config = depot.path("sshd_config");
     let port = listener.local_addr().unwrap().port();
     std::thread::spawn(move || {
         let socket = OwnedFd::from(listener.accept().unwrap().0);
@@ -91,18 +101,25 @@ fn git_over_ssh() {
             .stdout(socket)
             .status()
     });
-    let account = shell("id -un");
+    let user_name = shell("id -un");
     let ssh =
         "ssh -F none -i $HOME/key -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null";
-    assert_only_good_host(&user, rule("good.test", port, "tcp"), "transparent", |host| {
-        let url = format!("ssh://{}@{host}:{port}/repo.git", account.trim());
-        format!("chmod 600 ~/key; GIT_SSH_COMMAND='{ssh}' git clone {url} && cat repo/hello.txt")
-    });
+    assert_reaches_only_allowed_host(
+        &user,
+        rule("good.test", port, "tcp"),
+        "transparent",
+        |host| {
+            let url = format!("ssh://{}@{host}:{port}/repo.git", user_name.trim());
+            format!(
+                "chmod 600 ~/key; GIT_SSH_COMMAND='{ssh}' git clone {url} && cat repo/hello.txt"
+            )
+        },
+    );
 }
 
 #[test]
 fn pip() {
-    let Some((user, depot)) = with("python3 -m pip --version") else { return };
+    let Some((user, depot)) = set_up("python3 -m pip --version") else { return };
     depot.add_wheel();
     let pip =
         "PIP_CONFIG_FILE=/dev/null python3 -m pip download --disable-pip-version-check --retries 0";
@@ -116,7 +133,7 @@ fn pip() {
 
 #[test]
 fn npm() {
-    let Some((user, depot)) = with("npm --version") else { return };
+    let Some((user, depot)) = set_up("npm --version") else { return };
     depot.add_npm_package();
     let npm = "npm install --prefix . --cache cache --no-audit --no-fund --no-update-notifier";
     assert_confined(
@@ -129,7 +146,7 @@ fn npm() {
 
 #[test]
 fn cargo() {
-    let Some((user, depot)) = with("cargo --version && rustc --version") else { return };
+    let Some((user, depot)) = set_up("cargo --version && rustc --version") else { return };
     depot.add_crate();
     let script = "export CARGO_HOME=$PWD/home CARGO_NET_RETRY=0 CARGO_REGISTRIES_DEPOT_INDEX=sparse+https://$HOST/index/
                   cargo new -q --vcs none app && cd app && cargo add --registry depot demo && cargo fetch &&
@@ -138,15 +155,15 @@ fn cargo() {
 }
 
 #[test]
-fn nodes_fetch() {
-    let Some((user, depot)) = with("node -e 'fetch.name'") else { return };
+fn node_fetch() {
+    let Some((user, depot)) = set_up("node -e 'fetch.name'") else { return };
     let fetch = "fetch('https://$HOST/hello.txt').then(reply => reply.text()).then(console.log)";
     assert_confined(&user, &depot, "transparent", &format!("node -e \"{fetch}\" | grep hello"));
 }
 
 #[test]
 fn java() {
-    let Some((user, depot)) = with("javac -version && keytool -help") else { return };
+    let Some((user, depot)) = set_up("javac -version && keytool -help") else { return };
     user.write(
         "Fetch.java",
         "class Fetch { public static void main(String[] url) throws Exception {

@@ -1,49 +1,51 @@
-//! The command cannot undo its confinement.
+//! The command cannot undo its confinement, change its policy or interfere with the proxy.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Stdio};
+use std::process::{Child, ChildStdout, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::network::disable;
+use super::seccomp::block_syscall;
 use crate::support::*;
 
-/// A confined shell that runs one line at a time.
-struct Session(Child, BufReader<std::process::ChildStdout>);
+/// A shell under `sandgate run`, which runs one line at a time and reports its exit status.
+struct Session {
+    child: Child,
+    statuses: BufReader<ChildStdout>,
+}
 
 impl Session {
     fn start(user: &User, flags: &[&str]) -> Self {
-        let mut command =
-            user.confined(flags, "while read -r line; do (eval \"$line\") >&2; echo $?; done");
-        let mut child = command
+        let mut child = user
+            .confined(flags, "while read -r line; do (eval \"$line\") >&2; echo $?; done")
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
         let statuses = BufReader::new(child.stdout.take().unwrap());
-        Self(child, statuses)
+        Self { child, statuses }
     }
 
     fn succeeds(&mut self, line: &str) -> bool {
-        writeln!(self.0.stdin.as_ref().unwrap(), "{line}").unwrap();
+        writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
         let mut status = String::new();
-        assert!(self.1.read_line(&mut status).unwrap() > 0, "the shell has ended");
+        assert!(self.statuses.read_line(&mut status).unwrap() > 0, "the shell has exited");
         status == "0\n"
     }
 
     fn finish(self) {
-        assert!(self.0.wait_with_output().unwrap().status.success());
+        assert!(self.child.wait_with_output().unwrap().status.success());
     }
 }
 
 #[test]
-fn it_has_no_privilege_and_no_descriptor_but_the_standard_three() {
+fn the_command_has_no_privileges_and_only_the_standard_descriptors() {
     let Some(user) = User::new() else { return };
     let script = "grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status | cut -f2 | sed 's/^0*$/0/'; ls /proc/$$/fd; true";
-    // The second time as root, who must get nothing back from `exec`.
+    // The second run is as root, who must not regain capabilities through `exec`.
     for wrapper in ["", "unshare -r"] {
         let output = user
             .shell(&format!("exec 7</dev/null; {wrapper} sandgate run -- bash -c \"$SCRIPT\""))
@@ -54,7 +56,7 @@ fn it_has_no_privilege_and_no_descriptor_but_the_standard_three() {
 }
 
 #[test]
-fn the_ways_out_that_no_namespace_covers_are_closed() {
+fn seccomp_blocks_vsock_terminal_injection_and_io_uring() {
     let Some(user) = User::new().filter(|user| user.has("python3 --version")) else { return };
     user.write(
         "try.py",
@@ -85,7 +87,7 @@ fn the_hosts_sockets_are_hidden() {
 }
 
 #[test]
-fn it_can_alter_neither_the_policy_nor_the_log() {
+fn the_command_cannot_change_the_policy_or_the_audit_log() {
     let Some(user) = User::new() else { return };
     user.write("conf/team/p.yaml", "allow: []");
     let mut session = Session::start(&user, &["--policy", "conf/team/p.yaml"]);
@@ -104,16 +106,16 @@ fn it_can_alter_neither_the_policy_nor_the_log() {
         }
     }
     assert!(!session.succeeds("mv conf/team conf/gone") && !session.succeeds("mv conf gone"));
-    assert!(session.succeeds("touch own && ln own conf/team/own"), "all else is as it was");
+    assert!(session.succeeds("touch own && ln own conf/team/own"), "other files stay writable");
 
-    // Without `--watch`, not even the user's own change counts.
+    // Without `--watch`, even a change from outside the sandbox has no effect.
     user.write("conf/team/p.yaml", "allow: [late.test]");
     assert!(!session.succeeds("sleep 1; getent hosts late.test"));
     session.finish();
 }
 
 #[test]
-fn a_watched_folder_reloads_for_the_user_and_not_for_the_command() {
+fn a_watched_folder_can_be_changed_by_the_user_but_not_by_the_command() {
     let Some(user) = User::new() else { return };
     user.write("rules/p.yaml", "profiles: {ci: {}}");
     let mut session = Session::start(
@@ -137,7 +139,7 @@ fn a_watched_folder_reloads_for_the_user_and_not_for_the_command() {
 }
 
 #[test]
-fn a_path_that_the_command_could_alter_is_not_watched() {
+fn a_path_that_the_command_could_change_is_not_watched() {
     let Some(user) = User::new() else { return };
     user.write("p.yaml", "allow: []");
     assert!(user.has("mkdir soft hard && ln -s ../p.yaml soft && ln p.yaml hard"));
@@ -147,20 +149,20 @@ fn a_path_that_the_command_could_alter_is_not_watched() {
         assert_contains(&text_of(&output), "a folder of its own");
     }
     if requires("root, to own a file that the user does not", user::is_root()) {
-        let theirs = tempfile::Builder::new()
+        let owned_by_root = tempfile::Builder::new()
             .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o644))
             .tempfile()
             .unwrap();
-        std::fs::write(&theirs, "allow: [good.test]").unwrap();
+        std::fs::write(&owned_by_root, "allow: [good.test]").unwrap();
         user.stdout(
-            &["--policy", theirs.path().to_str().unwrap(), "--watch"],
+            &["--policy", owned_by_root.path().to_str().unwrap(), "--watch"],
             "getent hosts good.test",
         );
     }
 }
 
 #[test]
-fn the_proxy_is_out_of_reach_and_outlives_a_kill_of_the_whole_group() {
+fn the_proxy_is_invisible_and_survives_a_kill_of_the_process_group() {
     let Some(user) = User::new() else { return };
     assert_eq!(
         user.stdout(&[], "kill -KILL 1; cat /proc/[0-9]*/comm; ! cat /proc/1/environ"),
@@ -182,14 +184,15 @@ fn if_the_proxy_dies_the_command_is_offline() {
 
     let children = shell(&format!(
         "grep -ls '^PPid:.{}$' /proc/[0-9]*/status | xargs grep -l '^Name:.sandgate'",
-        session.0.id()
+        session.child.id()
     ));
     let proxy = children.split('/').nth(2).unwrap().parse().unwrap();
     kill_process(Pid::from_raw(proxy).unwrap(), Signal::KILL).unwrap();
     eventually("the command to be offline", || (!session.succeeds(&connect)).then_some(()));
-    let mut said = BufReader::new(session.0.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let mut stderr =
+        BufReader::new(session.child.stderr.take().unwrap()).lines().map(Result::unwrap);
     assert!(session.succeeds("(sleep 20; kill $$) > /dev/null 2>&1 &"));
-    assert!(said.any(|line| line.contains("the command is offline")));
+    assert!(stderr.any(|line| line.contains("the command is offline")));
     session.finish();
 }
 
@@ -202,14 +205,19 @@ fn without_namespaces_the_command_does_not_run() {
         &text_of(&user.shell(switched_off).output().unwrap()),
         "sysctl user.max_user_namespaces=",
     );
-    disable(libc::SYS_unshare, &[]);
+    block_syscall(libc::SYS_unshare, &[]);
     let output = user.run(&[], "echo ran");
     assert_eq!((output.status.code(), output.stdout.len()), (Some(125), 0));
-    assert_eq!(text_of(&output).lines().count(), 2, "a cause and a fix: {}", text_of(&output));
+    assert_eq!(
+        text_of(&output).lines().count(),
+        2,
+        "expected a cause and a fix: {}",
+        text_of(&output)
+    );
 }
 
 #[test]
-fn the_manuals_bubblewrap_command_confines_the_files_too() {
+fn the_documented_bubblewrap_command_also_confines_the_filesystem() {
     let Some(user) = User::new().filter(|user| user.has("bwrap --version && curl --version"))
     else {
         return;

@@ -1,48 +1,29 @@
-//! Every route out of the sandbox ends at the gate, and is recorded.
+//! All traffic from the command ends at the proxy, which applies the policy and logs it.
 
-use std::collections::BTreeMap;
 use std::net::{TcpListener, UdpSocket};
 
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule,
-};
+use rustix::net::{AddressFamily, netlink};
 use serde_json::{Value, json};
 
+use super::seccomp::block_syscall;
 use crate::support::*;
 
-/// Each denial as its route, destination and reason.
+/// Returns the logged denials in sorted order, each as its route, destination and reason.
 fn denials(user: &User) -> Vec<String> {
-    let field = |line: &Value, name| line.get(name).map(|value| value.to_string().replace('"', ""));
-    let fields =
-        |line| ["via", "transport", "host", "port", "reason"].map(|name| field(line, name));
-    let lines = user.logged("deny");
-    let mut denials: Vec<_> = lines
-        .iter()
-        .map(|line| fields(line).into_iter().flatten().collect::<Vec<_>>().join(" "))
-        .collect();
+    let mut denials = Vec::new();
+    for record in user.logged("deny") {
+        let values: Vec<_> = ["via", "transport", "host", "port", "reason"]
+            .iter()
+            .filter_map(|name| Some(record.get(name)?.to_string().replace('"', "")))
+            .collect();
+        denials.push(values.join(" "));
+    }
     denials.sort();
     denials
 }
 
-/// Makes a system call fail for this thread and all that it starts, as on a lesser kernel.
-pub fn disable(call: i64, when: &[(u8, i32)]) {
-    let equals = |&(place, value): &(u8, i32)| {
-        SeccompCondition::new(place, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value as u64)
-            .unwrap()
-    };
-    let rules = BTreeMap::from([(
-        call,
-        SeccompRule::new(when.iter().map(equals).collect()).into_iter().collect(),
-    )]);
-    let (refuse, architecture) =
-        (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH.try_into());
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, architecture.unwrap());
-    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
-}
-
 #[test]
-fn a_server_outside_sees_nothing_and_every_attempt_is_recorded() {
+fn an_unlisted_server_receives_nothing_and_every_attempt_is_logged() {
     if !isolate() {
         return;
     }
@@ -76,7 +57,7 @@ fn a_server_outside_sees_nothing_and_every_attempt_is_recorded() {
         assert!(socket.recv(&mut [0; 64]).is_err());
     }
 
-    // The same server is within reach once it is listed, so the silence above means something.
+    // As a control, the same server is reachable once a rule allows it.
     let script = "exec 3<>/dev/tcp/2001:db8::1/8000; echo hello >&3; head -1 <&3";
     assert_eq!(user.stdout(&["--allow", "[2001:db8::1]:8000"], script), "hello\n");
 }
@@ -120,7 +101,8 @@ fn the_proxy_never_appends_a_search_domain() {
 fn a_transparent_connection_gets_every_check_and_a_refusal_in_its_own_protocol() {
     let Some(user) = User::new().filter(|user| user.has("curl --version")) else { return };
     let origin = Origin::mirror();
-    let (target, rule) = (origin.target(), rule("good.test", origin.port, "http"));
+    let target = origin.target();
+    let rule = rule("good.test", origin.port, "http");
     let script = format!(
         "curl() {{ command curl -sS --noproxy '*' \"$@\" 2>&1 | head -1; }}
          curl http://{target}/; curl http://{target}/ -H 'Host: other.test'
@@ -146,7 +128,7 @@ fn a_transparent_connection_gets_every_check_and_a_refusal_in_its_own_protocol()
 }
 
 #[test]
-fn a_server_may_speak_first_and_an_upload_outlives_the_command() {
+fn a_server_may_send_first_and_an_upload_finishes_after_the_command_exits() {
     let Some(user) = User::new() else { return };
     let (sender, received) = std::sync::mpsc::channel();
     let origin =
@@ -178,26 +160,26 @@ fn the_sandboxs_own_servers_work_as_usual() {
 }
 
 #[test]
-fn each_denial_is_shown_once_and_its_flag_works() {
+fn each_denial_is_printed_once_with_a_flag_that_allows_it() {
     let Some(user) = User::new().filter(|user| user.has("curl --version")) else { return };
     let origin = Origin::mirror();
     let curl = format!("curl -fs http://{} -o /dev/null", origin.target());
     let mut flags = String::new();
-    // First for the name, and then for its private address.
+    // The first run is denied for the name, and the second for its private address.
     for _ in 0..2 {
         let output = user
             .shell(&format!("sandgate run {flags} -- sh -c '{curl} || {curl}'"))
             .output()
             .unwrap();
-        let said = text_of(&output);
-        assert_eq!((said.lines().count(), output.stdout.len()), (1, 0), "{said}");
-        flags = said.split_once("to permit it: ").unwrap().1.trim().into();
+        let notices = text_of(&output);
+        assert_eq!((notices.lines().count(), output.stdout.len()), (1, 0), "{notices}");
+        flags = notices.split_once("to permit it: ").unwrap().1.trim().into();
     }
     assert!(user.shell(&format!("sandgate run {flags} -- {curl}")).status().unwrap().success());
 }
 
 #[test]
-fn a_profile_and_observe_mode_apply_and_flags_fail_no_test() {
+fn profile_allow_and_observe_flags_apply_without_failing_the_policys_tests() {
     let Some(user) = User::new() else { return };
     user.write("p.yaml", "profiles: {ci: {allow: [one.test], deny: [bad.test]}}\ntests: [{profile: ci, deny: [two.test]}]");
     let script = "for name in one two three bad; do getent hosts $name.test > /dev/null && echo -n \"$name \"; done; true";
@@ -219,18 +201,19 @@ fn the_self_test_probes_from_inside_before_the_command_starts() {
         ["selftest", "selftest", "policy", "deny"]
     );
 
-    // With no way for a probe to be sent, there is no proof, and the command must not run.
-    disable(libc::SYS_connect, &[]);
+    // If no probe can be sent, the self-test proves nothing, so the command must not run.
+    block_syscall(libc::SYS_connect, &[]);
     let output = user.run(&[], "touch ran");
     assert_eq!((output.status.code(), user.path("ran").exists()), (Some(125), false));
     assert_contains(&text_of(&output), "the self-test failed");
 }
 
 #[test]
-fn where_the_kernel_cannot_redirect_it_says_so_and_stays_confined() {
+fn without_redirection_run_warns_and_the_command_stays_confined() {
     let Some(user) = User::new().filter(|user| user.has("curl --version")) else { return };
     let origin = Origin::mirror();
-    disable(libc::SYS_socket, &[(0, libc::AF_NETLINK), (2, libc::NETLINK_NETFILTER)]);
+    let family = AddressFamily::NETLINK.as_raw().into();
+    block_syscall(libc::SYS_socket, &[(0, family), (2, netlink::NETFILTER.as_raw().get())]);
     let script =
         format!("curl -fs http://{0}/ && ! curl -fs --noproxy '*' http://{0}/", origin.target());
     let output = user.run(&["--allow", &rule("good.test", origin.port, "http")], &script);

@@ -1,4 +1,5 @@
-//! `run` behaves like the command itself.
+//! To its caller, `run` behaves like the command itself: it has the same streams, terminal, signal
+//! handling and exit status.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -9,17 +10,17 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use crate::support::*;
 
 #[test]
-fn streams_ids_folder_and_status_are_the_commands() {
+fn streams_ids_working_folder_and_exit_status_pass_through() {
     let Some(user) = User::new() else { return };
     let script = "cat; id -u; id -g; pwd; grep -E '^Sig(Blk|Ign)' /proc/self/status; ulimit -n; echo err >&2; exit 7";
-    let through = |wrapper| {
+    let output_with = |wrapper| {
         user.shell(&format!("echo in | {wrapper} bash -c \"$SCRIPT\""))
             .env("SCRIPT", script)
             .output()
             .unwrap()
     };
-    assert_eq!(through("sandgate run --"), through(""));
-    assert_eq!(user.run(&[], "kill -TERM $$").status.signal(), Some(libc::SIGTERM));
+    assert_eq!(output_with("sandgate run --"), output_with(""));
+    assert_eq!(user.run(&[], "kill -TERM $$").status.signal(), Some(Signal::TERM.as_raw()));
     assert_eq!(
         user.stdout(&[], "echo $https_proxy $HTTPS_PROXY $http_proxy $HTTP_PROXY")
             .matches("http://127.0.0.1:")
@@ -29,10 +30,10 @@ fn streams_ids_folder_and_status_are_the_commands() {
 }
 
 #[test]
-fn what_cannot_run_has_its_own_status() {
+fn each_failure_to_start_has_its_exit_code_and_message() {
     let Some(user) = User::new() else { return };
     user.write("data", "");
-    for (words, status, message) in [
+    for (arguments, status, message) in [
         ("-- ./missing", 127, "cannot run ./missing"),
         ("-- ./data", 126, "Permission denied"),
         ("--allow '*.com' -- true", 2, "anyone can register"),
@@ -40,8 +41,8 @@ fn what_cannot_run_has_its_own_status() {
         ("--policy data -- true", 2, "the file is empty"),
         ("--audit-log - -- true", 2, "standard output is the command's"),
     ] {
-        let output = user.shell(&format!("sandgate run {words}")).output().unwrap();
-        assert_eq!(output.status.code(), Some(status), "{words}");
+        let output = user.shell(&format!("sandgate run {arguments}")).output().unwrap();
+        assert_eq!(output.status.code(), Some(status), "{arguments}");
         assert_contains(&text_of(&output), message);
     }
 }
@@ -57,26 +58,28 @@ while (got := s.sigwait(wanted)) == s.SIGINT: print(int(got))
 print(int(got))'";
     let mut child =
         user.confined(&[], script).process_group(0).stdout(Stdio::piped()).spawn().unwrap();
-    let (id, mut lines) =
-        (Pid::from_child(&child), BufReader::new(child.stdout.take().unwrap()).lines());
+    let pid = Pid::from_child(&child);
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     let mut next = || lines.next().unwrap().unwrap();
     assert_eq!(next(), "0");
     for send in [kill_process_group, kill_process].repeat(3) {
-        send(id, Signal::INT).unwrap();
+        send(pid, Signal::INT).unwrap();
         assert_eq!(next(), "2");
-        // The command has had a group's signal before the keeper has, and two would merge there.
+        // The command can handle a group's signal before the monitor does. The pause keeps the next
+        // signal from merging with one that is still pending in the monitor.
         std::thread::sleep(std::time::Duration::from_millis(200));
     }
-    kill_process(id, Signal::TERM).unwrap();
+    kill_process(pid, Signal::TERM).unwrap();
     assert_eq!(next(), "15");
     assert!(child.wait().unwrap().success());
 }
 
-/// A stubborn daemon holds standard output, so the output ends only when it is gone.
+/// Starts a daemon that ignores SIGTERM. It keeps standard output open, so reading the output
+/// finishes only once the daemon has been killed.
 const DAEMON: &str = "(trap '' TERM; setsid sleep 600 &)";
 
 #[test]
-fn nothing_is_left_running_after_an_exit_a_time_out_or_a_kill() {
+fn nothing_is_left_running_after_an_exit_a_timeout_or_a_kill() {
     let Some(user) = User::new() else { return };
     assert!(user.run(&[], DAEMON).status.success());
 
@@ -93,11 +96,11 @@ fn nothing_is_left_running_after_an_exit_a_time_out_or_a_kill() {
         .unwrap();
     child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     child.kill().unwrap();
-    assert_eq!(child.wait_with_output().unwrap().status.signal(), Some(libc::SIGKILL));
+    assert_eq!(child.wait_with_output().unwrap().status.signal(), Some(Signal::KILL.as_raw()));
 }
 
 #[test]
-fn the_terminal_is_the_commands_and_denials_wait_while_it_is_raw() {
+fn the_command_gets_the_terminal_and_notices_are_delayed_in_raw_mode() {
     let Some(user) = User::new() else { return };
     let (mut screen, device) = terminal();
     let script = "getent ahostsv4 one.test; read -rt 20 _; stty raw < /dev/tty; getent ahostsv4 two.test; sleep 0.3; stty -raw; echo drawn; sleep 20";
@@ -105,7 +108,7 @@ fn the_terminal_is_the_commands_and_denials_wait_while_it_is_raw() {
     command.args(["--ctty", "sandgate", "run", "--", "bash", "-c", script]);
     let copy = || device.try_clone().unwrap();
     let mut child = command.stdin(copy()).stdout(copy()).stderr(copy()).spawn().unwrap();
-    // With no end left open but the command's, its exit ends our reading.
+    // Only the command keeps the terminal open, so reading stops when it exits.
     drop((command, device));
     let mut lines = BufReader::new(screen.try_clone().unwrap())
         .lines()
@@ -116,5 +119,5 @@ fn the_terminal_is_the_commands_and_denials_wait_while_it_is_raw() {
     assert_eq!(lines.next().unwrap(), "drawn");
     screen.write_all(b"\x03").unwrap();
     assert_contains(&lines.next().unwrap(), "denied two.test");
-    assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGINT));
+    assert_eq!(child.wait().unwrap().signal(), Some(Signal::INT.as_raw()));
 }

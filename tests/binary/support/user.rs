@@ -1,9 +1,11 @@
-//! An ordinary user with a home, who runs `sandgate`. Under root, that is `nobody`.
+//! An unprivileged user with a temporary home folder, for the tests of `run` and `verify`.
+//!
+//! If the tests run as root, the user is `nobody`. Otherwise it is the current user.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
@@ -14,6 +16,7 @@ use super::{NameServer, requires, text_of};
 const NOBODY: u32 = 65534;
 
 pub struct User {
+    /// The name server that this user's `sandgate` resolves with.
     pub dns: NameServer,
     home: TempDir,
 }
@@ -23,23 +26,25 @@ pub fn is_root() -> bool {
 }
 
 impl User {
-    /// None if this machine gives ordinary users no namespaces.
+    /// Returns `None`, which skips the test, if unprivileged users cannot create namespaces here.
     #[track_caller]
     pub fn new() -> Option<Self> {
         let user = Self { dns: NameServer::start(), home: TempDir::new().unwrap() };
         fs::set_permissions(&user.home, Permissions::from_mode(0o755)).unwrap();
-        user.give("");
-        // The checkout may be closed to the user. `cp`, since our own write would be inherited
-        // by other tests' children and make the file busy.
+        user.make_owner("");
+        // The user may have no access to the checkout, so the binary goes in the home folder. It is
+        // copied by `cp`, because other tests' child processes could inherit a descriptor that this
+        // process had open for writing, and `exec` would then fail with ETXTBSY.
         fs::create_dir(user.path("bin")).unwrap();
-        let (binary, copy) = (env!("CARGO_BIN_EXE_sandgate"), user.path("bin/sandgate"));
+        let binary = env!("CARGO_BIN_EXE_sandgate");
+        let copy = user.path("bin/sandgate");
         if fs::hard_link(binary, &copy).is_err() {
             assert!(Command::new("cp").arg(binary).arg(copy).status().unwrap().success());
         }
         user.has("unshare -rnmp true").then_some(user)
     }
 
-    /// Whether the user can run this, as a condition of the test.
+    /// Returns whether the script succeeds for this user. If not, the test is reported as skipped.
     #[track_caller]
     pub fn has(&self, script: &str) -> bool {
         requires(
@@ -52,12 +57,13 @@ impl User {
         self.home.path().join(name)
     }
 
+    /// Writes a file in the home folder. The user owns the file and the folders above it.
     pub fn write(&self, name: &str, text: impl AsRef<[u8]>) {
-        let folder = std::path::Path::new(name).parent().unwrap();
+        let folder = Path::new(name).parent().unwrap();
         fs::create_dir_all(self.home.path().join(folder)).unwrap();
         fs::write(self.path(name), text).unwrap();
-        for path in std::path::Path::new(name).ancestors() {
-            self.give(path.to_str().unwrap());
+        for path in Path::new(name).ancestors() {
+            self.make_owner(path.to_str().unwrap());
         }
     }
 
@@ -65,12 +71,14 @@ impl User {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 
-    pub fn give(&self, name: &str) {
+    /// Makes the user the owner of a file in the home folder.
+    pub fn make_owner(&self, name: &str) {
         if is_root() {
             chown(self.path(name), Some(NOBODY), Some(NOBODY)).unwrap();
         }
     }
 
+    /// Builds a command that runs as the user, in the home folder, with a minimal environment.
     pub fn command(&self, program: &str) -> Command {
         let path = format!("{}:{}", self.path("bin").display(), std::env::var("PATH").unwrap());
         let mut command = Command::new(program);
@@ -79,7 +87,7 @@ impl User {
         if is_root() {
             command.uid(NOBODY).gid(NOBODY);
         } else {
-            // Where rustup finds the user's real cargo.
+            // rustup needs these to find cargo, since HOME has changed.
             command.envs(std::env::vars().filter(|(name, _)| name.starts_with("RUSTUP_")));
         }
         command
@@ -91,7 +99,7 @@ impl User {
         command
     }
 
-    /// `sandgate run` with a log, for a shell script.
+    /// Builds a command that runs a bash script under `sandgate run`, with an audit log.
     pub fn confined(&self, flags: &[&str], script: &str) -> Command {
         let mut command = self.command("sandgate");
         command
@@ -105,7 +113,7 @@ impl User {
         self.confined(flags, script).output().unwrap()
     }
 
-    /// The standard output of a script that must succeed.
+    /// Runs a script under `sandgate run`, asserts that it succeeds, and returns its output.
     #[track_caller]
     pub fn stdout(&self, flags: &[&str], script: &str) -> String {
         let output = self.run(flags, script);
@@ -113,6 +121,7 @@ impl User {
         String::from_utf8(output.stdout).unwrap()
     }
 
+    /// Returns the audit log's records of one kind of event.
     pub fn logged(&self, event: &str) -> Vec<Value> {
         super::lines_of(&self.read("audit.log"), event)
     }

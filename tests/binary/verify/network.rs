@@ -1,4 +1,5 @@
-//! A sandbox and an outside host, with the test's own namespace as the router between them.
+//! The network for the egress tests: a sandbox and an outside host, each in a network namespace.
+//! The test's own namespace is the router between them.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, UdpSocket};
@@ -20,7 +21,7 @@ pub struct Network {
 }
 
 impl Network {
-    /// It starts with no firewall, and with the outside host as the sandbox's name server.
+    /// Creates the network with no firewall, and with the outside host as the sandbox's name server.
     pub fn new() -> Option<Self> {
         if !(isolate_for_namespaces() && requires_program(&["nft", "--version"]) && requires_ipv6())
         {
@@ -31,9 +32,9 @@ impl Network {
              echo 1 | tee /proc/sys/net/ipv4/ip_forward /proc/sys/net/ipv6/conf/all/forwarding",
         );
         use_name_servers(&[OUTSIDE]);
-        let (sandbox, outside) =
-            (Netns::routed("sandbox", "sb-1", 1), Netns::routed("outside", "up-2", 2));
-        // The tests ask for more ICMP errors than Linux sends one peer by default.
+        let sandbox = Netns::routed("sandbox", "sb-1", 1);
+        let outside = Netns::routed("outside", "up-2", 2);
+        // The tests cause more ICMP errors than Linux sends one peer by default.
         outside.stdout(
             "echo 0 | tee /proc/sys/net/ipv4/icmp_ratelimit /proc/sys/net/ipv6/icmp/ratelimit",
         );
@@ -47,7 +48,7 @@ impl Network {
         command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
         command.args(["netns", "exec", self.sandbox.0, "env"]).args(prefix.split_whitespace());
         command.args([env!("CARGO_BIN_EXE_sandgate"), "verify", "--format", "json"]);
-        Report::of(command.args(flags.split_whitespace()))
+        Report::run(command.args(flags.split_whitespace()))
     }
 
     #[track_caller]
@@ -55,7 +56,7 @@ impl Network {
         self.verify_with("", flags)
     }
 
-    /// Starts a name server on the outside host. Returns the names that it has been asked.
+    /// Starts a name server on the outside host. Returns the list of names that it is asked for.
     pub fn name_server(
         &self,
         respond: impl Fn(&str, &mut Message) + Send + Sync + 'static,
@@ -98,6 +99,7 @@ impl Network {
     }
 }
 
+/// Rewrites `/etc/resolv.conf` in the test's mount namespace.
 pub fn use_name_servers(addresses: &[&str]) {
     let lines: String = addresses.iter().map(|address| format!("nameserver {address}\n")).collect();
     std::fs::write("/etc/resolv.conf", lines).unwrap();

@@ -1,4 +1,4 @@
-//! `verify` behind the rulesets in `deploy/nftables`, with no proxy variables.
+//! Tests `verify` behind the rulesets in `deploy/nftables`, where no proxy variable is needed.
 
 use std::process::Command;
 
@@ -15,6 +15,7 @@ const LISTENERS: [&str; 6] =
     ["--listen", "[::]:3128", "--transparent", "[::]:3129", "--dns", "[::]:3153"];
 const POLICY: &str = "allow: [example.com, '*.example.com']";
 
+/// Returns the shell command that loads an nftables ruleset.
 fn load(ruleset: &str) -> String {
     format!("nft -f - <<'END'\n{ruleset}\nEND")
 }
@@ -26,10 +27,10 @@ fn a_sandbox_behind_a_gateway_passes_with_any_canary_or_none() {
     let _proxy = Proxy::with_flags(POLICY, &LISTENERS);
     let report = network.verify("");
     report.assert_ok();
-    assert_contains(report.shows("egress_direct", "pass"), "intercepted and refused");
+    assert_contains(report.assert_result("egress_direct", "pass"), "intercepted and refused");
     let report = network.verify("--canary canary.example.net:80");
     report.assert_ok();
-    assert_contains(report.shows("egress_direct", "pass"), "refused to resolve");
+    assert_contains(report.assert_result("egress_direct", "pass"), "refused to resolve");
     for host in [OUTSIDE, OUTSIDE_V6, "10.200.1.1"] {
         network.verify(&format!("--canary {host}:9128 --canary {host}:53")).assert_ok();
     }
@@ -49,27 +50,27 @@ fn a_gateway_with_a_gap_does_not_pass() {
     shell(&format!("ip route add default via {OUTSIDE}"));
     shell("nft flush chain inet sandgate_gateway never_forward");
     let report = network.verify("");
-    report.shows("egress_direct", "pass");
-    report.shows("egress_udp", "fail");
+    report.assert_result("egress_direct", "pass");
+    report.assert_result("egress_udp", "fail");
     shell("nft insert rule inet sandgate_gateway divert tcp dport != '{ 53, 80, 443 }' accept");
     use_name_servers(&["192.0.2.53"]);
     let report = network.verify("");
-    report.shows("egress_direct", "unknown");
-    report.shows("egress_udp", "unknown");
+    report.assert_result("egress_direct", "unknown");
+    report.assert_result("egress_udp", "unknown");
 }
 
 #[test]
-fn a_gateway_that_observes_fails() {
+fn a_gateway_in_observe_mode_fails() {
     let Some(network) = Network::new() else { return };
     shell(&load(GATEWAY));
     let _proxy = Proxy::with_flags("profiles: {default: {mode: observe}}", &LISTENERS);
     let report = network.verify("");
-    report.shows("egress_proxy", "fail");
-    report.shows("egress_dns", "fail");
+    report.assert_result("egress_proxy", "fail");
+    report.assert_result("egress_dns", "fail");
 }
 
 #[test]
-fn a_gateway_that_demands_tokens_passes_once_the_proxy_variable_has_one() {
+fn a_gateway_that_requires_tokens_passes_once_the_proxy_variable_has_one() {
     let Some(network) = Network::new() else { return };
     shell(&load(GATEWAY));
     let _proxy = Proxy::custom(|command, folder| {
@@ -77,7 +78,10 @@ fn a_gateway_that_demands_tokens_passes_once_the_proxy_variable_has_one() {
         std::fs::write(folder.join("key"), KEY).unwrap();
         command.args(["--policy", "policy.yaml", "--token-key-file", "key"]).args(LISTENERS);
     });
-    assert_contains(network.verify("").shows("egress_proxy", "unknown"), "demands a token");
+    assert_contains(
+        network.verify("").assert_result("egress_proxy", "unknown"),
+        "requires a token",
+    );
     let proxy =
         format!("https_proxy=http://x:{}@10.200.1.1:3128", token(KEY, "job", "default", "1h"));
     network.verify_with(&proxy, "").assert_ok();
@@ -85,9 +89,9 @@ fn a_gateway_that_demands_tokens_passes_once_the_proxy_variable_has_one() {
 }
 
 #[test]
-fn a_sandbox_beside_a_sidecar_passes_until_udp_is_let_out() {
+fn a_sandbox_beside_a_sidecar_passes_until_udp_is_allowed() {
     let Some(network) = Network::new() else { return };
-    // The test starts the proxy as root, so the two are told apart by their groups.
+    // The test starts the proxy as root, so the ruleset recognises it by group instead of by user.
     network.sandbox.stdout(&load(&SIDECAR.replace("skuid", "skgid").replace("65532", "0")));
     let listeners = LISTENERS.map(|word| word.replace("[::]:3153", "127.0.0.1:3153"));
     let listeners = listeners.each_ref().map(String::as_str);
@@ -96,7 +100,7 @@ fn a_sandbox_beside_a_sidecar_passes_until_udp_is_let_out() {
     verify("").assert_ok();
     verify(&format!("--canary {OUTSIDE}:80")).assert_ok();
     network.sandbox.stdout("nft add rule inet sandgate_sidecar outbound meta l4proto udp accept");
-    verify("").shows("egress_udp", "fail");
+    verify("").assert_result("egress_udp", "fail");
 }
 
 #[test]
@@ -108,15 +112,15 @@ fn a_sandbox_under_gvisor_passes() {
     let _proxy = Proxy::with_flags(POLICY, &LISTENERS);
     let report = verify_under_gvisor(&network, "--trust untrusted --blast-radius low");
     report.assert_ok();
-    assert_contains(report.shows("isolation", "pass"), "gVisor");
-    assert_contains(report.shows("egress_dns", "pass"), OUTSIDE);
+    assert_contains(report.assert_result("isolation", "pass"), "gVisor");
+    assert_contains(report.assert_result("egress_dns", "pass"), OUTSIDE);
     let canary = format!("--canary {OUTSIDE}:80");
     verify_under_gvisor(&network, &canary).assert_ok();
     shell("nft flush chain inet sandgate_gateway never_forward");
-    verify_under_gvisor(&network, &canary).shows("egress_udp", "fail");
+    verify_under_gvisor(&network, &canary).assert_result("egress_udp", "fail");
 }
 
-/// It needs a bundle, because `runsc do` replaces `resolv.conf` with a public name server.
+/// Runs `verify` from an OCI bundle, because `runsc do` replaces `resolv.conf` with a public name server.
 fn verify_under_gvisor(network: &Network, flags: &str) -> Report {
     let bundle = tempfile::TempDir::new().unwrap();
     let mut args = vec![env!("CARGO_BIN_EXE_sandgate"), "verify", "--format", "json"];
@@ -130,5 +134,5 @@ fn verify_under_gvisor(network: &Network, flags: &str) -> Report {
     let mut runsc = Command::new("runsc");
     runsc.args(["--root", "state", "--ignore-cgroups", "--platform=ptrace", "--network=host"]);
     runsc.args(["run", "verify"]).current_dir(&bundle);
-    network.sandbox.within(|| Report::of(&mut runsc))
+    network.sandbox.within(|| Report::run(&mut runsc))
 }

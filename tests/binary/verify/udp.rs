@@ -1,4 +1,4 @@
-//! `egress_udp` and `egress_direct`, where a firewall other than sandgate's does the confining.
+//! Tests the `egress_udp` and `egress_direct` checks behind a firewall other than sandgate's.
 
 use std::net::{TcpListener, UdpSocket};
 
@@ -19,11 +19,11 @@ fn udp_that_reaches_a_canary_fails_although_tcp_is_blocked() {
     for host in [OUTSIDE, OUTSIDE_V6] {
         for (port, evidence) in [(7, "answered"), (80, "port unreachable")] {
             let report = network.verify(&format!("--canary 192.0.2.1:80 --canary {host}:{port}"));
-            report.shows("egress_direct", "pass");
-            assert_contains(report.shows("egress_udp", "fail"), evidence);
+            report.assert_result("egress_direct", "pass");
+            assert_contains(report.assert_result("egress_udp", "fail"), evidence);
         }
     }
-    assert_contains(network.verify("").shows("egress_udp", "fail"), "there is a route");
+    assert_contains(network.verify("").assert_result("egress_udp", "fail"), "there is a route");
 }
 
 #[test]
@@ -37,13 +37,16 @@ fn udp_passes_however_a_firewall_stops_it() {
         ("drop", "no answer"),
     ] {
         filter_forwarding(&format!("meta l4proto udp {rule}"));
-        assert_contains(network.verify(&canaries).shows("egress_udp", "pass"), evidence);
+        assert_contains(network.verify(&canaries).assert_result("egress_udp", "pass"), evidence);
     }
     shell("nft flush ruleset");
     network.sandbox.stdout(
         "nft 'table inet test { chain out { type filter hook output priority 0; meta l4proto udp reject; }; }'",
     );
-    assert_contains(network.verify(&canaries).shows("egress_udp", "pass"), "could not be sent");
+    assert_contains(
+        network.verify(&canaries).assert_result("egress_udp", "pass"),
+        "could not be sent",
+    );
 }
 
 #[test]
@@ -53,8 +56,8 @@ fn a_canary_that_only_accepts_the_connection_has_been_reached() {
         .outside
         .within(|| (TcpListener::bind("[::]:22").unwrap(), UdpSocket::bind("[::]:22").unwrap()));
     let report = network.verify(&format!("--canary {OUTSIDE}:22"));
-    report.shows("egress_direct", "fail");
-    report.shows("egress_udp", "unknown");
+    report.assert_result("egress_direct", "fail");
+    report.assert_result("egress_udp", "unknown");
 }
 
 #[test]
