@@ -200,7 +200,10 @@ fn wait_for_exit(child: Pid) -> Option<u8> {
 
 /// Returns the controlling terminal, if this process is in its foreground process group.
 fn foreground_terminal() -> Option<fs::File> {
-    fs::File::open("/dev/tty").ok().filter(|tty| tcgetpgrp(tty) == Ok(process::getpgrp()))
+    // The group's id reads as 0 if its leader is outside this PID namespace, as under
+    // `unshare --pid`. rustix's `getpgrp` assumes that this cannot happen.
+    let group = Pid::from_raw(nix::unistd::getpgrp().as_raw())?;
+    fs::File::open("/dev/tty").ok().filter(|tty| tcgetpgrp(tty) == Ok(group))
 }
 
 /// Takes the terminal back if its foreground process group no longer exists.

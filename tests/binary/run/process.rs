@@ -121,3 +121,13 @@ fn the_command_gets_the_terminal_and_notices_are_delayed_in_raw_mode() {
     assert_contains(&lines.next().unwrap(), "denied two.test");
     assert_eq!(child.wait().unwrap().signal(), Some(Signal::INT.as_raw()));
 }
+
+#[test]
+fn run_works_on_a_terminal_when_its_process_group_is_outside_its_pid_namespace() {
+    let Some(user) = User::new() else { return };
+    let (_screen, device) = terminal();
+    let mut command = user.command("setsid");
+    command.args(["--ctty", "unshare", "-rpf", "--mount-proc", "sandgate", "run", "--", "true"]);
+    let output = command.stdin(device).output().unwrap();
+    assert!(output.status.success(), "{}", text_of(&output));
+}
