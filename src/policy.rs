@@ -5,10 +5,12 @@
 //! 2. `document` reads the tree as rules, profiles, secrets and tests.
 //! 3. `compile` cross-checks those and builds a [`Policy`], with a `rule_set` index for each list.
 //! 4. `decide` gives the [`Verdict`] on one attempt, and `advice` puts a denial into words.
+//!    `checkpoint` says when in a connection's life each fact is judged.
 //!
 //! `reference` is a second, independent evaluator, against which the self-test checks `decide`.
 
 mod advice;
+mod checkpoint;
 mod compile;
 mod compiled;
 mod decide;
@@ -31,6 +33,7 @@ mod verdict;
 pub mod yaml;
 
 pub use advice::Advice;
+pub use checkpoint::{Checkpoint, Opening};
 pub use compiled::{DEFAULT_PROFILE, Mode, Policy, Profile, ProfileId, is_profile_name};
 pub use decide::denial_reason;
 pub use finding::{Finding, Findings, Position, Problem, Severity, Source, locate};

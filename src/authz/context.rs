@@ -20,7 +20,7 @@ use crate::model::{
     Address, CloseReason, Content, Decision, Failure, Host, Reason, RequestError, RequestLine,
     Target, Via,
 };
-use crate::policy::{Advice, Facts, Limits, Rule, Verdict};
+use crate::policy::{Advice, Checkpoint, Facts, Limits, Opening, Rule, Verdict};
 use crate::telemetry::{Event, EventId, Subject};
 
 /// The name at which the proxy itself answers sandboxes, on port 80.
@@ -110,8 +110,16 @@ impl AuthzContext {
         }
     }
 
+    /// Judges everything that is known by now.
     pub fn verdict(&self) -> Verdict<'_> {
         self.verdict_on(self.facts())
+    }
+
+    /// Judges only what may be judged at `checkpoint`, with `address` as the resolved address.
+    pub fn verdict_at(&self, checkpoint: Checkpoint, address: Option<Address>) -> Verdict<'_> {
+        let opening =
+            if self.attempt.request.is_some() { Opening::Request } else { Opening::Tunnel };
+        self.verdict_on(Facts { address, ..self.facts() }.known_at(checkpoint, opening))
     }
 
     pub fn verdict_on(&self, facts: Facts<'_>) -> Verdict<'_> {

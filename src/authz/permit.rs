@@ -19,7 +19,7 @@ use super::resolver::{HopKind, NextHop, Route};
 use super::tunnel_quota::{Slot, TunnelQuota};
 use super::upstream_proxy::UpstreamProxy;
 use crate::model::{Content, Failure, Host, Reason, Target};
-use crate::policy::{Facts, Verdict};
+use crate::policy::{Checkpoint, Facts, Verdict};
 
 /// Behind an upstream proxy there may be no name server that knows the internet, so the lookup of
 /// the target is not waited for long.
@@ -36,8 +36,7 @@ pub struct Permit {
 
 pub(super) async fn authorize(attempt: Attempt) -> Result<Permit, Box<Refusal>> {
     let mut context = AuthzContext::new(attempt).await;
-    // The name is judged before any lookup, because a DNS query can itself carry data out.
-    context.require(context.verdict())?;
+    context.require(context.verdict_at(Checkpoint::Name, None))?;
     if !context.recorder().is_available() {
         return Err(context.deny(Reason::AuditUnavailable, None));
     }
@@ -126,7 +125,7 @@ async fn resolve(context: &AuthzContext, host: &Host) -> Result<Arc<[IpAddr]>, F
 }
 
 fn judge_route(context: &AuthzContext, route: Route) -> Verdict<'_> {
-    let verdict = context.verdict_on(Facts { address: route.address, ..context.facts() });
+    let verdict = context.verdict_at(Checkpoint::Address, route.address);
     if verdict.passes() && context.resolver().is_own_listener(route.next_hop.socket) {
         return Verdict::Deny(Reason::PrivateAddress, None);
     }

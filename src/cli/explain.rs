@@ -1,6 +1,6 @@
 //! `sandgate explain` decides one connection or request offline, and prints the decision.
 //!
-//! `decide_in_stages` makes the decision. `Explanation` only formats it.
+//! It judges in the same order as the proxy, so it reports the same reason.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ use super::output::{Format, Status, invalid_input, invalid_policy, print};
 use crate::control::source;
 use crate::model::{Address, Decision, Host, Protocol};
 use crate::policy::{
-    Advice, DEFAULT_PROFILE, Facts, Policy, Profile, TestRequest, Verdict, parse_method,
+    Advice, DEFAULT_PROFILE, Facts, Opening, Policy, Profile, TestRequest, Verdict, parse_method,
     parse_test_request,
 };
 use crate::telemetry::Time;
@@ -100,7 +100,10 @@ pub fn run(args: &Args) -> Status {
         content: None,
         request: request.as_ref(),
     };
-    let verdict = decide_in_stages(profile, facts, now);
+    let denied_at =
+        facts.first_denial(Opening::Request, |known| profile.decide(known, now).outcome());
+    let judged = denied_at.map_or(facts, |at| facts.known_at(at, Opening::Request));
+    let verdict = profile.decide(judged, now);
 
     let explanation = Explanation { policy: &policy, profile, facts, verdict, now };
     match args.format {
@@ -108,16 +111,6 @@ pub fn run(args: &Args) -> Status {
         Format::Json => print(explanation.to_json()),
     }
     if verdict.passes() { Status::Success } else { Status::Failure }
-}
-
-/// Decides first without the resolved address, and then with it. The first denial is final: the
-/// proxy never resolves a name that is denied, so the address cannot change the reason.
-fn decide_in_stages<'p>(profile: &'p Profile, facts: Facts<'_>, now: SystemTime) -> Verdict<'p> {
-    let before_dns = profile.decide(Facts { address: None, ..facts }, now);
-    if !before_dns.passes() {
-        return before_dns;
-    }
-    profile.decide(facts, now)
 }
 
 /// A verdict, with everything that is needed to print it.

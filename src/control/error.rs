@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 
 use super::source::LoadError;
+use crate::inbound::BindError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -19,6 +20,12 @@ pub enum Error {
     System(#[from] io::Error),
 }
 
+impl From<BindError> for Error {
+    fn from(error: BindError) -> Self {
+        Self::setup(error)
+    }
+}
+
 impl Error {
     pub(super) fn setup(error: impl Display) -> Self {
         Self::Setup(error.to_string())
@@ -26,7 +33,7 @@ impl Error {
 
     pub fn unwritable_log(path: &Path, error: &io::Error) -> Self {
         Self::Setup(format!(
-            "cannot open the audit log {}: {error}: give --audit-log a writable file",
+            "cannot open the audit log {}: {error}. Give --audit-log a writable file",
             path.display()
         ))
     }

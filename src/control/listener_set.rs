@@ -14,12 +14,11 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio_util::task::TaskTracker;
 
-use super::Error;
 use super::selftest::{ProbeEndpoint, ProbePath, Transport};
 use crate::authz::{Caller, ListenerId, Sandbox, SnapshotWatcher};
 use crate::inbound;
 use crate::inbound::dns::NameServer;
-use crate::inbound::{BindError, DatagramReceiver, Listener, addresses_of};
+use crate::inbound::{DatagramReceiver, Listener, addresses_of};
 use crate::model::Via;
 use crate::netns::{DnsSockets, NetnsListeners, SocketFactory};
 use crate::proxy::{ProxyContext, refuse_immediately};
@@ -29,12 +28,6 @@ use crate::proxy::{ProxyContext, refuse_immediately};
 pub struct SharedState {
     pub context: Arc<ProxyContext>,
     pub connections: TaskTracker,
-}
-
-impl From<BindError> for Error {
-    fn from(error: BindError) -> Self {
-        Self::Setup(error.to_string())
-    }
 }
 
 pub struct ListenerSet {

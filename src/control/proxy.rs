@@ -49,8 +49,7 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn new(settings: &Settings, observer: Option<EventObserver>) -> Result<Self, Error> {
-        let tls = TlsClient::new(settings.upstream_ca.as_deref())
-            .map_err(|error| Error::Setup(error.to_string()))?;
+        let tls = TlsClient::new(settings.upstream_ca.as_deref()).map_err(Error::setup)?;
         let metrics = Metrics::new().map_err(io::Error::other)?;
         let dns = DnsClient::new(&settings.resolvers, metrics.dns_duration.clone());
         let dns = dns.map_err(io::Error::other)?;

@@ -31,7 +31,7 @@ fn a_start_up_error_names_its_cause_and_its_fix() {
         ("profiles: {a: {limits: {rate: 1}}}", &[], "such as 100/s"),
         ("tests: [{allow: [good.test]}]", &[], "does not allow good.test:443"),
         ("allow: []", &["--listen", &taken], "Choose another address with --listen"),
-        ("allow: []", &["--audit-log", "no/such.log"], "give --audit-log a writable file"),
+        ("allow: []", &["--audit-log", "no/such.log"], "Give --audit-log a writable file"),
         ("allow: []", &["--upstream-ca", "p.yaml"], "PEM certificates"),
         ("allow: []", &["--drain", "30"], "a number and a unit"),
     ] {

@@ -8,7 +8,7 @@ use rustls::pki_types::ServerName;
 
 use super::specs::ProbeSpec;
 use crate::model::{Address, Content, Host, Via};
-use crate::policy::{Facts, Outcome, Profile, reference};
+use crate::policy::{Checkpoint, Facts, Opening, Outcome, Profile, reference};
 
 #[derive(Clone)]
 pub struct ProbeCase {
@@ -55,7 +55,7 @@ pub struct ProbeResult {
 }
 
 impl ProbeCase {
-    /// Asks the reference evaluator what to expect, in the order that the gate learns the facts.
+    /// Asks the reference evaluator what to expect.
     pub fn new(spec: ProbeSpec, via: Via, profile: &Profile, now: SystemTime) -> Self {
         let content = content_for(&spec, via);
         let target = &spec.target;
@@ -72,23 +72,24 @@ impl ProbeCase {
         }
         let address = matches!(target.host, Host::Name(_)).then(|| Address::new(spec.resolves_to));
         let request = spec.request();
-        let denial = |facts| {
-            Some(reference::evaluate(profile, facts, now)).filter(|o| matches!(o, Outcome::Deny(_)))
-        };
-        let by_name = match via {
-            Via::Http => {
-                Facts { content: Some(&content), request: Some(&request), ..Facts::of(target) }
-            }
-            _ => Facts::of(target),
-        };
-        let early = denial(by_name).or_else(|| denial(Facts { address, ..by_name }));
-        let opened = Facts { address, content: Some(&content), ..by_name };
+        let opening = if via == Via::Http { Opening::Request } else { Opening::Tunnel };
+        let mut facts = Facts { target, address, content: Some(&content), request: None };
         let is_tls = matches!(content, Content::Tls(_));
-        let refused = early.or_else(|| denial(opened).filter(|_| is_tls));
-        let is_inspected = is_tls && refused.is_none() && reference::inspects(profile, opened);
-        let asked = Facts { request: (!is_tls || is_inspected).then_some(&request), ..opened };
-        let expected = refused.unwrap_or_else(|| reference::evaluate(profile, asked, now));
-        Self { spec, via, content, is_inspected, expected, may_open_tunnel: early.is_none() }
+        let is_decrypted = is_tls && reference::inspects(profile, facts);
+        if !is_tls || is_decrypted {
+            facts.request = Some(&request);
+        }
+        let evaluate = |facts| reference::evaluate(profile, facts, now);
+        let denied_at = facts.first_denial(opening, evaluate);
+        let gets_past = |checkpoint| denied_at.is_none_or(|at| at > checkpoint);
+        Self {
+            expected: evaluate(denied_at.map_or(facts, |at| facts.known_at(at, opening))),
+            is_inspected: is_decrypted && gets_past(Checkpoint::FirstBytes),
+            may_open_tunnel: gets_past(Checkpoint::Address),
+            spec,
+            via,
+            content,
+        }
     }
 
     pub fn grade(&self, evidence: &Evidence, listener: &str) -> ProbeResult {
