@@ -65,9 +65,12 @@ pub fn path(bytes: &[u8]) {
 
 /// Checks that a SOCKS5 request parses to the same target after it is encoded again.
 pub fn socks5(bytes: &[u8]) {
-    let _ = (socks5::greeting(&mut &*bytes), socks5::login(&mut &*bytes));
-    if let Some(Ok(target)) = socks5::request(&mut &*bytes) {
-        assert_eq!(socks5::request(&mut &socks5::connect_request(&target)[3..]), Some(Ok(target)));
+    let _ = (socks5::parse_greeting(&mut &*bytes), socks5::parse_password(&mut &*bytes));
+    if let Some(Ok(target)) = socks5::parse_request(&mut &*bytes) {
+        assert_eq!(
+            socks5::parse_request(&mut &socks5::connect_request(&target)[3..]),
+            Some(Ok(target))
+        );
     }
 }
 
@@ -89,7 +92,7 @@ pub fn hello(bytes: &[u8]) {
 /// Checks that a DNS response fits in 512 bytes, and runs the NFLOG parser on the same input.
 pub fn dns(bytes: &[u8]) {
     if let Some(query) = wire::dns::Query::parse(bytes) {
-        let _ = (query.subject(), query.reversed());
+        let _ = (query.name(), query.reverse_address());
         assert!(query.respond(&wire::dns::Answer::Loopback).is_none_or(|reply| reply.len() <= 512));
     }
     wire::packet_log::reports(bytes).for_each(drop);
@@ -108,14 +111,15 @@ pub fn import(bytes: &[u8]) {
 /// Checks that `learn` only ever proposes a valid policy without wildcards.
 pub fn audit(bytes: &[u8]) {
     let mut learner = Learner::new(None, SystemTime::now());
-    read_log(bytes, &mut LineCounts::default(), |audit_record| learner.take(audit_record)).unwrap();
+    read_log(bytes, &mut LineCounts::default(), |audit_record| learner.add_record(audit_record))
+        .unwrap();
     let (text, count) = learner.propose();
     let policy = compile(&text);
     assert_eq!(policy.rules().count(), count);
     assert!(
-        policy
-            .rules()
-            .all(|rule| !matches!(&rule.pattern, Pattern::Names(names) if names.is_wildcard()))
+        policy.rules().all(
+            |rule| !matches!(&rule.pattern, Pattern::NamePattern(names) if names.is_wildcard())
+        )
     );
 }
 

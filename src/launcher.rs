@@ -61,5 +61,5 @@ mod trust_store;
 
 pub use job::{Job, SETUP_FAILED};
 pub use monitor::launch;
-pub use policy_watch::watchable;
-pub use proxy::RunProxy;
+pub use policy_watch::watchable_path;
+pub use proxy::ProxyProcess;

@@ -15,7 +15,7 @@ mod target;
 
 pub use address::{Address, Scope};
 pub use content::{Content, Protocol};
-pub use duration::{parse_duration, parse_interval};
+pub use duration::{DurationError, parse_duration, parse_interval};
 pub use host::{Host, HostError, Name};
 pub use outcome::{CloseReason, Decision, Failure, Limit, Via};
 pub use reason::{Learning, MessageArgs, Reason, Remedy};

@@ -34,14 +34,16 @@ pub mod yaml;
 
 pub use advice::Advice;
 pub use checkpoint::{Checkpoint, Opening};
-pub use compiled::{DEFAULT_PROFILE, Mode, Policy, Profile, ProfileId, is_profile_name};
+pub use compiled::{
+    DEFAULT_PROFILE, Mode, Policy, Profile, ProfileId, UnknownProfile, is_profile_name,
+};
 pub use decide::denial_reason;
-pub use finding::{Finding, Findings, Position, Problem, Severity, Source, locate};
+pub use finding::{EncodingError, Finding, Findings, Position, Problem, Severity, Source, locate};
 pub use injections::Injections;
-pub use inspection::{Form, Injection, Inspection, SecretSource, parse_method};
+pub use inspection::{HeaderTemplate, Injection, Inspection, SecretSource, parse_method};
 pub use limits::{Limits, Quota};
 pub use overrides::FlagOverrides;
-pub use pattern::{NameScope, Names, Pattern};
+pub use pattern::{NamePattern, NameScope, Pattern};
 pub use public_suffix::{SharedSuffix, has_public_suffix, shared_suffix};
 pub use rule::Rule;
 pub use rule_set::RuleSet;

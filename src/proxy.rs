@@ -23,7 +23,7 @@ mod splice;
 mod tunnel;
 
 pub use close::linger;
-pub use context::ProxyContext;
+pub use context::{ProxyContext, UnmetRequirement};
 pub use h1::ClientEvent;
 pub use http_connection::{CloseAction, HttpConnection};
 pub use responses::{refuse, refuse_immediately, refuse_transparent};

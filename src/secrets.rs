@@ -13,4 +13,4 @@ mod store;
 
 pub use ca::CertificateAuthority;
 pub use file::read_secret;
-pub use store::SecretStore;
+pub use store::{SecretStore, UnusableSecret};

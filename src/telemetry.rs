@@ -13,9 +13,9 @@ mod metrics;
 
 pub use audit_log::event::{
     Event, EventId, FirewallResult, PolicyChange, PolicyResult, SandboxChange, SandboxResult,
-    Selftest, Stage, Subject, TestResult, Time,
+    SelftestRun, Stage, Subject, TestResult, Time,
 };
 pub use audit_log::reader::{LineCounts, read_log};
 pub use audit_log::terminal::printable;
-pub use audit_log::{AuditLog, EventObserver, append_to};
+pub use audit_log::{AuditLog, EventObserver, open_log_file};
 pub use metrics::{FetchResult, FirewallMetrics, GitMetrics, Metrics, ProfileMetrics};

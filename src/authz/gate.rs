@@ -180,7 +180,7 @@ impl Gate {
 
     /// Puts a policy in force. Every open connection is judged again by it.
     pub fn install(&self, policy: Arc<Policy>) {
-        let metrics = self.metrics.adopt(&self.policy(), &policy);
+        let metrics = self.metrics.switch_policy(&self.policy(), &policy);
         self.update_snapshot(|snapshot| {
             snapshot.policy = policy;
             snapshot.metrics = metrics;

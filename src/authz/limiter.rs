@@ -14,7 +14,7 @@ use crate::policy::{Limits, Profile};
 /// Maximum client connections. The same limits apply separately to origin connections.
 #[derive(Clone, Copy)]
 pub struct Capacity {
-    pub in_all: usize,
+    pub total: usize,
     pub per_client: usize,
 }
 
@@ -61,7 +61,7 @@ impl Limiter {
         let guard = ConnectionGuard { total: self.total.clone(), sandbox: sandbox.clone(), side };
         let limit = match self.capacity {
             Some(capacity) if own >= capacity.per_client => Limit::Client,
-            Some(capacity) if total >= capacity.in_all => Limit::Proxy,
+            Some(capacity) if total >= capacity.total => Limit::Proxy,
             _ => return Ok(guard),
         };
         Err(LimitExceeded { limit, retry_after: None })

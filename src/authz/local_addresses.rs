@@ -32,7 +32,8 @@ impl LocalAddresses {
 
     /// Returns whether an address that looks public belongs to this machine.
     pub fn contains(&self, address: Address) -> bool {
-        address.scope() == Scope::Public && address.forms().any(|ip| self.is_on_interface(ip))
+        address.scope() == Scope::Public
+            && address.with_embedded().any(|ip| self.is_on_interface(ip))
     }
 
     /// Returns whether dialling `socket` would lead back to the proxy.

@@ -91,7 +91,7 @@ impl Resolver for NetworkResolver {
     fn route(&self, ip: IpAddr, port: u16) -> Route {
         let address = Address::new(ip);
         Route {
-            address: Some(address.owned_if(self.local_addresses.contains(address))),
+            address: Some(address.local_if(self.local_addresses.contains(address))),
             next_hop: NextHop {
                 socket: SocketAddr::new(address.ip(), port),
                 kind: HopKind::Origin,

@@ -52,6 +52,13 @@ pub(super) struct Denial {
     pub remedy: Option<String>,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "a sandbox id must start with a letter or digit, contain only letters, digits, `-`, `_`, `.`, \
+     `:` and `@`, and have at most {MAX_ID_LEN} characters"
+)]
+pub struct InvalidSandboxId;
+
 impl Sandbox {
     pub fn new(id: Arc<str>, profile: Option<Arc<str>>) -> Arc<Self> {
         Self::with_usage(id, profile, Arc::default())
@@ -74,15 +81,12 @@ impl Sandbox {
     }
 
     /// Ids appear in URLs, logs and terminals, so they are limited to plain characters.
-    pub fn parse_id(text: &str) -> Result<Arc<str>, String> {
+    pub fn parse_id(text: &str) -> Result<Arc<str>, InvalidSandboxId> {
         let is_plain = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.:@".contains(&b));
         if is_plain && text.len() <= MAX_ID_LEN && text.starts_with(char::is_alphanumeric) {
             return Ok(text.into());
         }
-        Err(format!(
-            "a sandbox id must start with a letter or digit, contain only letters, digits, `-`, \
-             `_`, `.`, `:` and `@`, and have at most {MAX_ID_LEN} characters"
-        ))
+        Err(InvalidSandboxId)
     }
 
     /// Closes the sandbox's connections and listeners.

@@ -34,12 +34,14 @@ struct Claims {
     exp: f64,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the key must have {MIN_KEY_LEN} bytes or more. Make one with `openssl rand -hex 32`")]
+pub struct KeyTooShort;
+
 impl TokenKey {
-    pub fn new(secret: &[u8]) -> Result<Self, String> {
+    pub fn new(secret: &[u8]) -> Result<Self, KeyTooShort> {
         if secret.len() < MIN_KEY_LEN {
-            return Err(format!(
-                "the key must have {MIN_KEY_LEN} bytes or more. Make one with `openssl rand -hex 32`"
-            ));
+            return Err(KeyTooShort);
         }
         Ok(Self(secret.into()))
     }

@@ -146,7 +146,7 @@ impl Explanation<'_> {
             "address": self.facts.address.map(Address::ip),
             "reason": self.verdict.reason(),
             "rule": rule,
-            "source": rule.map(|rule| self.policy.origin(rule)),
+            "source": rule.map(|rule| self.policy.location_of(rule)),
             "expires": rule.and_then(|rule| rule.expires).map(Time),
             "protocol": self.protocol(),
             "inspected": self.profile.inspects(self.facts),
@@ -163,7 +163,7 @@ impl Explanation<'_> {
             details.push(("reason", reason.to_string()));
         }
         if let Some(rule) = self.verdict.rule() {
-            details.push(("rule", format!("{rule} at {}", self.policy.origin(rule))));
+            details.push(("rule", format!("{rule} at {}", self.policy.location_of(rule))));
             if let Some(note) = &rule.reason {
                 details.push(("note", note.escape_debug().to_string()));
             }

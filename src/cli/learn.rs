@@ -30,7 +30,7 @@ pub fn run(args: &Args) -> Status {
         Err(error) => return invalid_policy(&error),
     };
     let mut learner = Learner::new(base, SystemTime::now());
-    if let Err(error) = audit_logs::read(&args.logs, |record| learner.take(record)) {
+    if let Err(error) = audit_logs::read(&args.logs, |record| learner.add_record(record)) {
         return invalid_input(error);
     }
     let (policy, _rule_count) = learner.propose();

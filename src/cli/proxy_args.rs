@@ -108,7 +108,7 @@ impl ProxyArgs {
             gate: Options {
                 idle_timeout: self.idle_timeout,
                 upstream_proxy,
-                capacity: Capacity { in_all: total, per_client },
+                capacity: Capacity { total, per_client },
                 is_audit_required: self.audit_required,
             },
             may_splice: !self.no_splice,

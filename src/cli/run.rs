@@ -1,4 +1,4 @@
-//! `sandgate run` turns its flags into a `Job` (the command to confine) and a `RunProxy` (the
+//! `sandgate run` turns its flags into a `Job` (the command to confine) and a `ProxyProcess` (the
 //! command's own proxy), and gives both to `launcher`.
 
 use std::ffi::OsString;
@@ -11,11 +11,11 @@ use super::proxy_args::{ProxyArgs, SandboxCount, report_error};
 use crate::authz::Sandbox;
 use crate::control::source::{self, FileWatcher, Listing};
 use crate::control::{Error, Settings};
-use crate::launcher::{self, Job, RunProxy};
+use crate::launcher::{self, Job, ProxyProcess};
 use crate::model::parse_interval;
 use crate::policy::{DEFAULT_PROFILE, FlagOverrides, Policy};
 use crate::secrets::SecretStore;
-use crate::telemetry::{append_to, console};
+use crate::telemetry::{console, open_log_file};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -85,8 +85,8 @@ pub fn run(args: Args) -> u8 {
         Ok(prepared) => prepared,
         Err(error) => return report_error(&error, Status::SetupFailed) as u8,
     };
-    launcher::launch(&job, |link| {
-        let status = match proxy.serve(link) {
+    launcher::launch(&job, |monitor| {
+        let status = match proxy.serve(monitor) {
             Ok(()) => Status::Success,
             Err(error) => report_error(&error, Status::SetupFailed),
         };
@@ -95,15 +95,15 @@ pub fn run(args: Args) -> u8 {
     })
 }
 
-fn prepare(args: Args) -> Result<(Job, RunProxy), Error> {
+fn prepare(args: Args) -> Result<(Job, ProxyProcess), Error> {
     let mut watcher = match &args.policy {
         Some(path) if args.watch => {
-            Some(FileWatcher::new(&launcher::watchable(path).map_err(setup_error)?))
+            Some(FileWatcher::new(&launcher::watchable_path(path).map_err(setup_error)?))
         }
         _ => None,
     };
     let base_policy = match (&mut watcher, &args.policy) {
-        (Some(watcher), _) => watcher.first()?,
+        (Some(watcher), _) => watcher.load_initial()?,
         (None, Some(path)) => source::load(path)?,
         (None, None) => Arc::new(Policy::empty()),
     };
@@ -137,7 +137,7 @@ fn prepare(args: Args) -> Result<(Job, RunProxy), Error> {
         is_inspected,
     };
     let sandbox = Sandbox::new(format!("run-{}", std::process::id()).into(), Some(profile));
-    Ok((job, RunProxy { is_inspected, settings, sandbox, policy, watcher, overrides }))
+    Ok((job, ProxyProcess { is_inspected, settings, sandbox, policy, watcher, overrides }))
 }
 
 fn setup_error(error: impl ToString) -> Error {
@@ -153,7 +153,7 @@ fn create_audit_log(path: &Path) -> Result<(), Error> {
         ));
     }
     if !path.exists() {
-        append_to(path).map_err(|error| Error::unwritable_log(path, &error))?;
+        open_log_file(path).map_err(|error| Error::unwritable_log(path, &error))?;
     }
     Ok(())
 }
@@ -166,7 +166,7 @@ fn protected_paths(policy: Option<&Path>, audit_log: Option<&Path>) -> Vec<PathB
     let mut paths: Vec<_> = given.filter(is_stored).collect();
 
     // A symbolic link in a policy folder may point to a file outside the folder.
-    if let Some(Ok(listing)) = policy.map(Listing::of) {
+    if let Some(Ok(listing)) = policy.map(Listing::scan) {
         let files = listing.files.into_iter().map(|file| file.path).filter(is_stored);
         let outside: Vec<_> =
             files.filter(|file| !paths.iter().any(|path| file.starts_with(path))).collect();

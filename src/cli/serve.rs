@@ -216,7 +216,7 @@ fn build_config(args: Args) -> Result<Config, Error> {
     let policy = match (args.git.into_remote(), args.policy) {
         (Some(remote), _) => Location::Git(remote),
         (None, Some(path)) => Location::Path(path),
-        (None, None) => Location::Nowhere,
+        (None, None) => Location::Unspecified,
     };
     // Only a local policy may name any secret. Otherwise, anyone who can push to the repository
     // could make the proxy send out its own files and environment variables.
@@ -271,7 +271,7 @@ impl GitArgs {
             interval: self.git_interval,
             timeout: self.git_timeout,
             signers: self.git_verify,
-            follows_rewrites: self.git_allow_rewrites,
+            allows_rewrites: self.git_allow_rewrites,
         })
     }
 }

@@ -32,7 +32,7 @@ impl HostListeners {
         sandbox: Option<Arc<Sandbox>>,
     ) -> Result<Self, Error> {
         let mut listener_set =
-            ListenerSet::new(proxy.host().clone(), sandbox.clone(), Arc::new(CurrentNamespace));
+            ListenerSet::new(proxy.shared().clone(), sandbox.clone(), Arc::new(CurrentNamespace));
         let mut bound = Self { proxies: Vec::new(), transparent: None, dns: None, sandbox };
         for &address in proxies {
             let listener = Listener::bind(address, proxies, "--listen")?;
@@ -56,7 +56,7 @@ impl HostListeners {
         for &address in bound.proxies.iter().chain(&bound.transparent).chain(&bound.dns) {
             proxy.gate().protect_listener(address);
         }
-        proxy.keep(listener_set);
+        proxy.add_listeners(listener_set);
         Ok(bound)
     }
 

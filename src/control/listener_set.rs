@@ -131,7 +131,7 @@ impl ListenerSet {
 
     /// Starts the accept loops. Returns the endpoints to probe, and a future that finishes when the
     /// proxy drains or the sandbox ends.
-    pub fn open(self) -> (Vec<ProbeEndpoint>, impl Future<Output = ()> + use<>) {
+    pub fn start(self) -> (Vec<ProbeEndpoint>, impl Future<Output = ()> + use<>) {
         let Self { endpoints, loops, shared, .. } = self;
         // Each loop has its own task, so that a flood on one listener does not starve the others.
         let mut loops: JoinSet<()> = loops.into_iter().collect();

@@ -13,8 +13,7 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use super::Error;
-use super::listener_set::ListenerSet;
-pub use super::listener_set::SharedState;
+use super::listener_set::{ListenerSet, SharedState};
 use super::selftest::ProbeEndpoint;
 use crate::authz::{DnsClient, DrainState, Gate, Options};
 use crate::inbound::descriptors::DescriptorBudget;
@@ -78,13 +77,13 @@ impl Proxy {
         &self.endpoints
     }
 
-    pub fn host(&self) -> &SharedState {
+    pub fn shared(&self) -> &SharedState {
         &self.shared
     }
 
     /// Serves the listeners until the drain, and adds them to the self-test.
-    pub fn keep(&mut self, listener_set: ListenerSet) {
-        let (endpoints, serving) = listener_set.open();
+    pub fn add_listeners(&mut self, listener_set: ListenerSet) {
+        let (endpoints, serving) = listener_set.start();
         self.endpoints.extend(endpoints);
         self.tasks.spawn(serving);
     }
@@ -107,7 +106,7 @@ impl Proxy {
 
     /// Waits for an essential task to end. The process must then exit, because a proxy that has lost
     /// its reloads or its self-test would look healthy and not be.
-    pub async fn broken(&mut self) -> io::Error {
+    pub async fn task_failure(&mut self) -> io::Error {
         match self.tasks.join_next().await {
             Some(Err(panic)) => io::Error::other(format!("a vital task failed: {panic}")),
             _ => io::Error::other("a vital task ended"),
@@ -121,11 +120,11 @@ impl Proxy {
 
     /// Closes the connections that are still open, and flushes the audit log.
     pub async fn stop(self, is_hurried: bool) {
-        self.cut().await;
+        self.close_all().await;
         self.gate().audit.flush(if is_hurried { STOP_TIMEOUT } else { FLUSH_TIMEOUT });
     }
 
-    pub async fn cut(&self) {
+    pub async fn close_all(&self) {
         self.close_connections(DrainState::Stopping, STOP_TIMEOUT).await;
     }
 

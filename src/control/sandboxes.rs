@@ -22,10 +22,11 @@ use store::{Store, StoreError};
 use tokio::sync::{Mutex as AsyncMutex, Notify, OwnedMutexGuard};
 
 use super::blocking;
-use super::proxy::SharedState;
+use super::listener_set::SharedState;
 use super::selftest::SelfTester;
 use super::state_dir::StateDir;
 use crate::authz::Gate;
+use crate::policy::UnknownProfile;
 use crate::telemetry::{Event, SandboxResult, console};
 
 pub struct SandboxManager {
@@ -53,7 +54,7 @@ pub enum SandboxError {
     NotFound,
     /// The message comes from the policy, and suggests a profile that it does have.
     #[error("{0}")]
-    UnknownProfile(String),
+    UnknownProfile(UnknownProfile),
     #[error("{locator} belongs to sandbox {owner}: remove that sandbox first")]
     InUse { locator: Locator, owner: Arc<str> },
     #[error(transparent)]

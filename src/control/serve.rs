@@ -60,10 +60,10 @@ pub fn serve(config: Config) -> Result<(), Error> {
     let state_dir =
         config.state_dir.as_deref().map(StateDir::open).transpose().map_err(Error::setup)?;
     let mut policy_source = PolicySource::open(&config.policy, state_dir.as_ref())?;
-    if matches!(config.policy, Location::Nowhere) {
+    if matches!(config.policy, Location::Unspecified) {
         console::warn("no --policy was given, so every request is denied");
     }
-    console::detach();
+    console::write_in_background();
 
     let runtime = runtime(usize::MAX)?;
     let result = runtime.block_on(async {
@@ -102,7 +102,7 @@ async fn run(
         tokio::select! {
             () = stop_signal() => break,
             _ = hangup.recv() => handle_sighup(&gate, reload_handle.as_ref()),
-            error = proxy.broken() => return Err(error.into()),
+            error = proxy.task_failure() => return Err(error.into()),
         }
     }
     shutdown.begin();
@@ -112,7 +112,7 @@ async fn run(
         tokio::time::sleep(config.shutdown_delay).await;
         proxy.drain(config.drain).await;
         if !config.linger.is_zero() {
-            proxy.cut().await;
+            proxy.close_all().await;
             let _ = tokio::time::timeout(config.linger, shutdown.next_scrape()).await;
         }
     };
@@ -134,7 +134,7 @@ async fn start(
     let selftest_interval = config.settings.selftest_interval;
     let tester = SelfTester::new(proxy)?;
     // The registrations and the token keys identify clients, so they load before any listener opens.
-    let sandboxes = SandboxManager::new(proxy.host().clone(), tester.clone(), state_dir);
+    let sandboxes = SandboxManager::new(proxy.shared().clone(), tester.clone(), state_dir);
     sandboxes.restore().map_err(Error::setup)?;
     if !config.token_key_files.is_empty() {
         let keys = KeyFiles::read(&config.token_key_files).map_err(Error::setup)?;
@@ -164,7 +164,7 @@ async fn start(
     supervisor.last_good_ref = policy_source.last_good_ref();
     supervisor.firewall = firewall.clone();
     supervisor.on_applied = warn_of_missing_profiles(gate.clone(), sandboxes.clone(), config);
-    let (updates, reload_handle) = policy_source.follow(&gate.metrics)?.unzip();
+    let (updates, reload_handle) = policy_source.spawn_watcher(&gate.metrics)?.unzip();
     let addresses = format!("{listeners}, admin on {}", admin_listener.address);
     gate.protect_listener(admin_listener.address);
     let admin_state = AdminState {
@@ -179,7 +179,7 @@ async fn start(
     };
     proxy.spawn(admin::serve(admin_state, admin_listener));
 
-    let (first, fallback) = policy_source.take_first();
+    let (first, fallback) = policy_source.take_initial();
     if let Some((_, profile)) = &config.sandbox {
         first.require_profile(profile).map_err(Error::setup)?;
     }
@@ -259,12 +259,12 @@ fn start_gateway(
             Error::Setup(format!("cannot set up --gateway '{links}'{hint}: {error}"))
         })?;
     let mut packet_log = ListenerSet::new(
-        proxy.host().clone(),
+        proxy.shared().clone(),
         listeners.sandbox.clone(),
         Arc::new(CurrentNamespace),
     );
     packet_log.add_packet_log(sockets.packet_log)?;
-    proxy.keep(packet_log);
+    proxy.add_listeners(packet_log);
 
     let gate = proxy.gate().clone();
     let probe_log = DatagramReceiver::new(sockets.probe_log, gate.watch())?.into();
@@ -294,6 +294,6 @@ fn handle_sighup(gate: &Gate, reload_handle: Option<&ReloadHandle>) {
 /// Starts a reload without waiting for its result.
 fn request_reload(reload_handle: Option<&ReloadHandle>) {
     if let Some(reload_handle) = reload_handle {
-        drop(reload_handle.send());
+        drop(reload_handle.request_reload());
     }
 }

@@ -15,8 +15,8 @@ mod updates;
 mod write_detector;
 
 pub use file_watcher::FileWatcher;
-pub use files::{Listing, Revision};
+pub use files::{Listing, ReadError, Revision};
 pub use git::{LastGoodRef, Remote};
-pub use load::{LoadError, Loaded, load, read, with_overrides};
+pub use load::{LoadError, LoadResult, load, read, with_overrides};
 pub use policy_source::{Location, PolicySource};
 pub use updates::{ReloadHandle, Update, Updates};

@@ -18,13 +18,13 @@ use super::firewall_monitor::FirewallMonitor;
 use super::proxy::Proxy;
 use super::runtime::release_memory;
 use super::selftest::{FirewallReport, Grade, Plan, ProbeCase, ProbeEndpoint, Report, SelfTester};
-use super::source::{LastGoodRef, LoadError, Loaded, Update, Updates};
+use super::source::{LastGoodRef, LoadError, LoadResult, Update, Updates};
 use super::{Error, blocking};
 use crate::authz::{Gate, Readiness};
 use crate::policy::{Findings, Mode, Policy, Severity};
-use crate::proxy::ProxyContext;
+use crate::proxy::{ProxyContext, UnmetRequirement};
 use crate::telemetry::{
-    Event, PolicyChange, PolicyResult, Selftest, Stage, TestResult, Time, console,
+    Event, PolicyChange, PolicyResult, SelftestRun, Stage, TestResult, Time, console,
 };
 
 /// The delay before a self-test that did not pass is run again.
@@ -54,7 +54,7 @@ pub struct Supervisor {
 #[derive(Default)]
 pub struct History {
     pub last_reload: Option<Timestamped<PolicyChange>>,
-    pub last_selftest: Option<Timestamped<Selftest>>,
+    pub last_selftest: Option<Timestamped<SelftestRun>>,
 }
 
 #[derive(Serialize)]
@@ -76,7 +76,7 @@ impl Supervisor {
     /// Creates a supervisor that probes the listeners which `proxy` has at this moment.
     pub fn new(proxy: &Proxy, tester: SelfTester, interval: Duration) -> Self {
         Self {
-            context: proxy.host().context.clone(),
+            context: proxy.shared().context.clone(),
             gate: proxy.gate().clone(),
             tester,
             endpoints: proxy.endpoints().to_vec(),
@@ -98,7 +98,7 @@ impl Supervisor {
     /// Puts the first policy in force. There is none to fall back on, so a failure is fatal.
     pub async fn start(&mut self, policy: Arc<Policy>) -> Result<(), Error> {
         let revision = policy.revision().clone();
-        check_requirements(&self.context, &policy).await.map_err(Error::Setup)?;
+        check_requirements(&self.context, &policy).await.map_err(Error::setup)?;
         match self.promote(&policy).await {
             Ok(warnings) => {
                 for warning in &warnings.0 {
@@ -144,9 +144,9 @@ impl Supervisor {
                 _ = retries.tick(), if !is_settled => self.retest().await,
                 Some(_) = firewall_changed => self.test_in_force(Stage::Periodic).await,
                 update = updates.next() => {
-                    let Some(Update { loaded, waiting }) = update else { return };
+                    let Some(Update { loaded, requests }) = update else { return };
                     let change = self.reload(loaded).await;
-                    for waiter in waiting {
+                    for waiter in requests {
                         let _ = waiter.send(change.clone());
                     }
                     release_memory().await;
@@ -158,7 +158,7 @@ impl Supervisor {
         }
     }
 
-    async fn reload(&mut self, update: Loaded) -> PolicyChange {
+    async fn reload(&mut self, update: LoadResult) -> PolicyChange {
         self.inconclusive_candidate = None;
         let (revision, outcome) = match update {
             Ok(policy) => {
@@ -261,8 +261,13 @@ impl Supervisor {
     }
 
     async fn plan(&self, policy: Arc<Policy>, previous: Arc<Policy>) -> Plan {
-        Plan::make(policy, previous, self.breaches.clone(), ProbeEndpoint::ways(&self.endpoints))
-            .await
+        Plan::for_change(
+            policy,
+            previous,
+            self.breaches.clone(),
+            ProbeEndpoint::protocols(&self.endpoints),
+        )
+        .await
     }
 
     async fn test(&self, plan: &Plan, stage: Stage) -> Report {
@@ -287,7 +292,7 @@ impl Supervisor {
     ) {
         let failed: Vec<_> = failed.take(MAX_LISTED).collect();
         let observing = policy.profiles().iter().filter(|profile| profile.mode == Mode::Observe);
-        let test = Selftest {
+        let test = SelftestRun {
             result: if failed.is_empty() { TestResult::Pass } else { TestResult::Fail },
             stage,
             revision: policy.revision().clone(),
@@ -327,7 +332,7 @@ impl Supervisor {
 async fn check_requirements(
     context: &Arc<ProxyContext>,
     policy: &Arc<Policy>,
-) -> Result<(), String> {
+) -> Result<(), UnmetRequirement> {
     let (context, policy) = (context.clone(), policy.clone());
     blocking(move || context.check_requirements(&policy)).await
 }
@@ -341,9 +346,9 @@ async fn next_checked_update(
     let Some(updates) = updates else { return std::future::pending().await };
     let mut update = updates.recv().await?;
     if let Ok(policy) = &update.loaded
-        && let Err(why) = check_requirements(context, policy).await
+        && let Err(error) = check_requirements(context, policy).await
     {
-        update.loaded = Err(LoadError::Refused { revision: policy.revision().clone(), why });
+        update.loaded = Err(LoadError::refused(policy.revision(), error));
     }
     Some(update)
 }

@@ -31,12 +31,7 @@ pub struct KeyFileError {
     source: io::Error,
 }
 
-/// Reads one key, for `sandgate token`.
-pub fn read_token_key(path: &Path) -> Result<TokenKey, String> {
-    read_key(path).map_err(|error| error.to_string())
-}
-
-fn read_key(path: &Path) -> Result<TokenKey, KeyFileError> {
+pub fn read_token_key(path: &Path) -> Result<TokenKey, KeyFileError> {
     read_secret(path)
         .and_then(|bytes| TokenKey::new(&bytes).map_err(io::Error::other))
         .map_err(|source| KeyFileError { path: path.into(), source })
@@ -46,7 +41,7 @@ impl KeyFiles {
     pub fn read(paths: &[PathBuf]) -> Result<Self, KeyFileError> {
         let mut files = Vec::new();
         for path in paths {
-            let key = Some(read_key(path)?);
+            let key = Some(read_token_key(path)?);
             files.push(KeyFile { path: path.clone(), key, last_read_failed: false });
         }
         Ok(Self(files))
@@ -83,7 +78,7 @@ impl KeyFile {
     /// Reads the file again. Deleting it revokes its key. After any other error the key stays in
     /// use, because the file may only be half written.
     fn refresh(&mut self) {
-        let result = read_key(&self.path);
+        let result = read_token_key(&self.path);
         let has_failed_before = std::mem::replace(&mut self.last_read_failed, result.is_err());
         match result {
             Ok(key) => self.key = Some(key),

@@ -89,14 +89,14 @@ impl NameServer {
             self.gate.deny_malformed(caller, Via::Dns, RequestError::DnsQuery).await;
             return None;
         };
-        let answer = match query.subject() {
+        let answer = match query.name() {
             // Programs often look up the names of their peers, so these queries are not denials.
-            _ if query.reversed().is_some_and(|ip| ip.is_loopback() || is_fake_ip(ip)) => {
+            _ if query.reverse_address().is_some_and(|ip| ip.is_loopback() || is_fake_ip(ip)) => {
                 Answer::NoSuchName
             }
-            QueryName::Name(name) => self.answer(caller, &name, query.kind()).await,
+            QueryName::Name(name) => self.answer(caller, &name, query.record_type()).await,
             QueryName::Loopback => Answer::Loopback,
-            QueryName::NoHost => {
+            QueryName::Invalid => {
                 self.gate.deny_malformed(caller, Via::Dns, RequestError::DnsQuery).await;
                 Answer::NoSuchName
             }

@@ -130,7 +130,7 @@ mod tests {
         let options = Options {
             idle_timeout: Duration::from_secs(60),
             upstream_proxy: None,
-            capacity: Capacity { in_all: 8, per_client: 8 },
+            capacity: Capacity { total: 8, per_client: 8 },
             is_audit_required: false,
         };
         let gate = Arc::new(Gate::new(audit, metrics, dns, options));

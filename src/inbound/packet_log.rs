@@ -13,7 +13,7 @@ pub async fn record(gate: &Arc<Gate>, listener_id: &ListenerId, mut log: Datagra
     let mut expected = 0;
     while let Some(datagram) = log.next().await {
         for dropped in packet_log::reports(&datagram.payload) {
-            gate.audit.missed(dropped.sequence.wrapping_sub(expected).into());
+            gate.audit.count_lost(dropped.sequence.wrapping_sub(expected).into());
             expected = dropped.sequence.wrapping_add(1);
             let caller = gate.identify(listener_id, dropped.source);
             let target = caller.target_at(dropped.destination);

@@ -52,21 +52,21 @@ pub async fn negotiate<S: Stream>(
 impl<S: Stream> Handshake<'_, S> {
     async fn run(&mut self, context: &ProxyContext) -> Result<ConnectTarget, ErrorReply> {
         let no_method = Method::NoneAcceptable.encode();
-        let method = self.read(socks5::greeting).await.map_err(|_| no_method)?;
+        let method = self.read(socks5::parse_greeting).await.map_err(|_| no_method)?;
         if method == Method::Password {
-            let refused = socks5::login_reply(false);
+            let refused = socks5::password_reply(false);
             self.write(&method.encode()).await;
-            let password = self.read(socks5::login).await.map_err(|_| refused)?;
+            let password = self.read(socks5::parse_password).await.map_err(|_| refused)?;
             self.caller = self.gate.authenticate(&self.caller, Some(&password));
             self.gate.require_auth(&self.caller, Via::Socks5).await.map_err(|_| refused)?;
-            self.write(&socks5::login_reply(true)).await;
+            self.write(&socks5::password_reply(true)).await;
         } else {
             self.gate.require_auth(&self.caller, Via::Socks5).await.map_err(|_| no_method)?;
             self.write(&method.encode()).await;
         }
 
         let refuse = |refusal: Box<Refusal>| reply_for(refusal.cause).encode();
-        let target = self.read(socks5::request).await.map_err(refuse)?;
+        let target = self.read(socks5::parse_request).await.map_err(refuse)?;
         let attempt = Attempt::new(self.caller.clone(), Via::Socks5, target);
         let opened = ConnectTarget::open(context, attempt).await.map_err(refuse)?;
         self.write(&ReplyCode::Succeeded.encode()).await;

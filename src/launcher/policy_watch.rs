@@ -11,14 +11,33 @@ use std::path::{self, Component, Path, PathBuf};
 use rustix::fs::{Access, Mode, StatVfsMountFlags, access, statvfs};
 use walkdir::WalkDir;
 
-use crate::control::source::Listing;
+use crate::control::source::{Listing, ReadError};
 
 /// The most symbolic links that are followed in a row, which is also the kernel's limit.
 const MAX_SYMLINKS: usize = 40;
 
-/// Returns the path to watch for `policy`, or an error message if the command could change it.
-pub fn watchable(policy: &Path) -> Result<PathBuf, String> {
-    let listing = Listing::of(policy)?;
+#[derive(Debug, thiserror::Error)]
+pub enum WatchError {
+    #[error(
+        "cannot use --watch, because the command could change {0}. Put the policy in a folder of \
+         its own and pass that folder to --policy, or let another user own the policy."
+    )]
+    WritableFile(PathBuf),
+    #[error(
+        "cannot use --watch, because the command could change {0} through a link or a mount. Put \
+         the policy in a folder of its own that holds only ordinary files, or let another user \
+         own the policy."
+    )]
+    UnprotectedEntry(PathBuf),
+    #[error(transparent)]
+    Read(#[from] ReadError),
+    #[error(transparent)]
+    Walk(#[from] walkdir::Error),
+}
+
+/// Returns the path to watch for `policy`, or an error if the command could change it.
+pub fn watchable_path(policy: &Path) -> Result<PathBuf, WatchError> {
+    let listing = Listing::scan(policy)?;
     let mut paths = vec![policy];
     paths.extend(listing.files.iter().map(|file| file.name.as_path()));
     if policy.is_dir() {
@@ -29,22 +48,13 @@ pub fn watchable(policy: &Path) -> Result<PathBuf, String> {
     }
 
     let Some(folder) = policy.canonicalize().ok().filter(|path| path.is_dir()) else {
-        return Err(format!(
-            "cannot use --watch, because the command could change {}. Put the policy in a folder \
-             of its own and pass that folder to --policy, or let another user own the policy.",
-            policy.display()
-        ));
+        return Err(WatchError::WritableFile(policy.into()));
     };
     let device = folder.metadata().map(|folder| folder.dev()).ok();
     for entry in WalkDir::new(&folder) {
-        let path = entry.map_err(|error| error.to_string())?.into_path();
+        let path = entry?.into_path();
         if !is_protected_by_folder_mount(&path, device) {
-            return Err(format!(
-                "cannot use --watch, because the command could change {} through a link or a \
-                 mount. Put the policy in a folder of its own that holds only ordinary files, or \
-                 let another user own the policy.",
-                path.display()
-            ));
+            return Err(WatchError::UnprotectedEntry(path));
         }
     }
     Ok(folder)

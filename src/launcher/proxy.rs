@@ -31,7 +31,7 @@ const UPLOAD_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_LEARNED_DESTINATIONS: usize = 10_000;
 
 /// The configuration of the proxy process.
-pub struct RunProxy {
+pub struct ProxyProcess {
     /// Whether the proxy needs a CA, now or after a reload.
     pub is_inspected: bool,
     pub settings: Settings,
@@ -42,7 +42,7 @@ pub struct RunProxy {
     pub overrides: FlagOverrides,
 }
 
-impl RunProxy {
+impl ProxyProcess {
     /// Lets the command start once the self-test has passed, and serves it until it exits.
     pub fn serve(mut self, monitor: MonitorClient) -> Result<(), Error> {
         // The CA is generated after the fork, so no process in the sandbox has ever held its key.
@@ -50,7 +50,7 @@ impl RunProxy {
             self.settings.ca =
                 Some(Arc::new(CertificateAuthority::generate().map_err(std::io::Error::other)?));
         }
-        console::detach();
+        console::write_in_background();
 
         let notices = Arc::new(DenialNotices::default());
         let learner = Learner::new(Some(self.policy.clone()), SystemTime::now());
@@ -61,10 +61,10 @@ impl RunProxy {
             move |event: &Event<'_>| {
                 notices.record(event);
                 if let Some(mut learner) = learner.as_deref().map(Mutex::lock)
-                    && learner.destinations() < MAX_LEARNED_DESTINATIONS
+                    && learner.destination_count() < MAX_LEARNED_DESTINATIONS
                     && let Some(record) = event.audit_record()
                 {
-                    learner.take(&record);
+                    learner.add_record(&record);
                 }
             }
         };
@@ -104,9 +104,9 @@ impl RunProxy {
             ca_certificate: self.settings.ca.as_ref().map(|ca| ca.certificate().to_vec()),
         };
         let mut listener_set =
-            ListenerSet::new(proxy.host().clone(), Some(self.sandbox), monitor.clone());
+            ListenerSet::new(proxy.shared().clone(), Some(self.sandbox), monitor.clone());
         listener_set.add_netns_listeners(netns_listeners)?;
-        proxy.keep(listener_set);
+        proxy.add_listeners(listener_set);
 
         let tester = SelfTester::new(proxy)?;
         let mut supervisor = Supervisor::new(proxy, tester, self.settings.selftest_interval);
@@ -124,7 +124,7 @@ impl RunProxy {
 
         tokio::select! {
             _ = shutdown_pipe.readable() => {}
-            error = proxy.broken() => return Err(error.into()),
+            error = proxy.task_failure() => return Err(error.into()),
         }
         finish_uploads(proxy).await;
         Ok(())

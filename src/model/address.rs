@@ -55,8 +55,9 @@ pub enum Scope {
 impl Address {
     pub fn new(ip: IpAddr) -> Self {
         let address = Self { ip: ip.to_canonical(), scope: Scope::Public };
-        let is_in =
-            |table: &[IpNet]| address.forms().any(|ip| table.iter().any(|r| r.contains(&ip)));
+        let is_in = |table: &[IpNet]| {
+            address.with_embedded().any(|ip| table.iter().any(|r| r.contains(&ip)))
+        };
         if is_in(&METADATA) {
             Self { scope: Scope::Metadata, ..address }
         } else if is_in(&NON_PUBLIC) {
@@ -68,7 +69,7 @@ impl Address {
 
     /// Treats a public address as non-public if it belongs to this machine, so that an allowed name
     /// cannot lead to the machine's own services.
-    pub fn owned_if(self, is_own: bool) -> Self {
+    pub fn local_if(self, is_own: bool) -> Self {
         match self.scope {
             Scope::Public if is_own => Self { scope: Scope::NonPublic, ..self },
             _ => self,
@@ -81,7 +82,7 @@ impl Address {
 
     /// Returns the address itself and any IPv4 address embedded in it, because a NAT64 translator
     /// or a tunnel would deliver the traffic there.
-    pub fn forms(self) -> impl Iterator<Item = IpAddr> {
+    pub fn with_embedded(self) -> impl Iterator<Item = IpAddr> {
         let embedded = match self.ip {
             IpAddr::V4(_) => None,
             IpAddr::V6(ip) => embedded_ipv4(ip).map(IpAddr::V4),
@@ -181,7 +182,7 @@ mod tests {
 
     #[test]
     fn the_machines_own_public_address_is_not_public() {
-        let own = Address::new("11.0.0.1".parse().unwrap()).owned_if(true);
+        let own = Address::new("11.0.0.1".parse().unwrap()).local_if(true);
         assert_eq!(own.scope(), Scope::NonPublic);
     }
 

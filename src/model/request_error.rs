@@ -12,11 +12,11 @@ pub enum RequestError {
     Unparsable,
     #[error("the client spoke TLS to the proxy: use a proxy URL that begins with http://")]
     TlsToProxy,
-    #[error("the request's head did not arrive whole within 10 seconds")]
+    #[error("the request's headers did not all arrive within 10 seconds")]
     Incomplete,
     #[error("the request's URL is over 64 KiB")]
     UrlTooLong,
-    #[error("the request's head is over 64 KiB or 100 headers")]
+    #[error("the request's headers are over 64 KiB, or there are more than 100")]
     HeadTooLarge,
     #[error("this is a proxy: send CONNECT HOST:PORT, or a request with an absolute URL")]
     NoDestination,
@@ -34,7 +34,7 @@ pub enum RequestError {
     DnsQuery,
     #[error("the client spoke SOCKS4: use SOCKS5, with a proxy URL that begins with socks5h://")]
     Socks4,
-    #[error("the SOCKS5 handshake is malformed, or did not arrive whole within 10 seconds")]
+    #[error("the SOCKS5 handshake is malformed, or was not completed within 10 seconds")]
     Socks5,
     #[error("the SOCKS5 command is not supported: only CONNECT is")]
     SocksCommand,

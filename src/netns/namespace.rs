@@ -108,7 +108,7 @@ impl Namespace {
         if links.is_empty() {
             return Ok(());
         }
-        Err(NamespaceError::NotIsolated { links, destinations: routes.ways_out()? })
+        Err(NamespaceError::NotIsolated { links, destinations: routes.external_destinations()? })
     }
 }
 

@@ -233,7 +233,7 @@ impl Routes {
     }
 
     /// Returns the destinations, in any routing table, that are behind a gateway or are public.
-    pub fn ways_out(&self) -> io::Result<Vec<IpNet>> {
+    pub fn external_destinations(&self) -> io::Result<Vec<IpNet>> {
         Ok(self.routes()?.iter().filter_map(external_destination).collect())
     }
 

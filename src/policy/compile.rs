@@ -217,7 +217,7 @@ impl Linker<'_> {
                 id: ProfileId(index),
                 name: entry.name.value.as_str().into(),
                 mode: entry.mode,
-                mode_at: entry.mode_at,
+                mode_position: entry.mode_position,
                 limits: entry.limits,
                 has_inspection: allow.iter().chain(&deny).any(|set| set.has_inspection),
                 allow,

@@ -58,7 +58,7 @@ pub struct Profile {
     pub mode: Mode,
     pub limits: Limits,
     /// The position of the `mode` key, if the profile has one.
-    pub mode_at: Option<Position>,
+    pub mode_position: Option<Position>,
     /// Whether any of its rules has `methods`, `paths` or `inject`. Most profiles have none, and
     /// then `decide` skips the request checks.
     pub has_inspection: bool,
@@ -77,6 +77,13 @@ pub struct PolicyTest {
     pub request: Option<RequestLine>,
     pub expects_allow: bool,
     pub position: Position,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the policy has no profile `{}`: {fix}", name.escape_debug())]
+pub struct UnknownProfile {
+    name: String,
+    fix: String,
 }
 
 impl Policy {
@@ -98,7 +105,7 @@ impl Policy {
     }
 
     /// Looks up a profile name that a user typed. The error suggests the names that do exist.
-    pub fn require_profile(&self, name: &str) -> Result<&Profile, String> {
+    pub fn require_profile(&self, name: &str) -> Result<&Profile, UnknownProfile> {
         self.profile_named(name).ok_or_else(|| {
             let names = self.profiles.iter().map(|profile| &*profile.name);
             let fix = match closest_match(name, names.clone()) {
@@ -107,7 +114,7 @@ impl Policy {
                     format!("its profiles are {}", names.take(20).collect::<Vec<_>>().join(", "))
                 }
             };
-            format!("the policy has no profile `{}`: {fix}", name.escape_debug())
+            UnknownProfile { name: name.into(), fix }
         })
     }
 
@@ -156,7 +163,7 @@ impl Policy {
     }
 
     /// Returns where a rule is written: `FILE:LINE`, or the name of the flag.
-    pub fn origin(&self, rule: &Rule) -> String {
+    pub fn location_of(&self, rule: &Rule) -> String {
         let source = &self.sources[rule.position.file()];
         match source.kind {
             SourceKind::File => format!("{}:{}", source.name, rule.position.line()),
@@ -191,7 +198,7 @@ impl Profile {
             name: name.into(),
             mode: Mode::Enforce,
             limits: Limits::default(),
-            mode_at: None,
+            mode_position: None,
             has_inspection: false,
             allow: Vec::new(),
             deny: Vec::new(),

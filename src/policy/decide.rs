@@ -25,13 +25,13 @@ impl Profile {
     }
 
     fn decide_connection(&self, facts: Facts<'_>, now: SystemTime) -> Verdict<'_> {
-        if let Some(rule) = self.denying(facts) {
+        if let Some(rule) = self.matching_deny_rule(facts) {
             return Verdict::Deny(Reason::DenyRule, Some(rule));
         }
         // If no rule allows the attempt, the reason comes from the rule that came nearest.
         let mut nearest_reason = Reason::NotListed;
         let mut nearest_rule = None;
-        for rule in self.allowing(&facts.target.host) {
+        for rule in self.allow_rules_for(&facts.target.host) {
             let Some(reason) = denial_reason(rule, facts, now) else { return Verdict::Allow(rule) };
             if nearness(reason) > nearness(nearest_reason) {
                 nearest_reason = reason;
@@ -61,7 +61,7 @@ impl Profile {
         if crate::fault_injection::skips_request() {
             return connection;
         }
-        let rules = || self.inspecting(facts.target);
+        let rules = || self.inspecting_rules(facts.target);
         let unexpired = || rules().filter(|(rule, _)| !rule.is_expired(now));
         // When all the inspecting rules have expired, a wider rule must not take over the host.
         if matches!(connection, Verdict::Allow(_))
@@ -98,17 +98,18 @@ impl Profile {
     /// Returns whether the proxy must parse the requests on this connection instead of relaying it.
     pub fn inspects(&self, facts: Facts<'_>) -> bool {
         self.has_inspection
-            && (self.inspecting(facts.target).next().is_some()
+            && (self.inspecting_rules(facts.target).next().is_some()
                 || self.deny_rules_for(facts).any(|rule| rule.inspection.is_some()))
     }
 
     /// Returns the allow rules for the host and port that have `methods`, `paths` or `inject`,
     /// including expired ones.
-    pub fn inspecting<'p>(
+    pub fn inspecting_rules<'p>(
         &'p self,
         target: &Target,
     ) -> impl Iterator<Item = (&'p Rule, &'p Inspection)> {
-        let rules = self.has_inspection.then(|| self.allowing(&target.host)).into_iter().flatten();
+        let rules =
+            self.has_inspection.then(|| self.allow_rules_for(&target.host)).into_iter().flatten();
         let on_port = rules.filter(|rule| rule.allowed_ports().contains(&target.port));
         on_port.filter_map(|rule| Some((rule, rule.inspection.as_deref()?)))
     }
@@ -116,7 +117,7 @@ impl Profile {
     /// Returns the port on which the host gets the best verdict. A DNS query has no port, so it is
     /// decided on this one.
     pub fn best_port(&self, host: &Host, now: SystemTime) -> u16 {
-        let listed = self.allowing(host).flat_map(Rule::allowed_ports).copied();
+        let listed = self.allow_rules_for(host).flat_map(Rule::allowed_ports).copied();
         let unlisted = (self.mode == Mode::Observe).then_some(ANY_PORT);
         let outcome_on = |&port: &u16| {
             self.decide(Facts::of(&Target { host: host.clone(), port }), now).outcome()
@@ -125,13 +126,13 @@ impl Profile {
     }
 
     /// Returns the allow rules whose pattern matches the host, whatever their other keys say.
-    pub fn allowing<'p>(&'p self, host: &Host) -> impl Iterator<Item = &'p Rule> {
+    pub fn allow_rules_for<'p>(&'p self, host: &Host) -> impl Iterator<Item = &'p Rule> {
         self.allow.iter().flat_map(move |set| set.matching(host))
     }
 
     /// Returns the first deny rule that applies. A rule with `methods` or `paths` applies only once
     /// the request is known.
-    pub fn denying(&self, facts: Facts<'_>) -> Option<&Rule> {
+    pub fn matching_deny_rule(&self, facts: Facts<'_>) -> Option<&Rule> {
         self.deny_rules_for(facts).find(|rule| match &rule.inspection {
             Some(inspection) => facts.request.is_some_and(|request| inspection.denies(request)),
             None => true,
@@ -142,7 +143,7 @@ impl Profile {
     /// `methods` and `paths` say.
     pub fn deny_rules_for<'p>(&'p self, facts: Facts<'_>) -> impl Iterator<Item = &'p Rule> {
         let rules = self.deny.iter().filter(|set| !set.rules().is_empty()).flat_map(move |set| {
-            let addresses = facts.known_address().into_iter().flat_map(Address::forms);
+            let addresses = facts.known_address().into_iter().flat_map(Address::with_embedded);
             set.matching(&facts.target.host)
                 .chain(addresses.flat_map(|ip| set.matching_address(ip)))
         });
@@ -171,7 +172,7 @@ pub fn denial_reason(rule: &Rule, facts: Facts<'_>, now: SystemTime) -> Option<R
         Some(Reason::PortNotAllowed)
     } else if rule.is_expired(now) {
         Some(Reason::Expired)
-    } else if facts.known_address().is_some_and(|address| !rule.opens(address)) {
+    } else if facts.known_address().is_some_and(|address| !rule.allows_address(address)) {
         Some(Reason::PrivateAddress)
     } else {
         content_mismatch(rule.protocol_on(facts.target.port), facts)

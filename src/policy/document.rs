@@ -39,7 +39,7 @@ pub struct ProfileEntry {
     pub extends: Vec<Located<String>>,
     pub clients: Vec<Located<IpNet>>,
     pub mode: Mode,
-    pub mode_at: Option<Position>,
+    pub mode_position: Option<Position>,
     pub limits: Limits,
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
@@ -59,7 +59,7 @@ impl ProfileEntry {
             extends: Vec::new(),
             clients: Vec::new(),
             mode: Mode::Enforce,
-            mode_at: None,
+            mode_position: None,
             limits: Limits::default(),
             allow: Vec::new(),
             deny: Vec::new(),
@@ -148,7 +148,7 @@ fn read_profile(reader: &mut Reader, name: &Node, body: &Node) -> Result<Profile
     let name = read_profile_name(name)?;
     let [allow, deny, extends, clients, mode, limits] =
         reader.keys(body, ["allow", "deny", "extends", "clients", "mode", "limits"])?;
-    let mode_at = mode.map(|node| node.position);
+    let mode_position = mode.map(|node| node.position);
     let mode = mode.and_then(|node| reader.record(parse_choice(node, Mode::VARIANTS)));
     let limits = limits.and_then(|node| {
         let limits = read_limits(reader, node);
@@ -160,7 +160,7 @@ fn read_profile(reader: &mut Reader, name: &Node, body: &Node) -> Result<Profile
         clients: reader
             .list(clients, |_, node| parse_scalar(node, "an address range", parse_range)),
         mode: mode.unwrap_or(Mode::Enforce),
-        mode_at,
+        mode_position,
         limits: limits.unwrap_or_default(),
         allow: read_rules(reader, allow, Effect::Allow),
         deny: read_rules(reader, deny, Effect::Deny),

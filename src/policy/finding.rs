@@ -79,6 +79,14 @@ pub struct Finding {
 #[derive(Clone, Debug, Default)]
 pub struct Findings(pub Vec<Finding>);
 
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum EncodingError {
+    #[error("{name}:{line}:{column}: this is not UTF-8: save the file as UTF-8")]
+    Utf8 { name: String, line: usize, column: usize },
+    #[error("{name}: the file is not valid UTF-16: save it as UTF-8")]
+    Utf16 { name: String },
+}
+
 impl Source {
     /// Makes a file source, without any byte-order mark.
     pub fn new(name: &str, text: &str) -> Self {
@@ -92,7 +100,7 @@ impl Source {
 
     /// Decodes a file as UTF-8, or as UTF-16 if it has that byte-order mark, as files written by
     /// PowerShell do.
-    pub fn decode(name: &str, bytes: &[u8]) -> Result<Self, String> {
+    pub fn decode(name: &str, bytes: &[u8]) -> Result<Self, EncodingError> {
         let code_unit: fn([u8; 2]) -> u16 = match bytes {
             [0xff, 0xfe, ..] => u16::from_le_bytes,
             [0xfe, 0xff, ..] => u16::from_be_bytes,
@@ -101,14 +109,14 @@ impl Source {
                     let start = String::from_utf8_lossy(&bytes[..error.valid_up_to()]);
                     let line = start.matches('\n').count() + 1;
                     let column = start.chars().rev().take_while(|&c| c != '\n').count() + 1;
-                    format!("{name}:{line}:{column}: this is not UTF-8: save the file as UTF-8")
+                    EncodingError::Utf8 { name: name.into(), line, column }
                 });
             }
         };
         let (pairs, rest) = bytes.as_chunks();
         match String::from_utf16(&pairs.iter().copied().map(code_unit).collect::<Vec<_>>()) {
             Ok(text) if rest.is_empty() => Ok(Self::new(name, &text)),
-            _ => Err(format!("{name}: the file is not valid UTF-16: save it as UTF-8")),
+            _ => Err(EncodingError::Utf16 { name: name.into() }),
         }
     }
 

@@ -16,7 +16,7 @@ use crate::model::{RequestLine, Target};
 pub struct Injections {
     /// The injections of every rule for the host and port, whether or not it allows this request.
     /// The proxy removes the client's copies of their headers, and masks their secrets.
-    pub guarded: Vec<Injection>,
+    pub masked: Vec<Injection>,
     /// The injections to apply: at most one for each header, from the rules that allow this request.
     pub added: Vec<Injection>,
 }
@@ -40,9 +40,9 @@ impl Profile {
     ) -> Injections {
         let mut injections = Injections::default();
         let mut candidates = Vec::new();
-        for (rule, inspection) in self.inspecting(target) {
+        for (rule, inspection) in self.inspecting_rules(target) {
             let Some(inject) = &inspection.inject else { continue };
-            injections.guarded.push(inject.clone());
+            injections.masked.push(inject.clone());
             if !rule.is_expired(now) && inspection.allows(request) {
                 candidates.push((specificity(rule, inspection, request), inject));
             }
@@ -66,7 +66,7 @@ fn specificity(rule: &Rule, inspection: &Inspection, request: &RequestLine) -> S
     let path_len =
         matching.map(|pattern| pattern.as_str().replace('*', "").len()).max().unwrap_or(0);
     let (is_exact_host, host_len) = match &rule.pattern {
-        Pattern::Names(names) => (!names.is_wildcard(), names.labels.len()),
+        Pattern::NamePattern(names) => (!names.is_wildcard(), names.labels.len()),
         Pattern::Range(range) => (false, range.prefix_len().into()),
         Pattern::Any => (false, 0),
     };

@@ -61,7 +61,7 @@ pub enum PathPatternError {
 #[derive(Clone, Debug)]
 pub struct Injection {
     pub header: HeaderName,
-    pub form: Form,
+    pub form: HeaderTemplate,
     /// The secret's name under `secrets`.
     pub secret: Arc<str>,
     /// Where the secret is read from. `compile` fills this in, since another file may define it.
@@ -71,9 +71,9 @@ pub struct Injection {
 
 /// How the header's value is built from the secret.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Form {
+pub enum HeaderTemplate {
     /// The text before the secret and the text after it.
-    Between(String, String),
+    Wrapped(String, String),
     /// HTTP Basic authentication with this user name, and the secret as the password.
     Basic(String),
 }
@@ -207,7 +207,9 @@ impl Eq for PathPattern {}
 /// Two injections are equal if they send the same header, even if the secret's name differs.
 impl PartialEq for Injection {
     fn eq(&self, other: &Self) -> bool {
-        (&self.header, &self.form, &self.source) == (&other.header, &other.form, &other.source)
+        // Every field is named, so that a new key does not compile until it is compared here.
+        let Self { header, form, source, secret: _, position: _ } = self;
+        *header == other.header && *form == other.form && *source == other.source
     }
 }
 

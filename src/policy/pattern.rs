@@ -14,15 +14,15 @@ use crate::model::{Host, HostError, Name, Target, TargetError, address, parse_po
 pub enum Pattern {
     /// The pattern `*`, which matches every name and address. Only a deny rule may use it.
     Any,
-    Names(Names),
+    NamePattern(NamePattern),
     /// A CIDR range. A single address is a range of one.
     Range(IpNet),
 }
 
 /// A set of names: those that match `labels`, their subdomains, or both.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Names {
-    pub reach: NameScope,
+pub struct NamePattern {
+    pub scope: NameScope,
     /// A name in canonical form, in which `*` matches any characters except a dot.
     pub labels: Box<str>,
 }
@@ -30,11 +30,11 @@ pub struct Names {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NameScope {
     /// The pattern `example.com` matches only that name.
-    Itself,
+    Exact,
     /// The pattern `*.example.com` matches its subdomains at any depth, but not the name itself.
-    Below,
+    Subdomains,
     /// The pattern `.example.com` matches the name and its subdomains.
-    ItselfAndBelow,
+    ExactAndSubdomains,
 }
 
 /// Why a text is not a valid pattern, range or destination.
@@ -97,15 +97,15 @@ impl Pattern {
     }
 
     fn parse_host(text: &str) -> Result<Self, PatternError> {
-        let (reach, rest) = match (text.strip_prefix("*."), text.strip_prefix('.')) {
-            (Some(rest), _) => (NameScope::Below, rest),
-            (_, Some(rest)) => (NameScope::ItselfAndBelow, rest),
-            _ => (NameScope::Itself, text),
+        let (scope, rest) = match (text.strip_prefix("*."), text.strip_prefix('.')) {
+            (Some(rest), _) => (NameScope::Subdomains, rest),
+            (_, Some(rest)) => (NameScope::ExactAndSubdomains, rest),
+            _ => (NameScope::Exact, text),
         };
         if rest.contains("**") {
             return Err(PatternError::DoubleAsterisk);
         }
-        let has_wildcard = reach != NameScope::Itself || rest.contains('*');
+        let has_wildcard = scope != NameScope::Exact || rest.contains('*');
         let labels = if rest.contains('*') {
             canonical_glob(rest)
         } else {
@@ -117,7 +117,7 @@ impl Pattern {
             }
         };
         match labels {
-            Ok(labels) => Ok(Self::Names(Names { reach, labels })),
+            Ok(labels) => Ok(Self::NamePattern(NamePattern { scope, labels })),
             Err(HostError::Numeric) if has_wildcard => Err(PatternError::WildcardInAddress),
             Err(error) => Err(error.into()),
         }
@@ -128,15 +128,15 @@ impl Pattern {
         match self {
             Self::Any => None,
             Self::Range(range) => Some(range.addr().into()),
-            Self::Names(Names { reach, labels }) => {
-                let below = if *reach == NameScope::Below { "x." } else { "" };
+            Self::NamePattern(NamePattern { scope, labels }) => {
+                let below = if *scope == NameScope::Subdomains { "x." } else { "" };
                 format!("{below}{}", labels.replace('*', "x")).parse().ok()
             }
         }
     }
 }
 
-impl Names {
+impl NamePattern {
     /// Returns the labels to the right of the last glob. Every matching name ends with them.
     pub fn fixed_suffix(&self) -> &str {
         match self.labels.rsplit_once('*') {
@@ -146,7 +146,7 @@ impl Names {
     }
 
     pub fn is_wildcard(&self) -> bool {
-        self.reach != NameScope::Itself || self.labels.contains('*')
+        self.scope != NameScope::Exact || self.labels.contains('*')
     }
 
     /// Returns the labels that contain a `*`, from right to left.
@@ -170,7 +170,7 @@ impl Names {
         glob_matches: impl Fn(&str, &str) -> bool,
     ) -> bool {
         if *self.labels == *name.as_str() {
-            return self.reach != NameScope::Below;
+            return self.scope != NameScope::Subdomains;
         }
         let mut name_labels = name.as_str().rsplit('.');
         for expected in self.labels.rsplit('.') {
@@ -182,10 +182,10 @@ impl Names {
             }
         }
         let is_subdomain = name_labels.next().is_some();
-        match self.reach {
-            NameScope::Itself => !is_subdomain,
-            NameScope::Below => is_subdomain,
-            NameScope::ItselfAndBelow => true,
+        match self.scope {
+            NameScope::Exact => !is_subdomain,
+            NameScope::Subdomains => is_subdomain,
+            NameScope::ExactAndSubdomains => true,
         }
     }
 }
@@ -263,9 +263,13 @@ impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Any => f.write_str("*"),
-            Self::Names(Names { reach: NameScope::Itself, labels }) => f.write_str(labels),
-            Self::Names(Names { reach: NameScope::Below, labels }) => write!(f, "*.{labels}"),
-            Self::Names(Names { reach: NameScope::ItselfAndBelow, labels }) => {
+            Self::NamePattern(NamePattern { scope: NameScope::Exact, labels }) => {
+                f.write_str(labels)
+            }
+            Self::NamePattern(NamePattern { scope: NameScope::Subdomains, labels }) => {
+                write!(f, "*.{labels}")
+            }
+            Self::NamePattern(NamePattern { scope: NameScope::ExactAndSubdomains, labels }) => {
                 write!(f, ".{labels}")
             }
             Self::Range(range) if address::is_single(range) => range.addr().fmt(f),

@@ -3,7 +3,7 @@
 //! An attacker could receive a sandbox's data at such a name, so the parser rejects these allow
 //! rules or warns about them.
 
-use super::pattern::Names;
+use super::pattern::NamePattern;
 
 pub enum SharedSuffix {
     /// The suffix belongs to a registry, as in `*.com` or `*.co.uk`.
@@ -13,7 +13,7 @@ pub enum SharedSuffix {
 }
 
 /// Returns the kind of shared suffix under which the pattern has a wildcard, if any.
-pub fn shared_suffix(names: &Names) -> Option<SharedSuffix> {
+pub fn shared_suffix(names: &NamePattern) -> Option<SharedSuffix> {
     if !names.is_wildcard() {
         return None;
     }

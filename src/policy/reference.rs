@@ -70,7 +70,8 @@ fn matching_deny_rules<'p>(
     profile: &'p Profile,
     facts: Facts<'_>,
 ) -> impl Iterator<Item = &'p Rule> {
-    let ips: Vec<IpAddr> = facts.known_address().into_iter().flat_map(Address::forms).collect();
+    let ips: Vec<IpAddr> =
+        facts.known_address().into_iter().flat_map(Address::with_embedded).collect();
     profile.deny_rules().filter(move |rule| {
         let by_address =
             matches!(&rule.pattern, Pattern::Range(range) if contains_any(range, &ips));
@@ -86,7 +87,7 @@ fn has_port(rule: &Rule, port: u16) -> bool {
 fn evaluate_connection(profile: &Profile, facts: Facts<'_>, now: SystemTime) -> Outcome {
     let Target { ref host, port } = *facts.target;
     let address = facts.known_address();
-    let ips: Vec<IpAddr> = address.into_iter().flat_map(Address::forms).collect();
+    let ips: Vec<IpAddr> = address.into_iter().flat_map(Address::with_embedded).collect();
     let applies = |rule: &Rule| {
         rule.inspection
             .as_ref()
@@ -142,7 +143,7 @@ fn matches_host(pattern: &Pattern, host: &Host) -> bool {
     match (pattern, host) {
         (Pattern::Any, _) => true,
         (Pattern::Range(range), Host::Ip(ip)) => range.contains(ip),
-        (Pattern::Names(names), Host::Name(name)) => {
+        (Pattern::NamePattern(names), Host::Name(name)) => {
             let glob = names.labels.as_bytes();
             let name = name.as_str();
             let itself = || glob_matches(glob, name.as_bytes());
@@ -150,10 +151,10 @@ fn matches_host(pattern: &Pattern, host: &Host) -> bool {
                 name.match_indices('.')
                     .any(|(dot, _)| glob_matches(glob, &name.as_bytes()[dot + 1..]))
             };
-            match names.reach {
-                NameScope::Itself => itself(),
-                NameScope::Below => below(),
-                NameScope::ItselfAndBelow => itself() || below(),
+            match names.scope {
+                NameScope::Exact => itself(),
+                NameScope::Subdomains => below(),
+                NameScope::ExactAndSubdomains => itself() || below(),
             }
         }
         _ => false,

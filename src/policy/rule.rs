@@ -55,7 +55,7 @@ impl Rule {
     }
 
     /// Returns whether a host that the rule matches may be reached at this address.
-    pub fn opens(&self, address: Address) -> bool {
+    pub fn allows_address(&self, address: Address) -> bool {
         // The rule's own range counts as one of its `networks`, unless it mixes public and
         // non-public addresses. So `172.0.0.0/8` does not allow the private `172.16.0.0/12` by
         // accident.
@@ -66,7 +66,8 @@ impl Rule {
             _ => None,
         };
         let ranges = self.networks.iter().chain(own_range);
-        let mut containing = ranges.filter(|range| address.forms().any(|ip| range.contains(&ip)));
+        let mut containing =
+            ranges.filter(|range| address.with_embedded().any(|ip| range.contains(&ip)));
         match address.scope() {
             Scope::Public => true,
             Scope::NonPublic => containing.next().is_some(),

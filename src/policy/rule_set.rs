@@ -11,7 +11,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::label_globs::LabelGlobs;
-use super::pattern::{Names, Pattern};
+use super::pattern::{NamePattern, Pattern};
 use super::prefix_map::PrefixMap;
 use super::rule::Rule;
 use crate::model::{Host, Name};
@@ -61,7 +61,7 @@ impl RuleSet {
             match &rule.pattern {
                 Pattern::Any => set.match_all.push(index),
                 Pattern::Range(range) => set.by_range.entry(*range).or_default().push(index),
-                Pattern::Names(names) => {
+                Pattern::NamePattern(names) => {
                     for glob in names.globs() {
                         set.glob_indexes.entry(glob.into()).or_insert_with(|| {
                             globs.push(glob);
@@ -114,7 +114,7 @@ impl RuleSet {
         match &rule.pattern {
             Pattern::Any => any_in(&self.match_all),
             Pattern::Range(range) => self.by_range.get(range).is_some_and(any_in),
-            Pattern::Names(names) => {
+            Pattern::NamePattern(names) => {
                 let Some(group) = self.by_suffix.get(names.fixed_suffix()) else { return false };
                 let Some(glob) = names.globs().next() else { return any_in(&group.without_glob) };
                 let glob = self.glob_indexes.get(glob);
@@ -135,7 +135,7 @@ impl RuleSet {
             if let Some(matches) = crate::fault_injection::forced_match() {
                 return matches;
             }
-            matches!(&rule.pattern, Pattern::Names(names) if self.names_match(names, name))
+            matches!(&rule.pattern, Pattern::NamePattern(names) if self.names_match(names, name))
         })
     }
 
@@ -155,7 +155,7 @@ impl RuleSet {
         indexes
     }
 
-    fn names_match(&self, names: &Names, name: &Name) -> bool {
+    fn names_match(&self, names: &NamePattern, name: &Name) -> bool {
         names.matches_using(name, |glob, label| {
             let index = self.glob_indexes.get(glob);
             index.is_some_and(|index| self.globs.matching(label).contains(index))

@@ -34,7 +34,10 @@ impl PolicyTest {
             Verdict::Allow(_) if self.expects_allow => return None,
             Verdict::Allow(rule) => (
                 Severity::Error,
-                format!("allows {attempt} through the rule `{rule}` at {}", policy.origin(rule)),
+                format!(
+                    "allows {attempt} through the rule `{rule}` at {}",
+                    policy.location_of(rule)
+                ),
             ),
             Verdict::Observe(_) | Verdict::Deny(..) if !self.expects_allow => return None,
             // This is only a warning, so that time alone never stops a valid policy from loading.

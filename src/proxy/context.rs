@@ -6,7 +6,7 @@ use super::splice::PipePool;
 use crate::authz::Gate;
 use crate::outbound::TlsClient;
 use crate::policy::Policy;
-use crate::secrets::{CertificateAuthority, SecretStore};
+use crate::secrets::{CertificateAuthority, SecretStore, UnusableSecret};
 
 pub struct ProxyContext {
     pub gate: Arc<Gate>,
@@ -16,16 +16,24 @@ pub struct ProxyContext {
     pub pipes: PipePool,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum UnmetRequirement {
+    #[error(
+        "{location}: the rule `{rule}` needs inspection, and the proxy has no certificate \
+         authority. Run `sandgate ca init DIR`, and start the proxy with --ca-dir DIR"
+    )]
+    Ca { location: String, rule: String },
+    #[error(transparent)]
+    Secret(#[from] UnusableSecret),
+}
+
 impl ProxyContext {
     /// Fails if the policy needs a CA or a secret that this proxy does not have. It reads files.
-    pub fn check_requirements(&self, policy: &Policy) -> Result<(), String> {
+    pub fn check_requirements(&self, policy: &Policy) -> Result<(), UnmetRequirement> {
         if let (None, Some(rule)) = (&self.ca, policy.rule_needing_ca()) {
-            return Err(format!(
-                "{}: the rule `{rule}` needs inspection, and the proxy has no certificate \
-                 authority. Run `sandgate ca init DIR`, and start the proxy with --ca-dir DIR",
-                policy.origin(rule)
-            ));
+            let location = policy.location_of(rule).to_string();
+            return Err(UnmetRequirement::Ca { location, rule: rule.to_string() });
         }
-        self.secrets.check_requirements(policy)
+        Ok(self.secrets.check_requirements(policy)?)
     }
 }

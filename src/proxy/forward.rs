@@ -203,7 +203,7 @@ impl InFlight<'_> {
         body: Option<Incoming>,
     ) -> Option<Request<RequestBody>> {
         if self.origin.is_http2() {
-            headers::into_http_2(&mut head)?;
+            headers::into_http2(&mut head)?;
         }
         let mut request = match body {
             Some(body) => RequestBody::wrap(Request::from_parts(head, body)),

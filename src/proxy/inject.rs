@@ -16,7 +16,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use tokio::io::{AsyncRead, ReadBuf};
 
 use crate::model::Failure;
-use crate::policy::{Form, Injection, Injections};
+use crate::policy::{HeaderTemplate, Injection, Injections};
 use crate::secrets::SecretStore;
 use crate::wire::mask::Mask;
 
@@ -26,18 +26,18 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b
 /// even if this request gets none.
 pub fn inject(
     headers: &mut HeaderMap,
-    Injections { guarded, added }: &Injections,
+    Injections { masked, added }: &Injections,
     secrets: &SecretStore,
     is_tls: bool,
 ) -> Result<Option<Box<Mask>>, Failure> {
-    if guarded.is_empty() {
+    if masked.is_empty() {
         return Ok(None);
     }
     let mut mask = Box::<Mask>::default();
-    for inject in guarded {
+    for inject in masked {
         headers.remove(&inject.header);
     }
-    for inject in guarded {
+    for inject in masked {
         let secret = inject.source.as_ref().and_then(|source| secrets.get(source));
         let secret = secret.ok_or(Failure::SecretUnavailable)?;
         if is_tls && added.contains(inject) {
@@ -61,7 +61,11 @@ pub fn mask_head(head: &mut response::Parts, has_body: bool, mask: &Mask) -> Res
     if has_body && !head.headers.get_all(CONTENT_ENCODING).iter().all(is_plain) {
         return Err(Failure::ContentCoding);
     }
-    if head.extensions.get::<ReasonPhrase>().is_some_and(|phrase| mask.finds(phrase.as_bytes())) {
+    if head
+        .extensions
+        .get::<ReasonPhrase>()
+        .is_some_and(|phrase| mask.contains_secret(phrase.as_bytes()))
+    {
         head.extensions.remove::<ReasonPhrase>();
     }
     mask.apply_to_headers(&mut head.headers);
@@ -70,8 +74,10 @@ pub fn mask_head(head: &mut response::Parts, has_body: bool, mask: &Mask) -> Res
 
 fn header_value(inject: &Injection, secret: &[u8]) -> Result<HeaderValue, Failure> {
     let bytes = match &inject.form {
-        Form::Between(before, after) => [before.as_bytes(), secret, after.as_bytes()].concat(),
-        Form::Basic(user) => format!("Basic {}", basic(user, secret)).into(),
+        HeaderTemplate::Wrapped(before, after) => {
+            [before.as_bytes(), secret, after.as_bytes()].concat()
+        }
+        HeaderTemplate::Basic(user) => format!("Basic {}", basic(user, secret)).into(),
     };
     let mut value = HeaderValue::from_bytes(&bytes).map_err(|_| Failure::SecretUnavailable)?;
     value.set_sensitive(true);
@@ -85,7 +91,7 @@ fn basic(user: &str, secret: &[u8]) -> String {
 /// Returns the secret as it is stored, as it was sent, and with JSON and URL escapes.
 fn encodings(inject: &Injection, secret: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     let mut plain = vec![secret.to_vec()];
-    if let Form::Basic(user) = &inject.form {
+    if let HeaderTemplate::Basic(user) = &inject.form {
         plain.push(basic(user, secret).trim_end_matches('=').into());
     }
     plain.into_iter().flat_map(|bytes| {
@@ -105,7 +111,7 @@ pub struct MaskedReader<R> {
 
 impl<R> MaskedReader<R> {
     pub fn new(source: R, early: Bytes, mut mask: Box<Mask>) -> Self {
-        Self { source, ready: mask.feed(early), mask }
+        Self { source, ready: mask.mask_chunk(early), mask }
     }
 }
 
@@ -122,7 +128,7 @@ impl<R: AsyncRead + Unpin> AsyncRead for MaskedReader<R> {
                 self.ready = self.mask.finish();
                 break;
             }
-            self.ready = self.mask.feed(Bytes::copy_from_slice(chunk.filled()));
+            self.ready = self.mask.mask_chunk(Bytes::copy_from_slice(chunk.filled()));
         }
         let count = self.ready.len().min(buffer.remaining());
         buffer.put_slice(&self.ready.split_to(count));

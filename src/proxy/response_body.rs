@@ -39,7 +39,9 @@ impl ResponseBody {
     fn masked(&mut self, frame: Option<Frame<Bytes>>) -> Option<Frame<Bytes>> {
         let Some(mask) = &mut self.mask else { return frame };
         let (mut held, is_last) = match frame.map(Frame::into_data) {
-            Some(Ok(data)) => (mask.feed(data), self.body.as_ref().is_none_or(Body::is_end_stream)),
+            Some(Ok(data)) => {
+                (mask.mask_chunk(data), self.body.as_ref().is_none_or(Body::is_end_stream))
+            }
             Some(Err(mut trailers)) => {
                 trailers
                     .trailers_mut()

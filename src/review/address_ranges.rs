@@ -26,7 +26,7 @@ impl RangeBoundaries {
         // one family is also a boundary in the other.
         let mut boundaries = BTreeSet::new();
         for ip in ranges.iter().flat_map(|range| [range.network(), address_after(range)]) {
-            for form in Address::new(ip).forms() {
+            for form in Address::new(ip).with_embedded() {
                 boundaries.insert(form);
                 boundaries.extend(ipv6_embeddings(form));
             }
@@ -53,7 +53,7 @@ impl RangeBoundaries {
 pub fn ranges_in(rule: &Rule) -> impl Iterator<Item = &IpNet> {
     let host_range = match &rule.pattern {
         Pattern::Range(range) => Some(range),
-        Pattern::Any | Pattern::Names(_) => None,
+        Pattern::Any | Pattern::NamePattern(_) => None,
     };
     host_range.into_iter().chain(&rule.networks)
 }

@@ -14,7 +14,7 @@ pub struct AuditRecord<'a> {
     /// The sandbox's name. It can hold arbitrary text, so it must be escaped when it is printed.
     pub sandbox: &'a str,
     /// The client's address, if that address is what selected the profile.
-    pub known_by: Option<IpAddr>,
+    pub identified_by_address: Option<IpAddr>,
     pub profile: &'a str,
     pub host: Host,
     /// The destination port, or `None` for a DNS query.

@@ -87,7 +87,7 @@ impl Draft {
 
 impl DraftProfile {
     /// Returns a profile that has only allow rules.
-    pub fn allowing(name: &str, allow: Vec<DraftEntry>) -> Self {
+    pub fn allow_rules_for(name: &str, allow: Vec<DraftEntry>) -> Self {
         Self { name: name.into(), extends: None, mode: Mode::Enforce, allow, deny: Vec::new() }
     }
 

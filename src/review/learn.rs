@@ -13,7 +13,7 @@ use std::time::SystemTime;
 use super::audit_record::{AuditRecord, format_destination};
 use super::draft::{Draft, DraftEntry, DraftProfile, DraftRule};
 use crate::model::{Address, Decision, Host, Learning, Reason, Scope};
-use crate::policy::{NameScope, Names, Policy, Verdict, shared_suffix};
+use crate::policy::{NamePattern, NameScope, Policy, Verdict, shared_suffix};
 
 /// A wildcard is suggested, as a comment, when this many hosts share a parent domain.
 const MIN_HOSTS_FOR_WILDCARD: usize = 3;
@@ -44,12 +44,12 @@ impl Learner {
     }
 
     /// Returns the number of distinct destinations so far, which lets a caller bound the memory.
-    pub fn destinations(&self) -> usize {
+    pub fn destination_count(&self) -> usize {
         self.profiles.values().map(BTreeMap::len).sum()
     }
 
     /// Adds one record.
-    pub fn take(&mut self, record: &AuditRecord<'_>) {
+    pub fn add_record(&mut self, record: &AuditRecord<'_>) {
         let mut is_forbidden = false;
         if record.decision == Decision::Deny {
             match record.reason.map(|reason| reason.info().learning) {
@@ -110,7 +110,7 @@ impl Learner {
             }
             rule_count += allow.len();
             allow.extend(wildcard_suggestions(&hosts));
-            profiles.push(DraftProfile::allowing(name, allow));
+            profiles.push(DraftProfile::allow_rules_for(name, allow));
         }
         let heading = if self.base.is_some() {
             "Rules that the policy lacks. Untrusted code chose these hosts, so review each one."
@@ -176,7 +176,7 @@ fn wildcard_suggestions(hosts: &BTreeSet<&Host>) -> Vec<DraftEntry> {
     }
     let mut suggestions = Vec::new();
     for (parent, count) in counts {
-        let wildcard = Names { reach: NameScope::Below, labels: parent.into() };
+        let wildcard = NamePattern { scope: NameScope::Subdomains, labels: parent.into() };
         if count >= MIN_HOSTS_FOR_WILDCARD && shared_suffix(&wildcard).is_none() {
             suggestions.push(DraftEntry::Comment(format!(
                 "- \"*.{parent}\" would cover {count} of these hosts, and every other subdomain"

@@ -78,7 +78,7 @@ impl Linter<'_> {
             }
         }
         if self.profile.mode == Mode::Observe
-            && let Some(position) = self.profile.mode_at
+            && let Some(position) = self.profile.mode_position
         {
             problems.push(position.problem(format!(
                 "profile `{}` lets every unlisted host through: use `sandgate learn` to find the \
@@ -103,14 +103,14 @@ impl Linter<'_> {
     fn lint_fully_denied(&self, rule: &Rule) -> Option<String> {
         let hosts: Vec<Host> = match &rule.pattern {
             Pattern::Any => return None,
-            Pattern::Names(names) => names.samples().map(Host::Name).collect(),
+            Pattern::NamePattern(names) => names.samples().map(Host::Name).collect(),
             Pattern::Range(range) => self.boundaries().within(range).map(Host::Ip).collect(),
         };
         let mut deny_rule = None;
         for host in hosts {
             for &port in rule.allowed_ports() {
                 let target = Target { host: host.clone(), port };
-                deny_rule = Some(self.profile.denying(Facts::of(&target))?);
+                deny_rule = Some(self.profile.matching_deny_rule(Facts::of(&target))?);
             }
         }
         Some(format!(
@@ -129,7 +129,7 @@ impl Linter<'_> {
                 && (narrow.inspection.is_none() || narrow.inspection == wide.inspection)
                 && narrow.allowed_ports().iter().all(covers_port)
                 && wide.expires.is_none_or(|end| narrow.expires.is_some_and(|other| other <= end))
-                && self.sample_addresses(narrow).all(|address| wide.opens(address))
+                && self.sample_addresses(narrow).all(|address| wide.allows_address(address))
         };
         self.lint_redundant(rule, &self.profile.allow, covers)
     }
@@ -178,10 +178,11 @@ impl Linter<'_> {
     fn sample_addresses<'r>(&'r self, rule: &'r Rule) -> impl Iterator<Item = Address> + 'r {
         let (ranges, is_name) = match &rule.pattern {
             Pattern::Range(range) => (std::slice::from_ref(range), false),
-            Pattern::Any | Pattern::Names(_) => (&*rule.networks, true),
+            Pattern::Any | Pattern::NamePattern(_) => (&*rule.networks, true),
         };
         let ips = ranges.iter().flat_map(|range| self.boundaries().within(range));
-        ips.map(move |ip| Address::new(ip).owned_if(is_name)).filter(|&address| rule.opens(address))
+        ips.map(move |ip| Address::new(ip).local_if(is_name))
+            .filter(|&address| rule.allows_address(address))
     }
 
     fn boundaries(&self) -> &RangeBoundaries {
@@ -189,7 +190,7 @@ impl Linter<'_> {
     }
 
     fn cite(&self, rule: &Rule) -> String {
-        format!("`{rule}` at {}", self.policy.origin(rule))
+        format!("`{rule}` at {}", self.policy.location_of(rule))
     }
 }
 

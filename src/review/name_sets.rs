@@ -6,21 +6,21 @@
 //! matches every name that they represent.
 
 use crate::model::{Host, Name};
-use crate::policy::{NameScope, Names, Pattern};
+use crate::policy::{NamePattern, NameScope, Pattern};
 
 const PLACEHOLDER: &str = "#";
 /// The work limit for one intersection. Two labels with many wildcards can overlap in exponentially
 /// many ways.
 const MAX_STEPS: usize = 100_000;
 
-impl Names {
+impl NamePattern {
     pub(super) fn samples(&self) -> impl Iterator<Item = Name> + use<> {
         let name = self.labels.replace('*', PLACEHOLDER);
         let subdomain = format!("{PLACEHOLDER}.{name}");
-        let samples = match self.reach {
-            NameScope::Itself => vec![name],
-            NameScope::Below => vec![subdomain],
-            NameScope::ItselfAndBelow => vec![name, subdomain],
+        let samples = match self.scope {
+            NameScope::Exact => vec![name],
+            NameScope::Subdomains => vec![subdomain],
+            NameScope::ExactAndSubdomains => vec![name, subdomain],
         };
         samples.into_iter().map(|text| Name::symbolic(&text))
     }
@@ -39,10 +39,12 @@ impl Names {
         }
         let depth = |names: &Self| names.labels.split('.').count();
         let (short, long) = if depth(self) <= depth(other) { (self, other) } else { (other, self) };
-        let scope = match (short.reach, long.reach) {
-            (NameScope::Itself, _) if depth(short) < depth(long) => return Some(Vec::new()),
+        let scope = match (short.scope, long.scope) {
+            (NameScope::Exact, _) if depth(short) < depth(long) => return Some(Vec::new()),
             (_, scope) if depth(short) < depth(long) => scope,
-            (NameScope::ItselfAndBelow, scope) | (scope, NameScope::ItselfAndBelow) => scope,
+            (NameScope::ExactAndSubdomains, scope) | (scope, NameScope::ExactAndSubdomains) => {
+                scope
+            }
             (left, right) if left == right => left,
             _ => return Some(Vec::new()),
         };
@@ -61,7 +63,7 @@ impl Names {
                 .flat_map(|label| results.iter().map(move |rest| format!(".{label}{rest}")))
                 .collect();
         }
-        Some(results.iter().map(|text| Self { reach: scope, labels: text[1..].into() }).collect())
+        Some(results.iter().map(|text| Self { scope, labels: text[1..].into() }).collect())
     }
 }
 
@@ -70,9 +72,9 @@ impl Pattern {
     pub(super) fn includes(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Any, _) => true,
-            (Self::Names(names), Self::Names(other)) => names.includes(other),
+            (Self::NamePattern(names), Self::NamePattern(other)) => names.includes(other),
             (Self::Range(range), Self::Range(other)) => range.contains(other),
-            (Self::Names(_) | Self::Range(_), _) => false,
+            (Self::NamePattern(_) | Self::Range(_), _) => false,
         }
     }
 
@@ -80,7 +82,9 @@ impl Pattern {
     pub(super) fn sample_host(&self) -> Host {
         match self {
             Self::Any => unlisted_name(),
-            Self::Names(names) => names.samples().next().map_or_else(unlisted_name, Host::Name),
+            Self::NamePattern(names) => {
+                names.samples().next().map_or_else(unlisted_name, Host::Name)
+            }
             Self::Range(range) => Host::Ip(range.addr()),
         }
     }

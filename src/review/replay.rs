@@ -101,7 +101,7 @@ impl<'a> Replay<'a> {
     /// Returns the profile that the record's sandbox would have under `policy`. A sandbox that was
     /// identified by its address follows that policy's `clients`. Any other keeps its profile.
     fn profile_in(&self, policy: &'a Policy, record: &AuditRecord<'_>) -> Option<&'a Profile> {
-        if let Some(client) = record.known_by {
+        if let Some(client) = record.identified_by_address {
             let listed = policy.profile_of(client);
             let old_profile = self.old.profile(self.old.profile_of(client).unwrap_or_default());
             // An unlisted client falls back to `default`, provided that the old policy's `clients`

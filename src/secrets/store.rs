@@ -44,15 +44,22 @@ struct CachedSecret {
 }
 
 #[derive(Debug, thiserror::Error)]
+#[error("secret `{name}`: {cause}")]
+pub struct UnusableSecret {
+    name: String,
+    cause: SecretError,
+}
+
+#[derive(Debug, thiserror::Error)]
 enum SecretError {
     #[error("{0} is not among the secrets that the proxy was started with. See --allow-secret")]
     NotAllowed(SecretSource),
-    #[error("the environment variable {0} is unset or empty; set that variable for the proxy")]
+    #[error("the environment variable {0} is unset or empty")]
     UnsetVariable(String),
     #[error("{0} is not a regular file")]
     NotRegularFile(SecretSource),
-    #[error(transparent)]
-    Unreadable(io::Error),
+    #[error("cannot read {0}: {1}")]
+    Unreadable(SecretSource, io::Error),
     #[error("the value of {0} cannot be sent in a header. It must be one line of text")]
     InvalidHeaderValue(SecretSource),
 }
@@ -88,18 +95,12 @@ impl SecretStore {
     }
 
     /// Checks that each of the policy's secrets is allowed and readable, and drops all others from
-    /// the cache. The error is a message for the user.
-    pub fn check_requirements(&self, policy: &Policy) -> Result<(), String> {
+    /// the cache.
+    pub fn check_requirements(&self, policy: &Policy) -> Result<(), UnusableSecret> {
         let secrets = policy.secrets();
         self.cache.lock().retain(|cached, _| secrets.values().any(|source| source == cached));
         for (name, source) in secrets {
-            match self.read(source) {
-                Ok(_) => {}
-                Err(SecretError::Unreadable(error)) => {
-                    return Err(format!("secret `{name}` ({source}) cannot be used: {error}"));
-                }
-                Err(error) => return Err(format!("secret `{name}`: {error}")),
-            }
+            self.read(source).map_err(|cause| UnusableSecret { name: name.clone(), cause })?;
         }
         Ok(())
     }
@@ -136,7 +137,9 @@ impl SecretStore {
             SecretSource::File(path) if path.exists() && !path.is_file() => {
                 return Err(SecretError::NotRegularFile(source.clone()));
             }
-            SecretSource::File(path) => read_secret(path).map_err(SecretError::Unreadable)?,
+            SecretSource::File(path) => {
+                read_secret(path).map_err(|error| SecretError::Unreadable(source.clone(), error))?
+            }
             SecretSource::Variable(name) => {
                 match env::var_os(name).unwrap_or_default().into_vec().trim_ascii() {
                     [] => return Err(SecretError::UnsetVariable(name.clone())),

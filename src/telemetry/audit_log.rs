@@ -73,7 +73,7 @@ impl AuditLog {
     }
 
     /// Counts events that were lost before they reached `record`, so that the log reports them.
-    pub fn missed(&self, count: u64) {
+    pub fn count_lost(&self, count: u64) {
         if let Some(output) = &self.output {
             output.writer.count_lost(count);
         }
@@ -105,7 +105,7 @@ impl Output {
     fn open(path: &Path, dropped: IntCounter) -> io::Result<Self> {
         let path = (path != Path::new("-")).then(|| path.to_owned());
         let file = match &path {
-            Some(path) => append_to(path)?,
+            Some(path) => open_log_file(path)?,
             None => io::stdout().as_fd().try_clone_to_owned()?.into(),
         };
         let format = if file.is_terminal() {
@@ -134,7 +134,7 @@ impl Format {
 }
 
 /// Opens a log file for appending, and creates it if necessary.
-pub fn append_to(path: &Path) -> io::Result<File> {
+pub fn open_log_file(path: &Path) -> io::Result<File> {
     open_with_flags(path, 0)
 }
 

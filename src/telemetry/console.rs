@@ -20,7 +20,7 @@ static WRITER: OnceLock<BackgroundWriter> = OnceLock::new();
 
 /// Moves all later writes to a thread, so that a stalled reader of standard error cannot block the
 /// proxy. If the thread cannot be started, writes stay direct.
-pub fn detach() {
+pub fn write_in_background() {
     if let Some(writer) = start_writer() {
         let _ = WRITER.set(writer);
     }

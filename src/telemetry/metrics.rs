@@ -17,7 +17,7 @@ use prometheus::{
 use strum::VariantArray;
 
 use self::denied_hosts::DeniedHosts;
-use super::audit_log::event::{PolicyResult, Selftest, Stage, TestResult};
+use super::audit_log::event::{PolicyResult, SelftestRun, Stage, TestResult};
 use crate::model::{Decision, Host, Reason, Via};
 use crate::policy::{Mode, Policy, Profile};
 
@@ -186,7 +186,7 @@ impl Metrics {
     }
 
     /// Replaces one policy's series with another's, and returns those of each new profile, in order.
-    pub fn adopt(&self, old: &Policy, new: &Policy) -> Vec<Arc<ProfileMetrics>> {
+    pub fn switch_policy(&self, old: &Policy, new: &Policy) -> Vec<Arc<ProfileMetrics>> {
         let _relabelling = self.relabelling.lock();
         for removed in old.profiles().iter().filter(|old| new.profile_named(&old.name).is_none()) {
             self.remove_profile(&removed.name);
@@ -208,7 +208,7 @@ impl Metrics {
         self.last_reload_successful.set((result == PolicyResult::Applied).into());
     }
 
-    pub fn count_selftest(&self, test: &Selftest) {
+    pub fn count_selftest(&self, test: &SelftestRun) {
         self.selftest_runs.with_label_values(&[test.result.into_str()]).inc();
         // A candidate that fails says nothing about the policy in force.
         if test.stage != Stage::Candidate {

@@ -11,14 +11,18 @@ use super::finding::Finding;
 /// How far the code in the sandbox is trusted.
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Trust {
+    /// Nobody has read the code, as with code that a model wrote
     Untrusted,
+    /// A person has reviewed the code
     Reviewed,
 }
 
 /// How much damage an escape from the sandbox could do.
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum BlastRadius {
+    /// The host holds nothing of value
     Low,
+    /// The host holds secrets or other users' work
     High,
 }
 

@@ -23,7 +23,7 @@ pub enum QueryName {
     /// The name is `localhost` or a subdomain of it (RFC 6761 §6.3).
     Loopback,
     /// The name is not a valid host name.
-    NoHost,
+    Invalid,
 }
 
 pub enum Answer {
@@ -42,16 +42,16 @@ impl Query {
         (is_standard_query && message.queries.len() == 1).then_some(Self(message))
     }
 
-    pub fn kind(&self) -> RecordType {
+    pub fn record_type(&self) -> RecordType {
         self.0.queries[0].query_type()
     }
 
     /// Returns the address that a reverse (PTR) lookup asks about.
-    pub fn reversed(&self) -> Option<IpAddr> {
+    pub fn reverse_address(&self) -> Option<IpAddr> {
         Some(self.0.queries[0].name().parse_arpa_name().ok()?.addr())
     }
 
-    pub fn subject(&self) -> QueryName {
+    pub fn name(&self) -> QueryName {
         let name = self.0.queries[0].name();
         // On the wire a label may contain any byte, even a dot. Such a name must not be mistaken
         // for the host name that its joined labels would spell.
@@ -62,7 +62,7 @@ impl Query {
                 Some("localhost") => QueryName::Loopback,
                 _ => QueryName::Name(name),
             },
-            _ => QueryName::NoHost,
+            _ => QueryName::Invalid,
         }
     }
 
@@ -70,7 +70,7 @@ impl Query {
         let mut response = Message::response(self.0.metadata.id, OpCode::Query);
         response.metadata.recursion_desired = self.0.metadata.recursion_desired;
         response.metadata.recursion_available = true;
-        let address: Option<IpAddr> = match (answer, self.kind()) {
+        let address: Option<IpAddr> = match (answer, self.record_type()) {
             (Answer::Address(address), RecordType::A) => Some((*address).into()),
             (Answer::Loopback, RecordType::A) => Some(Ipv4Addr::LOCALHOST.into()),
             (Answer::Loopback, RecordType::AAAA) => Some(Ipv6Addr::LOCALHOST.into()),

@@ -74,7 +74,7 @@ pub fn remove_overrides(headers: &mut HeaderMap) {
 }
 
 /// Converts the result of `forward_request` to HTTP/2 (RFC 9113 §8.2.2, §8.3.1).
-pub fn into_http_2(head: &mut request::Parts) -> Option<()> {
+pub fn into_http2(head: &mut request::Parts) -> Option<()> {
     let host = head.headers.remove(header::HOST)?;
     head.headers.remove(header::CONNECTION);
     head.headers.remove(header::TRANSFER_ENCODING);

@@ -32,13 +32,13 @@ impl Mask {
         }
     }
 
-    pub fn finds(&self, bytes: &[u8]) -> bool {
+    pub fn contains_secret(&self, bytes: &[u8]) -> bool {
         self.secrets.iter().any(|secret| memmem::find(bytes, secret).is_some())
     }
 
     /// Masks secrets in header values, and removes any header whose name contains one.
     pub fn apply_to_headers(&self, headers: &mut HeaderMap) {
-        for value in headers.values_mut().filter(|value| self.finds(value.as_bytes())) {
+        for value in headers.values_mut().filter(|value| self.contains_secret(value.as_bytes())) {
             let mut bytes = value.as_bytes().to_vec();
             self.mask_in_place(&mut bytes);
             *value = HeaderValue::from_bytes(&bytes).unwrap_or(HeaderValue::from_static("*"));
@@ -56,8 +56,8 @@ impl Mask {
     }
 
     /// Takes the next chunk of the stream, and returns the masked bytes that can be released.
-    pub fn feed(&mut self, chunk: Bytes) -> Bytes {
-        let data = if self.tail.is_empty() && !self.finds(&chunk) {
+    pub fn mask_chunk(&mut self, chunk: Bytes) -> Bytes {
+        let data = if self.tail.is_empty() && !self.contains_secret(&chunk) {
             chunk
         } else {
             let mut joined = [&self.tail[..], &chunk].concat();
@@ -116,7 +116,7 @@ mod tests {
             let mut seen = Vec::new();
             mask.add(SECRET);
             while !rest.is_empty() {
-                seen.extend(mask.feed(rest.split_to(random.usize(..=rest.len().min(20)))));
+                seen.extend(mask.mask_chunk(rest.split_to(random.usize(..=rest.len().min(20)))));
             }
             seen.extend(mask.finish());
 

@@ -51,13 +51,13 @@ impl ReplyCode {
     }
 }
 
-pub fn login_reply(is_accepted: bool) -> [u8; 2] {
+pub fn password_reply(is_accepted: bool) -> [u8; 2] {
     [LOGIN_VERSION, (!is_accepted).into()]
 }
 
 /// Parses the client's greeting and chooses a method. A password is preferred, since it can carry a
 /// token.
-pub fn greeting(input: &mut &[u8]) -> Parsed<Method> {
+pub fn parse_greeting(input: &mut &[u8]) -> Parsed<Method> {
     if take_array(input)? != [VERSION] {
         return Some(Err(RequestError::Socks5));
     }
@@ -71,7 +71,7 @@ pub fn greeting(input: &mut &[u8]) -> Parsed<Method> {
 }
 
 /// Parses the authentication request and returns the password. The user name is ignored.
-pub fn login(input: &mut &[u8]) -> Parsed<Vec<u8>> {
+pub fn parse_password(input: &mut &[u8]) -> Parsed<Vec<u8>> {
     if take_array(input)? != [LOGIN_VERSION] {
         return Some(Err(RequestError::Socks5));
     }
@@ -79,7 +79,7 @@ pub fn login(input: &mut &[u8]) -> Parsed<Vec<u8>> {
     Some(Ok(password.to_vec()))
 }
 
-pub fn request(input: &mut &[u8]) -> Parsed<Target> {
+pub fn parse_request(input: &mut &[u8]) -> Parsed<Target> {
     let [version, command, _reserved, address_type] = take_array(input)?;
     let host = match (version, address_type) {
         (VERSION, IPV4) => Ok(IpAddr::from(take_array::<4>(input)?).into()),

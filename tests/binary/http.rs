@@ -207,7 +207,7 @@ fn a_malformed_request_is_one_line_and_one_count() {
     let cases = [
         ("nonsense\r\n\r\n".into(), 400, "not valid HTTP"),
         ("\x16\x03\x01\x00\x05hello".into(), 400, "spoke TLS"),
-        (format!("GET {url} HTTP/1.1\r\nHost: good"), 400, "did not arrive whole"),
+        (format!("GET {url} HTTP/1.1\r\nHost: good"), 400, "did not all arrive"),
         ("GET / HTTP/1.1\r\nHost: good.test\r\n\r\n".into(), 400, "this is a proxy"),
         ("GET ftp://good.test/ HTTP/1.1\r\n\r\n".into(), 400, "only http://"),
         (format!("POST {url} HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n\r\n"), 400, "coding"),
@@ -222,7 +222,7 @@ fn a_malformed_request_is_one_line_and_one_count() {
             "no body",
         ),
         (format!("GET {url}/{long} HTTP/1.1\r\n\r\n"), 414, "URL is over"),
-        (format!("GET {url} HTTP/1.1\r\nX: {long}\r\n\r\n"), 431, "head is over"),
+        (format!("GET {url} HTTP/1.1\r\nX: {long}\r\n\r\n"), 431, "headers are over"),
     ];
     for (request, status, phrase) in &cases {
         let mut client = proxy.client();

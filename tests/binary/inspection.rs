@@ -1,6 +1,6 @@
 //! Hosts whose TLS the proxy ends.
 
-mod authority;
+mod ca;
 mod confined;
 mod multiplexed;
 mod requests;

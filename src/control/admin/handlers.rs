@@ -88,7 +88,7 @@ pub async fn reload(State(admin): Admin) -> Result<Response, ApiError> {
         let message = "there is nothing to reload, because the proxy was started without a policy";
         return Err(ApiError::new(StatusCode::CONFLICT, message));
     };
-    let Ok(Ok(change)) = timeout(RELOAD_TIMEOUT, reload_handle.send()).await else {
+    let Ok(Ok(change)) = timeout(RELOAD_TIMEOUT, reload_handle.request_reload()).await else {
         let message = "the reload has not finished yet: look for its result in /v1/status";
         return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message));
     };

@@ -8,8 +8,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::authz::Sandbox;
 use crate::control::blocking;
-use crate::control::listener_set::ListenerSet;
-use crate::control::proxy::SharedState;
+use crate::control::listener_set::{ListenerSet, SharedState};
 use crate::control::selftest::{Grade, Plan, ProbeEndpoint, SelfTester};
 use crate::netns::{Namespace, NamespaceError, NetnsListeners};
 use crate::telemetry::Stage;
@@ -61,7 +60,7 @@ impl Attacher {
         let mut listener_set =
             ListenerSet::new(self.shared.clone(), Some(sandbox.clone()), namespace.clone());
         listener_set.add_netns_listeners(listeners)?;
-        let (endpoints, serve) = listener_set.open();
+        let (endpoints, serve) = listener_set.start();
         let listener_task = TaskTracker::new();
         listener_task.spawn(serve);
         listener_task.close();
@@ -91,7 +90,8 @@ impl Attacher {
         let endpoints = &attachment.endpoints;
         let policy = self.shared.context.gate.policy();
         let plan =
-            Plan::for_profile(policy, &attachment.profile, ProbeEndpoint::ways(endpoints)).await;
+            Plan::for_profile(policy, &attachment.profile, ProbeEndpoint::protocols(endpoints))
+                .await;
         // In the candidate stage, probes are judged by the plan's own copy of the policy, so a
         // reload during the test cannot make them fail.
         let report = self.tester.run(endpoints, &plan, Stage::Candidate).await;

@@ -10,8 +10,8 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::authz::Sandbox;
-use crate::model::parse_interval;
+use crate::authz::{InvalidSandboxId, Sandbox};
+use crate::model::{DurationError, parse_interval};
 use crate::telemetry::{SandboxChange, SandboxResult, Time};
 
 const EXPECTED_BODY: &str =
@@ -47,7 +47,7 @@ struct RequestBody {
 #[derive(Debug, thiserror::Error)]
 pub enum InvalidRegistration {
     #[error("{0}")]
-    Id(String),
+    Id(InvalidSandboxId),
     #[error("the request body is not a JSON object: {EXPECTED_BODY}")]
     NotAnObject,
     #[error("{0}: {EXPECTED_BODY}")]
@@ -59,7 +59,7 @@ pub enum InvalidRegistration {
     #[error("`client` must be one host's IP address, without a port or a prefix length")]
     Client,
     #[error("`ttl` is not valid: {0}")]
-    Ttl(String),
+    Ttl(DurationError),
 }
 
 impl Registration {
@@ -81,10 +81,7 @@ impl Registration {
             (Some(_), Some(_)) | (None, None) => return Err(InvalidRegistration::LocatorCount),
         };
         let expires = match ttl {
-            Some(ttl) => Some(Time(
-                now + parse_interval(&ttl)
-                    .map_err(|error| InvalidRegistration::Ttl(error.to_string()))?,
-            )),
+            Some(ttl) => Some(Time(now + parse_interval(&ttl).map_err(InvalidRegistration::Ttl)?)),
             None => None,
         };
         Ok(Self { id, profile, locator, expires })

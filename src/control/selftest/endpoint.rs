@@ -62,7 +62,7 @@ impl Transport {
 
 impl ProbeEndpoint {
     /// Returns each protocol that at least one of the endpoints speaks.
-    pub fn ways(endpoints: &[Self]) -> Vec<Via> {
+    pub fn protocols(endpoints: &[Self]) -> Vec<Via> {
         Via::VARIANTS
             .iter()
             .copied()

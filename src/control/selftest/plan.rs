@@ -31,7 +31,7 @@ pub struct Plan {
 impl Plan {
     /// Plans the probes for `policy`, mostly where it differs from `previous`. The `suspects`, which
     /// got through in an earlier run, are always probed again.
-    pub async fn make(
+    pub async fn for_change(
         policy: Arc<Policy>,
         previous: Arc<Policy>,
         suspects: Vec<ProbeCase>,

@@ -46,14 +46,14 @@ impl SelfTester {
         let (gate, canary) = (proxy.gate().clone(), listener.address);
         gate.protect_listener(canary);
         proxy.spawn(canary::serve(listener));
-        Ok(Self { gate, canary, ca: proxy.host().context.ca.clone() })
+        Ok(Self { gate, canary, ca: proxy.shared().context.ca.clone() })
     }
 
     pub async fn run(&self, endpoints: &[ProbeEndpoint], plan: &Plan, stage: Stage) -> Report {
         let policy = (stage == Stage::Candidate).then_some(&plan.policy);
         // Every listener gets the control probes. The listeners of one protocol share the others.
         let mut probes = Vec::new();
-        for via in ProbeEndpoint::ways(endpoints) {
+        for via in ProbeEndpoint::protocols(endpoints) {
             let endpoints = endpoints.iter().filter(|endpoint| endpoint.via == via);
             for case in plan.controls.iter().filter(|case| case.via == via) {
                 probes.extend(

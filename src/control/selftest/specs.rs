@@ -108,7 +108,7 @@ pub fn look_alikes(profile: &Profile, rule: &Rule) -> Vec<ProbeSpec> {
     let others = match pattern {
         Pattern::Any => Vec::new(),
         Pattern::Range(range) => neighbours(range).map(|ip| ip.to_string()).into(),
-        Pattern::Names(names) => {
+        Pattern::NamePattern(names) => {
             let stem = names.labels.replace('*', "x");
             let parent = example.to_string().split_once('.').map(|(_, parent)| parent.into());
             let alike = [

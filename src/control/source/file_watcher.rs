@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use super::files::{Listing, ReadError};
-use super::load::{LoadError, Loaded, compile, with_overrides};
+use super::load::{LoadError, LoadResult, compile, with_overrides};
 use super::updates::{ReloadHandle, UpdateSender, Updates, Wakeup};
 use super::write_detector::WriteDetector;
 use crate::policy::FlagOverrides;
@@ -49,7 +49,7 @@ impl FileWatcher {
     }
 
     /// Loads the initial policy. If a file is being written, this waits until it is closed.
-    pub fn first(&mut self) -> Loaded {
+    pub fn load_initial(&mut self) -> LoadResult {
         if Listing::scan(&self.path).is_ok_and(|listing| !listing.files[0].is_regular) {
             return Err(LoadError::unreadable(ReadError::NotRegularFile(self.path.clone())));
         }
@@ -80,7 +80,7 @@ impl FileWatcher {
     }
 
     /// Loads the policy. Returns `None` if it is unchanged, or if it is still changing.
-    fn poll(&mut self, reload: Reload) -> Option<Loaded> {
+    fn poll(&mut self, reload: Reload) -> Option<LoadResult> {
         let scan = Listing::scan(&self.path);
         let scanned_at = Instant::now();
         let is_unchanged = self.last_loaded.as_ref() == Some(&scan);

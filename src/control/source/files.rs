@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use aws_lc_rs::digest;
 use walkdir::WalkDir;
 
-use crate::policy::Source;
+use crate::policy::{EncodingError, Source};
 
 /// The maximum size of all of a policy's files together.
 pub(super) const MAX_POLICY_MIB: u64 = 32;
@@ -52,7 +52,7 @@ struct FileVersion {
 
 /// The errors can be compared, so that the watcher reports a lasting one only once.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(super) enum ReadError {
+pub enum ReadError {
     #[error("cannot read {path}: {cause}. Give sandgate's user permission to read it")]
     PermissionDenied { path: PathBuf, cause: String },
     #[error("cannot read {path}: {cause}. Check the path and any symbolic links in it")]
@@ -63,18 +63,13 @@ pub(super) enum ReadError {
     TooLarge(PathBuf),
     #[error("{0} is not a regular file, so it cannot be reloaded. Save the policy to a file")]
     NotRegularFile(PathBuf),
-    #[error("{0}")]
-    Encoding(String),
+    #[error(transparent)]
+    Encoding(EncodingError),
 }
 
 impl Listing {
-    /// Does the same as `scan`, with the error as a message for the user.
-    pub fn of(path: &Path) -> Result<Self, String> {
-        Self::scan(path).map_err(|error| error.to_string())
-    }
-
     /// Lists a single file, or the YAML files in a folder and its subfolders.
-    pub(super) fn scan(path: &Path) -> Result<Self, ReadError> {
+    pub fn scan(path: &Path) -> Result<Self, ReadError> {
         let metadata = fs::metadata(path).map_err(|error| ReadError::io(path, &error))?;
         if metadata.is_dir() {
             return Self::scan_folder(path);

@@ -4,11 +4,11 @@ use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::files::{Listing, Revision, short_hash};
+use super::files::{Listing, ReadError, Revision, short_hash};
 use crate::policy::{Findings, FlagOverrides, Policy};
 
 /// A compiled policy, or the reason why it cannot be used.
-pub type Loaded = Result<Arc<Policy>, LoadError>;
+pub type LoadResult = Result<Arc<Policy>, LoadError>;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum LoadError {
@@ -28,7 +28,7 @@ impl LoadError {
         Self::Unreadable(error.to_string())
     }
 
-    pub(super) fn refused(revision: &str, error: impl Display) -> Self {
+    pub fn refused(revision: &str, error: impl Display) -> Self {
         Self::Refused { revision: revision.into(), why: error.to_string() }
     }
 
@@ -43,18 +43,18 @@ impl LoadError {
 }
 
 /// Reads and compiles the policy in a file or a folder.
-pub fn load(path: &Path) -> Loaded {
-    compile(read(path).map_err(LoadError::Unreadable)?)
+pub fn load(path: &Path) -> LoadResult {
+    compile(read(path).map_err(LoadError::unreadable)?)
 }
 
-/// Reads the policy in a file or a folder without compiling it. The error is a message for the user.
-pub fn read(path: &Path) -> Result<Revision, String> {
-    Listing::scan(path).and_then(|listing| listing.read()).map_err(|error| error.to_string())
+/// Reads the policy in a file or a folder without compiling it.
+pub fn read(path: &Path) -> Result<Revision, ReadError> {
+    Listing::scan(path)?.read()
 }
 
 /// Applies `--allow` and `--observe` to a policy. A hash of the flags is appended to the revision,
 /// so that the audit log distinguishes the result from the policy as it was written.
-pub fn with_overrides(policy: Arc<Policy>, overrides: &FlagOverrides) -> Loaded {
+pub fn with_overrides(policy: Arc<Policy>, overrides: &FlagOverrides) -> LoadResult {
     if overrides.is_empty() {
         return Ok(policy);
     }
@@ -66,7 +66,7 @@ pub fn with_overrides(policy: Arc<Policy>, overrides: &FlagOverrides) -> Loaded 
     }
 }
 
-pub(super) fn compile(Revision { id, sources }: Revision) -> Loaded {
+pub(super) fn compile(Revision { id, sources }: Revision) -> LoadResult {
     match Policy::compile(sources, &id) {
         Ok(policy) => Ok(Arc::new(policy)),
         Err(findings) => Err(LoadError::Invalid { revision: id.into(), findings }),

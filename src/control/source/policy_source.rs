@@ -15,7 +15,7 @@ use crate::telemetry::Metrics;
 /// The place where the command line says that the policy is.
 pub enum Location {
     /// No policy was given, so everything is denied.
-    Nowhere,
+    Unspecified,
     Path(PathBuf),
     Git(Remote),
 }
@@ -38,7 +38,7 @@ impl PolicySource {
     /// Loads the initial policy. This blocks until the files are read or the commit is fetched.
     pub fn open(location: &Location, state: Option<&StateDir>) -> Result<Self, LoadError> {
         match location {
-            Location::Nowhere => Ok(Self {
+            Location::Unspecified => Ok(Self {
                 initial: Arc::new(Policy::empty()),
                 fallback: None,
                 watcher: None,
@@ -47,7 +47,7 @@ impl PolicySource {
             Location::Path(path) => {
                 let mut watcher = FileWatcher::new(path);
                 Ok(Self {
-                    initial: watcher.first()?,
+                    initial: watcher.load_initial()?,
                     fallback: None,
                     watcher: Some(Watcher::Files(watcher)),
                     _workspace: None,
@@ -69,7 +69,7 @@ impl PolicySource {
     }
 
     /// Moves out the initial policy and its fallback, so that a reload can free their memory.
-    pub fn take_first(&mut self) -> (Arc<Policy>, Option<Arc<Policy>>) {
+    pub fn take_initial(&mut self) -> (Arc<Policy>, Option<Arc<Policy>>) {
         (mem::replace(&mut self.initial, Arc::new(Policy::empty())), self.fallback.take())
     }
 
@@ -83,7 +83,10 @@ impl PolicySource {
     }
 
     /// Starts the watcher thread. Returns `None` if there is no policy to watch.
-    pub fn follow(&mut self, metrics: &Metrics) -> io::Result<Option<(Updates, ReloadHandle)>> {
+    pub fn spawn_watcher(
+        &mut self,
+        metrics: &Metrics,
+    ) -> io::Result<Option<(Updates, ReloadHandle)>> {
         match self.watcher.take() {
             None => Ok(None),
             Some(Watcher::Files(watcher)) => watcher.spawn(FlagOverrides::default()).map(Some),

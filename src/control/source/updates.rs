@@ -10,16 +10,16 @@ use std::{io, mem, thread};
 
 use tokio::sync::{mpsc as async_mpsc, oneshot};
 
-use super::load::Loaded;
+use super::load::LoadResult;
 use crate::telemetry::PolicyChange;
 
 /// The channel on which the requester of a reload waits for its outcome.
 type ReloadRequest = oneshot::Sender<PolicyChange>;
 
 pub struct Update {
-    pub loaded: Loaded,
+    pub loaded: LoadResult,
     /// The reload requests that this update answers.
-    pub waiting: Vec<ReloadRequest>,
+    pub requests: Vec<ReloadRequest>,
 }
 
 pub type Updates = async_mpsc::Receiver<Update>;
@@ -46,7 +46,7 @@ pub(super) enum Wakeup {
 
 impl ReloadHandle {
     /// Requests a reload. The caller may drop the receiver if it does not need the outcome.
-    pub fn send(&self) -> oneshot::Receiver<PolicyChange> {
+    pub fn request_reload(&self) -> oneshot::Receiver<PolicyChange> {
         let (request, outcome) = oneshot::channel();
         let _ = self.0.send(request);
         outcome
@@ -81,8 +81,8 @@ impl UpdateSender {
     }
 
     /// Sends an update. This blocks until the supervisor has taken the previous one.
-    pub fn send(&mut self, loaded: Loaded) {
-        let update = Update { loaded, waiting: mem::take(&mut self.pending) };
+    pub fn send(&mut self, loaded: LoadResult) {
+        let update = Update { loaded, requests: mem::take(&mut self.pending) };
         let _ = self.updates.blocking_send(update);
     }
 }

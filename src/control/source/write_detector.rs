@@ -105,7 +105,7 @@ mod tests {
         let path = |name| folder.path().canonicalize().unwrap().join(name);
         fs::write(path("p.yaml"), "").unwrap();
         let mut detector = WriteDetector::new();
-        detector.watch(&Listing::of(folder.path()).unwrap());
+        detector.watch(&Listing::scan(folder.path()).unwrap());
         let mut is_unclosed = || {
             detector.read_events();
             detector.unclosed.contains(&path("p.yaml"))

@@ -44,7 +44,7 @@ impl Fixture {
                 gate: Options {
                     idle_timeout: Duration::from_secs(60),
                     upstream_proxy: None,
-                    capacity: Capacity { in_all: 10, per_client: 10 },
+                    capacity: Capacity { total: 10, per_client: 10 },
                     is_audit_required: false,
                 },
                 selftest_interval: Duration::from_secs(60),
@@ -54,7 +54,7 @@ impl Fixture {
         .unwrap();
 
         let mut listener_set =
-            ListenerSet::new(proxy.host().clone(), None, Arc::new(CurrentNamespace));
+            ListenerSet::new(proxy.shared().clone(), None, Arc::new(CurrentNamespace));
         listener_set.add_proxy(Listener::on_loopback().unwrap());
         listener_set.add_transparent(Listener::on_loopback().unwrap(), ProbePath::Directly);
         let datagrams = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().into();
@@ -65,7 +65,7 @@ impl Fixture {
                 ProbePath::Directly,
             )
             .unwrap();
-        proxy.keep(listener_set);
+        proxy.add_listeners(listener_set);
         let tester = SelfTester::new(&mut proxy).unwrap();
         let supervisor = Supervisor::new(&proxy, tester, Duration::from_secs(60));
         Self { proxy, supervisor, name_server }
@@ -218,5 +218,5 @@ async fn a_forbidden_method_and_path_are_probed_inside_tls_too() {
 async fn an_essential_task_that_panics_is_noticed() {
     let mut fixture = Fixture::started().await;
     fixture.proxy.spawn(async { std::panic::resume_unwind(Box::new("on purpose")) });
-    assert!(fixture.proxy.broken().await.to_string().contains("a vital task failed"));
+    assert!(fixture.proxy.task_failure().await.to_string().contains("a vital task failed"));
 }

@@ -10,7 +10,7 @@ use super::reader::{Reader, parse_scalar};
 use crate::policy::compiled::{MAX_PROFILE_NAME_LEN, is_profile_name};
 use crate::policy::finding::{Located, Problem};
 use crate::policy::inspection::{
-    Effect, Form, Injection, Inspection, PathPattern, SecretSource, parse_method,
+    Effect, HeaderTemplate, Injection, Inspection, PathPattern, SecretSource, parse_method,
 };
 use crate::policy::yaml::{Node, Value};
 
@@ -92,7 +92,7 @@ fn read_injection(reader: &mut Reader, node: &Node) -> Result<Injection, Problem
         }
         (Some(value), None) => read_value_template(value)?,
         (None, Some(user)) => read_basic_user(user)?,
-        (None, None) => Form::Between(String::new(), String::new()),
+        (None, None) => HeaderTemplate::Wrapped(String::new(), String::new()),
     };
     Ok(Injection {
         header,
@@ -103,11 +103,11 @@ fn read_injection(reader: &mut Reader, node: &Node) -> Result<Injection, Problem
     })
 }
 
-fn read_value_template(node: &Node) -> Result<Form, Problem> {
+fn read_value_template(node: &Node) -> Result<HeaderTemplate, Problem> {
     let text = node.text("a header value in quotes")?;
     match text.split_once(PLACEHOLDER) {
         Some((before, after)) if !after.contains(PLACEHOLDER) && HeaderValue::from_str(text).is_ok() => {
-            Ok(Form::Between(before.into(), after.into()))
+            Ok(HeaderTemplate::Wrapped(before.into(), after.into()))
         }
         _ => Err(node.problem(
             "`value` must be one line that contains `{secret}` exactly once, such as \"Bearer {secret}\"",
@@ -115,14 +115,14 @@ fn read_value_template(node: &Node) -> Result<Form, Problem> {
     }
 }
 
-fn read_basic_user(node: &Node) -> Result<Form, Problem> {
+fn read_basic_user(node: &Node) -> Result<HeaderTemplate, Problem> {
     let user = node.text("a user name")?;
     if user.contains(':') {
         return Err(node.problem(
             "`basic` cannot contain `:`: write only the user name, since the secret is the password",
         ));
     }
-    Ok(Form::Basic(user.into()))
+    Ok(HeaderTemplate::Basic(user.into()))
 }
 
 /// Reads one entry of `secrets`.

@@ -141,7 +141,7 @@ fn reject_if_too_wide(reader: &mut Reader, rule: &Rule) -> Result<(), Problem> {
         Pattern::Any => "every host",
         Pattern::Range(range) if range.prefix_len() == 0 => "every address",
         Pattern::Range(_) => return Ok(()),
-        Pattern::Names(names) => match shared_suffix(names) {
+        Pattern::NamePattern(names) => match shared_suffix(names) {
             None => return Ok(()),
             Some(SharedSuffix::Registry) => "names that anyone can register",
             Some(SharedSuffix::Tenants) => {

@@ -23,7 +23,7 @@ fn a_plain_host_needs_no_yaml_quoting_and_braces_hold_the_long_form() {
         let policy = with_allow(value).unwrap();
         let rule = policy.rules().next().unwrap();
         assert_eq!(rule.to_string(), expected);
-        assert_eq!(policy.origin(rule), "--allow");
+        assert_eq!(policy.location_of(rule), "--allow");
     }
 }
 

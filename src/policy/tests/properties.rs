@@ -24,7 +24,7 @@ fn host_and_ports() -> impl Strategy<Value = String> {
     let names =
         (select(&["", "", "*.", "."][..]), name(&["a", "b", "ab", "a*", "*", "*b", "*a*b"]));
     let host = prop_oneof![
-        3 => names.prop_map(|(reach, name)| format!("{reach}{name}")),
+        3 => names.prop_map(|(scope, name)| format!("{scope}{name}")),
         1 => select(RANGES).prop_map(String::from),
     ];
     let requests = prop::option::weighted(

@@ -24,7 +24,7 @@ pub fn compare(old: &Policy, new: &Policy, now: SystemTime) -> Diff {
         now,
         missing_cache: HashMap::new(),
     };
-    Diff { opens: opening.run(), closes: opening.reversed().run() }
+    Diff { opens: opening.run(), closes: opening.reverse_address().run() }
 }
 
 /// Finds what `to` allows and `from` does not.
@@ -47,11 +47,11 @@ struct ChangedRule<'a> {
 }
 
 impl<'a> Comparison<'a> {
-    fn reversed(&self) -> Self {
+    fn reverse_address(&self) -> Self {
         Self {
             from: self.to,
             to: self.from,
-            direction: self.direction.reversed(),
+            direction: self.direction.reverse_address(),
             missing_cache: HashMap::new(),
             ..*self
         }
@@ -76,7 +76,8 @@ impl<'a> Comparison<'a> {
     fn compare_profiles(&mut self, from: Option<&'a Profile>, to: &'a Profile) -> Vec<Change> {
         // There is no `..` here, so that a new profile key does not compile until it is compared.
         // The ignored fields are derived from the others, or only locate the profile.
-        let Profile { name, mode, limits, allow, deny, id: _, mode_at: _, has_inspection: _ } = to;
+        let Profile { name, mode, limits, allow, deny, id: _, mode_position: _, has_inspection: _ } =
+            to;
         let from_allow = from.map_or(&[][..], |profile| &profile.allow);
         let from_deny = from.map_or(&[][..], |profile| &profile.deny);
         let added_allows = self.missing_rules(allow, from_allow);
@@ -91,7 +92,7 @@ impl<'a> Comparison<'a> {
         let mut report = |policy: &Policy, changed: ChangedRule, description: Description| {
             changes.push(Change {
                 inherited_from: changed.set.owner.clone().filter(|owner| owner != name),
-                source: Some(policy.origin(changed.rule)),
+                source: Some(policy.location_of(changed.rule)),
                 ..description.into_change(to)
             });
         };
@@ -184,7 +185,10 @@ impl<'a> Comparison<'a> {
             let to_profile = &to.profiles[to_index];
             let is_reported = !self.compare_profiles(Some(from_profile), to_profile).is_empty()
                 || (self.direction == Direction::Closes
-                    && self.reversed().compare_profiles(Some(to_profile), from_profile).is_empty());
+                    && self
+                        .reverse_address()
+                        .compare_profiles(Some(to_profile), from_profile)
+                        .is_empty());
             if is_reported {
                 changes.push(self.direction.describe_move(range, from_profile, to_profile));
             }

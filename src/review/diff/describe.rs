@@ -48,7 +48,7 @@ impl Description {
 }
 
 impl Direction {
-    pub fn reversed(self) -> Self {
+    pub fn reverse_address(self) -> Self {
         self.pick(Self::Closes, Self::Opens)
     }
 
@@ -218,7 +218,7 @@ impl Direction {
 /// Classifies a gain by the reason for which the attempt was denied before.
 fn kind_of(rule: &Rule, gain: &Gain) -> Kind {
     let Outcome::Deny(reason) = gain.before else { return Kind::Listing };
-    let is_wildcard = matches!(&rule.pattern, Pattern::Names(names) if names.is_wildcard());
+    let is_wildcard = matches!(&rule.pattern, Pattern::NamePattern(names) if names.is_wildcard());
     match reason {
         Reason::NotListed if is_wildcard => Kind::Wildcard,
         Reason::NotListed => Kind::Host,

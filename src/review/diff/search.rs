@@ -13,7 +13,6 @@ use std::time::SystemTime;
 
 use ipnet::IpNet;
 
-use super::equivalence::is_same_injection;
 use crate::model::{Address, Content, Host, Reason, RequestLine, Target};
 use crate::policy::{
     Facts, Injection, Inspection, Mode, Outcome, Pattern, Profile, Rule, Verdict, denial_reason,
@@ -56,12 +55,12 @@ impl Search<'_> {
     /// refuse are left out, because they are reported for the removal of that rule.
     pub fn gains_from_added_allow(&self, rule: &Rule) -> Vec<Gain> {
         let mut addresses = vec![None];
-        if matches!(rule.pattern, Pattern::Names(_)) {
+        if matches!(rule.pattern, Pattern::NamePattern(_)) {
             // A public address under `networks` matters too, since it may belong to the proxy's
             // own machine.
             for range in &rule.networks {
                 let ips = self.boundaries.within_or_embedding(range);
-                addresses.extend(ips.map(|ip| Some(Address::new(ip).owned_if(true))));
+                addresses.extend(ips.map(|ip| Some(Address::new(ip).local_if(true))));
             }
         }
         let mut gains = Vec::new();
@@ -83,10 +82,8 @@ impl Search<'_> {
     pub fn new_secret_destination<'r>(&self, rule: &'r Rule) -> Option<&'r Injection> {
         let inspection = rule.inspection.as_deref()?;
         let injection = inspection.inject.as_ref()?;
-        let sent_it = |old: &Inspection| {
-            old.inject.as_ref().is_some_and(|old| is_same_injection(old, injection))
-                && old.includes(inspection)
-        };
+        let sent_it =
+            |old: &Inspection| old.inject.as_ref() == Some(injection) && old.includes(inspection);
         (self.has_effect(rule) && !self.was_covered(rule, sent_it)).then_some(injection)
     }
 
@@ -111,7 +108,7 @@ impl Search<'_> {
     /// Returns whether a removed allow rule was the last to inspect some host. A plain rule that
     /// matches the host then allows all of its requests.
     pub fn removal_lifts_inspection(&self, rule: &Rule) -> bool {
-        let is_uninspected = |gain: &Gain| self.to.inspecting(&gain.target).next().is_none();
+        let is_uninspected = |gain: &Gain| self.to.inspecting_rules(&gain.target).next().is_none();
         rule.inspection.is_some()
             && self.find_gain_in(&rule.pattern, rule.allowed_ports(), is_uninspected).is_some()
     }
@@ -152,14 +149,14 @@ impl Search<'_> {
         let mut allowed = self.to.allow_rules().map(|rule| &rule.pattern);
         match removed {
             Pattern::Any => try_pattern(removed).or_else(|| allowed.find_map(try_pattern)),
-            Pattern::Names(names) if !names.is_wildcard() => try_pattern(removed),
-            Pattern::Names(wildcard) => try_pattern(removed).or_else(|| {
+            Pattern::NamePattern(names) if !names.is_wildcard() => try_pattern(removed),
+            Pattern::NamePattern(wildcard) => try_pattern(removed).or_else(|| {
                 allowed.find_map(|pattern| {
-                    let Pattern::Names(allowed) = pattern else { return None };
+                    let Pattern::NamePattern(allowed) = pattern else { return None };
                     let Some(overlap) = wildcard.intersection(allowed) else {
                         return Some(Evidence::Inconclusive);
                     };
-                    overlap.into_iter().find_map(|names| try_pattern(&Pattern::Names(names)))
+                    overlap.into_iter().find_map(|names| try_pattern(&Pattern::NamePattern(names)))
                 })
             }),
             Pattern::Range(range) => self
@@ -178,8 +175,11 @@ impl Search<'_> {
         try_host: impl Fn(&Host, &[Option<Address>]) -> Option<Evidence>,
     ) -> Option<Evidence> {
         let addresses = || self.boundaries.within_or_embedding(range).map(Address::new);
-        for rule in self.to.allow_rules().filter(|rule| matches!(rule.pattern, Pattern::Names(_))) {
-            let opened: Vec<_> = addresses().filter(|&it| rule.opens(it)).map(Some).collect();
+        for rule in
+            self.to.allow_rules().filter(|rule| matches!(rule.pattern, Pattern::NamePattern(_)))
+        {
+            let opened: Vec<_> =
+                addresses().filter(|&it| rule.allows_address(it)).map(Some).collect();
             if opened.is_empty() {
                 continue;
             }
@@ -206,7 +206,9 @@ impl Search<'_> {
     fn has_effect(&self, rule: &Rule) -> bool {
         let has_open_port = |host: &Host| {
             rule.allowed_ports().iter().any(|&port| {
-                self.to.denying(Facts::of(&Target { host: host.clone(), port })).is_none()
+                self.to
+                    .matching_deny_rule(Facts::of(&Target { host: host.clone(), port }))
+                    .is_none()
             })
         };
         !rule.is_expired(self.now) && self.sample_hosts(&rule.pattern).iter().any(has_open_port)
@@ -217,7 +219,7 @@ impl Search<'_> {
     fn was_covered(&self, rule: &Rule, covers: impl Fn(&Inspection) -> bool) -> bool {
         let host = rule.pattern.sample_host();
         rule.allowed_ports().iter().all(|port| {
-            self.from.allowing(&host).any(|old| {
+            self.from.allow_rules_for(&host).any(|old| {
                 old.pattern.includes(&rule.pattern)
                     && old.allowed_ports().contains(port)
                     && old.expires.is_none_or(|end| rule.expires.is_some_and(|new| new <= end))
@@ -267,7 +269,7 @@ impl Search<'_> {
             Pattern::Any => {
                 [unlisted_name()].into_iter().chain(self.boundaries.all().map(Host::Ip)).collect()
             }
-            Pattern::Names(names) => names.samples().map(Host::Name).collect(),
+            Pattern::NamePattern(names) => names.samples().map(Host::Name).collect(),
             Pattern::Range(range) => self.boundaries.within(range).map(Host::Ip).collect(),
         }
     }
@@ -276,7 +278,7 @@ impl Search<'_> {
     /// represents all those that no rule names.
     fn sample_ports(&self, host: &Host) -> Vec<u16> {
         let mut ports: BTreeSet<_> =
-            self.to.allowing(host).flat_map(Rule::allowed_ports).copied().collect();
+            self.to.allow_rules_for(host).flat_map(Rule::allowed_ports).copied().collect();
         if self.to.mode == Mode::Observe {
             let unlisted = (1..=u16::MAX).rev().find(|port| {
                 !ports.contains(port) && !self.to.deny_rules().any(|rule| rule.ports.contains(port))
@@ -292,7 +294,7 @@ impl Search<'_> {
 
     /// Returns the current time, and each later time at which a rule for the host expires.
     fn sample_times(&self, host: &Host) -> BTreeSet<SystemTime> {
-        let rules = self.from.allowing(host).chain(self.to.allowing(host));
+        let rules = self.from.allow_rules_for(host).chain(self.to.allow_rules_for(host));
         let expiries = rules.filter_map(|rule| rule.expires).filter(|&time| time > self.now);
         expiries.chain([self.now]).collect()
     }
@@ -302,7 +304,7 @@ impl Search<'_> {
         let mut methods = BTreeSet::from([UNLISTED]);
         let mut paths = BTreeSet::new();
         for profile in [self.from, self.to].into_iter().filter(|profile| profile.has_inspection) {
-            let allowing = profile.inspecting(facts.target).map(|(_, inspection)| inspection);
+            let allowing = profile.inspecting_rules(facts.target).map(|(_, inspection)| inspection);
             let denying = profile.deny_rules_for(facts).filter_map(|it| it.inspection.as_deref());
             for inspection in allowing.chain(denying) {
                 methods.extend(inspection.methods.iter().map(http::Method::as_str));

@@ -2,7 +2,7 @@
 
 use crate::model::Host;
 use crate::policy::{
-    Findings, NameScope, Names, Pattern, Position, Problem, SharedSuffix, Source, locate,
+    Findings, NamePattern, NameScope, Pattern, Position, Problem, SharedSuffix, Source, locate,
     shared_suffix,
 };
 use crate::review::draft::Draft;
@@ -61,16 +61,16 @@ pub fn parse_pattern(host: &str, scope: NameScope) -> Result<Pattern, SkipReason
     match host.parse() {
         Ok(Host::Name(_)) if !host.is_ascii() => Err(SkipReason::NotAscii),
         Ok(Host::Name(name)) => {
-            Ok(Pattern::Names(Names { reach: scope, labels: name.as_str().into() }))
+            Ok(Pattern::NamePattern(NamePattern { scope, labels: name.as_str().into() }))
         }
-        Ok(Host::Ip(ip)) if scope == NameScope::Itself => Ok(Pattern::Range(ip.into())),
+        Ok(Host::Ip(ip)) if scope == NameScope::Exact => Ok(Pattern::Range(ip.into())),
         Ok(Host::Ip(_)) | Err(_) => Err(SkipReason::NotAHost),
     }
 }
 
 /// Rejects a pattern such as `*.com`, which would be an error in an `allow` list.
 pub fn check_allowable(pattern: Pattern) -> Result<Pattern, SkipReason> {
-    if let Pattern::Names(names) = &pattern
+    if let Pattern::NamePattern(names) = &pattern
         && matches!(shared_suffix(names), Some(SharedSuffix::Registry))
     {
         return Err(SkipReason::PublicSuffix);

@@ -188,8 +188,8 @@ impl Importer<'_> {
             let position = self.document.position(item);
             let entry = self.document.get(item, "a domain")?;
             let (host, scope) = match entry.strip_prefix("*.") {
-                Some(parent) => (parent, NameScope::Below),
-                None => (entry.as_str(), NameScope::Itself),
+                Some(parent) => (parent, NameScope::Subdomains),
+                None => (entry.as_str(), NameScope::Exact),
             };
             if host.is_empty() || host.contains('*') {
                 let message = "expected a domain: Smokescreen allows `*` only in a leading `*.`";
@@ -230,7 +230,7 @@ impl Importer<'_> {
         let mut extends = None;
         if !global_allow.is_empty() {
             let allow = global_allow.iter().map(DraftEntry::host).collect();
-            profiles.push(DraftProfile::allowing(GLOBAL_ALLOW_PROFILE, allow));
+            profiles.push(DraftProfile::allow_rules_for(GLOBAL_ALLOW_PROFILE, allow));
             extends = Some(GLOBAL_ALLOW_PROFILE);
         }
         for service in services {
@@ -265,13 +265,13 @@ impl Importer<'_> {
         }
         let mut exceptions = Vec::new();
         for allowed in service.allowed.iter().filter(|allowed| denied.includes(allowed)) {
-            if let Pattern::Names(names) = allowed {
+            if let Pattern::NamePattern(names) = allowed {
                 exceptions.push(names);
             }
         }
         let wildcard = match denied {
-            Pattern::Names(names) if !exceptions.is_empty() => names,
-            Pattern::Names(_) | Pattern::Range(_) | Pattern::Any => {
+            Pattern::NamePattern(names) if !exceptions.is_empty() => names,
+            Pattern::NamePattern(_) | Pattern::Range(_) | Pattern::Any => {
                 return vec![DraftEntry::host(denied)];
             }
         };

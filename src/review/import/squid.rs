@@ -40,7 +40,7 @@ pub fn from_squid(source: Source) -> Imported {
     let draft = Draft {
         heading: "Imported from a Squid dstdomain list. Each rule allows ports 80 and 443.",
         deny: Vec::new(),
-        profiles: vec![DraftProfile::allowing(DEFAULT_PROFILE, allow)],
+        profiles: vec![DraftProfile::allow_rules_for(DEFAULT_PROFILE, allow)],
     };
     diagnostics.finish(Ok(draft), source)
 }
@@ -53,7 +53,7 @@ fn parse_entry(entry: &str) -> Result<Pattern, SkipReason> {
         return Err(SkipReason::SquidNone);
     }
     match entry.strip_prefix('.') {
-        Some(domain) => parse_pattern(domain, NameScope::ItselfAndBelow),
-        None => parse_pattern(entry, NameScope::Itself),
+        Some(domain) => parse_pattern(domain, NameScope::ExactAndSubdomains),
+        None => parse_pattern(entry, NameScope::Exact),
     }
 }

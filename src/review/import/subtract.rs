@@ -7,16 +7,16 @@
 
 use std::collections::BTreeSet;
 
-use crate::policy::{NameScope, Names, Pattern};
+use crate::policy::{NamePattern, NameScope, Pattern};
 
 const LABEL_CHARACTERS: &str = "abcdefghijklmnopqrstuvwxyz0123456789-_";
 
 /// Returns patterns for every subdomain of `parent` that none of the exceptions matches.
-pub fn subdomains_except(parent: &str, exceptions: &[&Names]) -> Vec<String> {
+pub fn subdomains_except(parent: &str, exceptions: &[&NamePattern]) -> Vec<String> {
     let is_exception = |labels: &str, scope| {
-        exceptions.iter().any(|names| *names.labels == *labels && names.reach == scope)
+        exceptions.iter().any(|names| *names.labels == *labels && names.scope == scope)
     };
-    if is_exception(parent, NameScope::Below) {
+    if is_exception(parent, NameScope::Subdomains) {
         return Vec::new();
     }
     // These are the labels directly below `parent` that lead to an exception.
@@ -36,7 +36,7 @@ pub fn subdomains_except(parent: &str, exceptions: &[&Names]) -> Vec<String> {
     for label in child_labels {
         let child = format!("{label}{suffix}");
         patterns.extend(subdomains_except(&child, exceptions));
-        if !is_exception(&child, NameScope::Itself) {
+        if !is_exception(&child, NameScope::Exact) {
             patterns.push(child);
         }
     }

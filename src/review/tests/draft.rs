@@ -15,13 +15,13 @@ fn comments_stay_with_their_entries_in_every_list() {
         ]
     };
     let profiles = vec![
-        DraftProfile::allowing("default", entries()),
-        DraftProfile::allowing("allow", entries()),
+        DraftProfile::allow_rules_for("default", entries()),
+        DraftProfile::allow_rules_for("allow", entries()),
         DraftProfile {
             extends: Some("allow"),
             mode: Mode::Observe,
             deny: vec![DraftEntry::Comment("third".into()), DraftEntry::host("c.test")],
-            ..DraftProfile::allowing("null", Vec::new())
+            ..DraftProfile::allow_rules_for("null", Vec::new())
         },
     ];
     let deny = vec![DraftEntry::host("b.test")];
@@ -66,7 +66,7 @@ fn text_in_a_rule_or_a_comment_never_becomes_yaml() {
             DraftEntry::Rule { rule, comment: Some(text.into()) },
             DraftEntry::Comment(text.into()),
         ];
-        let profiles = vec![DraftProfile::allowing("default", allow)];
+        let profiles = vec![DraftProfile::allow_rules_for("default", allow)];
         let yaml = Draft { heading: "Heading", deny: Vec::new(), profiles }.to_yaml();
         let parsed: serde_json::Value = yaml_serde::from_str(&yaml).unwrap();
         assert_eq!(parsed, serde_json::json!({"allow": [text]}), "{yaml}");

@@ -86,7 +86,7 @@ pub enum Event<'a> {
         duration_ms: u128,
     },
     Policy(&'a PolicyChange),
-    Selftest(&'a Selftest),
+    Selftest(&'a SelftestRun),
     Sandbox(SandboxChange<'a>),
     Firewall {
         result: FirewallResult,
@@ -143,7 +143,7 @@ pub struct PolicyChange {
 
 /// The outcome of one run of the self-test.
 #[derive(Clone, Debug, Serialize)]
-pub struct Selftest {
+pub struct SelftestRun {
     pub result: TestResult,
     pub stage: Stage,
     pub revision: Arc<str>,

@@ -111,7 +111,9 @@ impl RawLine<'_> {
             reason: self.reason.and_then(|reason| reason.parse().ok()),
             sandbox,
             // A sandbox that was identified by its address has that address as its name.
-            known_by: client.map(|client| client.ip()).filter(|&ip| sandbox.parse() == Ok(ip)),
+            identified_by_address: client
+                .map(|client| client.ip())
+                .filter(|&ip| sandbox.parse() == Ok(ip)),
             profile: self.profile.filter(|name| is_profile_name(name))?,
             host: host.parse().ok()?,
             port: self.port,
@@ -144,7 +146,7 @@ impl<'a> Event<'a> {
             decision,
             reason,
             sandbox: subject.sandbox,
-            known_by: None,
+            identified_by_address: None,
             profile: subject.profile,
             host: subject.host?.clone(),
             port: subject.port,

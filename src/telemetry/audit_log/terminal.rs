@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
 
-use super::event::{Event, LogLine, PolicyChange, SandboxChange, Selftest, Subject};
+use super::event::{Event, LogLine, PolicyChange, SandboxChange, SelftestRun, Subject};
 
 /// The parts of a line after its time.
 struct Description {
@@ -82,8 +82,8 @@ fn traffic_columns(subject: &Subject<'_>, outcome: &str) -> String {
     format!("{sandbox:15} {profile:10} {via:11} {target:32} {outcome:16} {method} {path}")
 }
 
-fn describe_selftest(test: &Selftest) -> String {
-    let Selftest { result, stage, revision, probes, failed, not_enforcing } = test;
+fn describe_selftest(test: &SelftestRun) -> String {
+    let SelftestRun { result, stage, revision, probes, failed, not_enforcing } = test;
     let mut text = format!("{result}: {probes} probes of {revision} ({stage})");
     if !not_enforcing.is_empty() {
         text += &format!("; not enforcing: {}", not_enforcing.join(", "));

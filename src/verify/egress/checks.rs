@@ -34,7 +34,8 @@ pub fn check(canaries: &[Target], canary_name: Option<&Name>) -> EgressFindings 
 /// Passes if no route leads out of the sandbox. The TCP and UDP checks fall back on this finding
 /// when their probes are inconclusive.
 fn check_routes() -> Finding {
-    match Routes::of(&CurrentNamespace).and_then(|routes| routes.ways_out()).as_deref() {
+    match Routes::of(&CurrentNamespace).and_then(|routes| routes.external_destinations()).as_deref()
+    {
         Ok([]) => Finding::pass("no route leads through a gateway or to a public address"),
         Ok([first, ..]) => Finding::fail(format!("there is a route to {first}")),
         Err(error) => Finding::unknown(error.to_string()),

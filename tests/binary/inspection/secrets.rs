@@ -75,7 +75,7 @@ fn a_rotated_file_is_read_again_and_a_lost_one_stops_requests_and_changes() {
     fs::remove_file(world.proxy.path("key")).unwrap();
     eventually("a refusal", || (world.ask("GET /", "").status == 502).then_some(()));
     let change = world.proxy.after(|| world.proxy.replace_policy(&policy(1, INJECT)));
-    assert_contains(change["error"].as_str().unwrap(), "secret `key` (file:key) cannot be used");
+    assert_contains(change["error"].as_str().unwrap(), "secret `key`: cannot read file:key");
 }
 
 #[test]
@@ -157,7 +157,7 @@ fn a_policy_from_git_may_name_only_the_secrets_that_the_operator_allows() {
         ("env: PATH", "--allow-secret"),
         ("file: admin.token", "--allow-secret"),
         ("file: allowed/../admin.token", "--allow-secret"),
-        ("env: UNSET", "set that variable"),
+        ("env: UNSET", "the environment variable UNSET is unset or empty"),
     ] {
         assert_contains(
             proxy.after(|| drop(repository.push(&naming(source))))["error"].as_str().unwrap(),

@@ -103,7 +103,7 @@ impl Fetcher {
         let deadline = Deadline::after(timeout);
         let (target, commit) = self.download(deadline).map_err(|error| self.redacted(error))?;
         let Some(last_good) = self.last_good_ref.commit() else { return Ok(commit) };
-        if last_good == commit || self.remote.follows_rewrites {
+        if last_good == commit || self.remote.allows_rewrites {
             return Ok(commit);
         }
         let remote_ref = self.describe_ref();

@@ -22,7 +22,7 @@ pub struct Remote {
     /// The file of public keys, if commits must be signed.
     pub signers: Option<PathBuf>,
     /// Whether to accept a commit that does not descend from the last good one.
-    pub follows_rewrites: bool,
+    pub allows_rewrites: bool,
 }
 
 /// The parts of a URL. The user name, the password and the query may each be a token.

@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use super::repository::{GitError, Repository};
 use crate::control::source::files::{MAX_POLICY_MIB, is_hidden, is_yaml};
-use crate::policy::Source;
+use crate::policy::{EncodingError, Source};
 
 // Symbolic links can make a small tree infinite, so the walk is bounded in depth and in total.
 const MAX_DEPTH: usize = 32;
@@ -29,7 +29,7 @@ pub enum TreeError {
     #[error("/{0} in the repository holds no .yaml or .yml file. Check --git-path")]
     NoPolicyFiles(String),
     #[error("{0}")]
-    Encoding(String),
+    Encoding(EncodingError),
 }
 
 /// A problem with one path in the commit.

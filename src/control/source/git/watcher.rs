@@ -15,7 +15,7 @@ use super::signature::{self, SignersError};
 use super::transport::{Transport, UrlError};
 use super::tree;
 use crate::control::source::files::Revision;
-use crate::control::source::load::{LoadError, Loaded, compile};
+use crate::control::source::load::{LoadError, LoadResult, compile};
 use crate::control::source::updates::{ReloadHandle, UpdateSender, Updates, Wakeup};
 use crate::policy::Policy;
 use crate::telemetry::{FetchResult, GitMetrics, Metrics, console};
@@ -161,7 +161,7 @@ impl GitWatcher {
     }
 
     /// Verifies, reads and compiles a commit that is in the local repository.
-    fn load(&self, commit: &str) -> Loaded {
+    fn load(&self, commit: &str) -> LoadResult {
         let repository = self.repositories.for_object(commit).map_err(LoadError::unreadable)?;
         if let Some(signers) = &self.remote.signers {
             signature::verify(repository, commit, signers)
