@@ -62,7 +62,7 @@ fn fetch_at_once(namespaces: &[Netns], origin: &Origin) {
                 let mut tunnel = netns.client().tunnel(&origin.target());
                 all_open.wait();
                 assert_eq!(
-                    tunnel.send("GET / HTTP/1.1\r\nHost: good.test\r\n\r\n").reply().status,
+                    tunnel.send("GET / HTTP/1.1\r\nHost: good.test\r\n\r\n").response().status,
                     200
                 );
             });

@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 use tempfile::TempDir;
 
 use crate::origin::HOST;
-use crate::support::{self, Proxy, eventually, tls::Authority};
+use crate::support::{self, Proxy, eventually, tls::TestCa};
 use crate::workloads::Entry;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,7 +41,7 @@ impl Program {
 }
 
 impl Contender {
-    pub fn start(entry: &Entry, origins: &Authority) -> Self {
+    pub fn start(entry: &Entry, origins: &TestCa) -> Self {
         let folder = TempDir::new().unwrap();
         // Squid will not run as root, and its user has to write the log.
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();

@@ -13,8 +13,8 @@ use tokio::time::sleep;
 use crate::contender::{Contender, Program, policy};
 use crate::load::{Fleet, Load};
 use crate::origin::{self, HOST};
-use crate::support::tls::{Authority, trusting};
-use crate::support::{PATIENCE, isolate, shell};
+use crate::support::tls::{TestCa, trusting};
+use crate::support::{TIMEOUT, isolate, shell};
 use crate::workloads::{Entry, Trial};
 
 const WARM_UP: Duration = Duration::from_millis(300);
@@ -34,7 +34,7 @@ pub fn run(entry: &'static Entry) -> Sample {
              mount -t tmpfs tmpfs /dev/shm
              echo 4000 65000 > /proc/sys/net/ipv4/ip_local_port_range"
         ));
-        let (allowed, authority) = (sched_getaffinity(None).unwrap(), Authority::new());
+        let (allowed, authority) = (sched_getaffinity(None).unwrap(), TestCa::new());
         let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
         pin_to(cores.next().unwrap());
         let contender = Contender::start(entry, &authority);
@@ -53,7 +53,7 @@ fn pin_to(core: usize) {
     sched_setaffinity(None, &only).unwrap();
 }
 
-async fn sample(entry: &Entry, contender: &Contender, authority: &Authority) -> Sample {
+async fn sample(entry: &Entry, contender: &Contender, authority: &TestCa) -> Sample {
     let load = if let Trial::Rate(load) = entry.trial { load } else { Load::Tunnels };
     origin::start(load, authority.server(&[HOST], &[]));
     let roots = contender.roots().filter(|_| entry.is_inspected).unwrap_or(authority.file());
@@ -110,7 +110,7 @@ async fn reload(entry: &Entry, contender: &Contender, fleet: &Fleet) -> Sample {
         if test["revision"] != before && test["stage"] == "live" && test["result"] == "pass" {
             return [start.elapsed(), slowest].map(|span| span.as_secs_f64() * 1000.0);
         }
-        assert!(start.elapsed() < PATIENCE, "the change did not go live");
+        assert!(start.elapsed() < TIMEOUT, "the change did not go live");
         sleep(Duration::from_millis(2)).await;
     }
 }

@@ -21,12 +21,12 @@ fn matches_schema(schema: &Value, value: &Value) -> bool {
 }
 
 #[track_caller]
-fn assert_documented(method: &str, path: &str, reply: &Reply) {
+fn assert_documented(method: &str, path: &str, reply: &Response) {
     let route = if path.starts_with("/v1/sandboxes/") { "/v1/sandboxes/{id}" } else { path };
     let operation = &specification()["paths"][route][method.to_lowercase()];
     let response = &operation["responses"][reply.status.to_string()];
     assert!(response.is_object(), "{method} {path} gave {reply:?}");
-    let Some(kind) = reply.field("content-type").and_then(|kind| kind.split(';').next()) else {
+    let Some(kind) = reply.header("content-type").and_then(|kind| kind.split(';').next()) else {
         return assert!(response["content"].is_null());
     };
     let body = if kind == "application/json" { reply.json() } else { reply.body.clone().into() };
@@ -37,7 +37,7 @@ fn assert_documented(method: &str, path: &str, reply: &Reply) {
 }
 
 #[track_caller]
-fn call(proxy: &Proxy, method: &str, path: &str, body: &str, status: u16) -> Reply {
+fn call(proxy: &Proxy, method: &str, path: &str, body: &str, status: u16) -> Response {
     let reply = proxy.api(method, path, body);
     assert_eq!(reply.status, status, "{method} {path} {body}: {}", reply.body);
     assert_documented(method, path, &reply);
@@ -58,7 +58,7 @@ fn routes_methods_and_authentication_match_the_specification() {
             let send = |proxy: &Proxy, token: &str| {
                 let request =
                     format!("{method} {path} HTTP/1.1\r\nAuthorization: Bearer {token}\r\n\r\n");
-                Client::to(proxy.admin).send(request).reply()
+                Client::to(proxy.admin).send(request).response()
             };
             if operation.is_null() {
                 assert_eq!(send(&with_token_file, ADMIN_TOKEN).status, 405, "{method} {path}");
@@ -92,7 +92,7 @@ fn routes_methods_and_authentication_match_the_specification() {
 fn a_wrong_method_gets_405_and_an_unknown_route_404_without_the_token() {
     let proxy = Proxy::start("allow: []");
     let send =
-        |line: &str| Client::to(proxy.admin).send(format!("{line} HTTP/1.1\r\n\r\n")).reply();
+        |line: &str| Client::to(proxy.admin).send(format!("{line} HTTP/1.1\r\n\r\n")).response();
     for (line, allowed) in [
         ("POST /healthz", "GET, HEAD"),
         ("PURGE /v1/sandboxes", "GET, HEAD"),
@@ -101,7 +101,7 @@ fn a_wrong_method_gets_405_and_an_unknown_route_404_without_the_token() {
         ("POST /v1/sandboxes/a/b", "GET, HEAD, PUT, DELETE"),
     ] {
         let reply = send(line);
-        assert_eq!((reply.status, reply.field("allow")), (405, Some(allowed)), "{line}");
+        assert_eq!((reply.status, reply.header("allow")), (405, Some(allowed)), "{line}");
         assert_contains(reply.json()["error"].as_str().unwrap(), allowed);
     }
     for line in ["GET /", "GET /healthz/", "POST /v1/sandboxesx", "OPTIONS *"] {
@@ -111,7 +111,7 @@ fn a_wrong_method_gets_405_and_an_unknown_route_404_without_the_token() {
     for line in ["GET /v1/sandboxes/", "PUT /v1/sandboxes/a/b", "DELETE /v1/sandboxes/%ff"] {
         let reply = send(line);
         assert_eq!(
-            (reply.status, reply.field("www-authenticate")),
+            (reply.status, reply.header("www-authenticate")),
             (401, Some("Bearer")),
             "{line}"
         );
@@ -181,7 +181,7 @@ fn the_token_can_be_rotated_and_an_empty_token_file_admits_nobody() {
     let status_with = |token: &str| {
         let request =
             format!("GET /v1/sandboxes HTTP/1.1\r\nAuthorization: bearer {token}\r\n\r\n");
-        Client::to(proxy.admin).send(request).reply().status
+        Client::to(proxy.admin).send(request).response().status
     };
     fs::write(proxy.path("admin.token"), "next").unwrap();
     assert_eq!([status_with("next"), status_with(ADMIN_TOKEN)], [200, 401]);
@@ -204,5 +204,8 @@ fn a_policy_cannot_allow_access_to_the_proxys_own_listeners() {
     }
     // A connection that was not redirected has the transparent listener itself as its destination.
     let mut direct = Client::to(proxy.listeners[1]);
-    direct.send("GET /v1/status HTTP/1.1\r\n\r\n").reply().assert_refused(403, "private_address");
+    direct
+        .send("GET /v1/status HTTP/1.1\r\n\r\n")
+        .response()
+        .assert_refused(403, "private_address");
 }

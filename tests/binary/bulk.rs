@@ -18,12 +18,12 @@ fn bytes_are_counted_and_a_reply_follows_a_half_close() {
     let mut sent = vec![0; 8 * MEGABYTE];
     fastrand::Rng::with_seed(9).fill(&mut sent);
     let origin = Origin::start(|mut client| {
-        let all = client.rest();
+        let all = client.read_rest();
         client.send(all);
     });
     for flags in PATHS {
         let proxy = Proxy::with_flags(&allowing(origin.port, "tcp"), flags);
-        assert!(proxy.tunnel(&origin.target()).send(&sent).finish_sending().rest() == sent);
+        assert!(proxy.tunnel(&origin.target()).send(&sent).finish_sending().read_rest() == sent);
         assert_fields(
             &proxy.event("close"),
             json!({"reason": "done", "bytes_up": sent.len(), "bytes_down": sent.len()}),
@@ -42,13 +42,13 @@ fn a_download_is_revoked_and_its_pipes_are_closed() {
     for flags in PATHS {
         let proxy = Proxy::with_flags(&allowing(origin.port, "tcp"), flags);
         let (at_rest, mut tunnel) = (pipes(&proxy), proxy.tunnel(&origin.target()));
-        tunnel.send("go").exactly(8 * MEGABYTE);
+        tunnel.send("go").read_exactly(8 * MEGABYTE);
         eventually("the path to show", || {
             ((pipes(&proxy) > at_rest) == flags.is_empty()).then_some(())
         });
         proxy.apply("allow: []");
         assert_eq!(proxy.event("close")["reason"], "revoked");
-        assert!(tunnel.rest().len() < 64 * MEGABYTE);
+        assert!(tunnel.read_rest().len() < 64 * MEGABYTE);
         eventually("the pipes to close", || (pipes(&proxy) == at_rest).then_some(()));
     }
 }
@@ -57,7 +57,8 @@ fn a_download_is_revoked_and_its_pipes_are_closed() {
 fn the_upload_limit_holds_to_the_byte() {
     for flags in PATHS {
         let (report, received) = std::sync::mpsc::channel();
-        let origin = Origin::start(move |mut client| report.send(client.rest().len()).unwrap());
+        let origin =
+            Origin::start(move |mut client| report.send(client.read_rest().len()).unwrap());
         let policy =
             allowing(origin.port, "tcp") + "profiles: {default: {limits: {upload: 5MB/h}}}";
         let proxy = Proxy::with_flags(&policy, flags);

@@ -17,7 +17,7 @@ fn one_look_up_serves_many_and_asks_for_the_name_alone() {
             scope.spawn(|| proxy.tunnel(&origin.target()).assert_echoes());
         }
     });
-    assert_eq!(proxy.dns.questions(), ["good.test"; 2], "one A and one AAAA");
+    assert_eq!(proxy.dns.queries(), ["good.test"; 2], "one A and one AAAA");
     assert_eq!(proxy.metric("sandgate_dns_duration_seconds_count", &[]), 1.0);
     assert_eq!(proxy.metric("sandgate_connect_duration_seconds_count", &[]), 8.0);
 }
@@ -32,9 +32,9 @@ fn only_checked_addresses_are_dialled_when_an_answer_changes_or_is_mixed() {
     let mut client = proxy.client();
 
     proxy.dns.answer("good.test", &["127.0.0.2", "127.0.0.1"], 0);
-    assert_eq!(client.send(&request).reply().status, 200);
+    assert_eq!(client.send(&request).response().status, 200);
     proxy.dns.answer("good.test", &["127.0.0.2"], 0);
-    client.send(&request).reply().assert_refused(403, "private_address");
+    client.send(&request).response().assert_refused(403, "private_address");
     assert_eq!(closed.connections(), 0);
 }
 
@@ -93,7 +93,7 @@ fn an_allowed_name_that_does_not_resolve_is_an_error_and_no_denial() {
     proxy.dns.ignore("slow.test", RecordType::AAAA);
     let reply = proxy.connect("gone.test:443");
     assert_eq!(reply.status, 502);
-    assert_contains(reply.field("proxy-status").unwrap(), "sandgate; error=dns_error");
+    assert_contains(reply.header("proxy-status").unwrap(), "sandgate; error=dns_error");
     proxy.connect("slow.test:443").assert_refused(504, "dns_timeout");
     proxy.events("error", 2);
     assert_eq!(proxy.metric("sandgate_denied_total", &[]), 0.0);

@@ -21,7 +21,7 @@ fn query(name: &str, kind: RecordType) -> Vec<u8> {
 fn look_up(server: SocketAddr, name: &str) -> ResponseCode {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
     socket.connect(server).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let [_, code] = [RecordType::AAAA, RecordType::A].map(|kind| {
         let mut packet = [0; 512];
         socket.send(&query(name, kind)).unwrap();
@@ -44,7 +44,7 @@ fn a_reply_comes_from_the_address_that_the_query_was_sent_to() {
 fn the_proxy_starts_and_reloads_while_clients_flood_its_dns_listener() {
     // The address is unusual so that no other test can take the port before the proxy does.
     let server = UdpSocket::bind("127.0.53.1:0").unwrap().local_addr().unwrap();
-    let (is_done, deadline) = (AtomicBool::new(false), Instant::now() + PATIENCE);
+    let (is_done, deadline) = (AtomicBool::new(false), Instant::now() + TIMEOUT);
     std::thread::scope(|scope| {
         scope.spawn(|| {
             let socket = UdpSocket::bind("127.0.0.1:0").unwrap();

@@ -49,12 +49,12 @@ fn no_framing_smuggles_a_request() {
             origin.target()
         );
         for mut client in [proxy.client(), proxy.tunnel(&origin.target())] {
-            client.send(&request).finish_sending().rest();
+            client.send(&request).finish_sending().read_rest();
         }
     }
     for field in [format!("Content-Length: {length}"), "Transfer-Encoding: chunked".into()] {
         proxy
-            .ask(&format!("CONNECT {} HTTP/1.1\r\n{field}\r\n\r\n{SMUGGLED}", origin.target()))
+            .request(&format!("CONNECT {} HTTP/1.1\r\n{field}\r\n\r\n{SMUGGLED}", origin.target()))
             .assert_refused(400, "bad_request");
     }
 
@@ -86,20 +86,20 @@ fn an_origins_stray_bytes_are_never_taken_for_the_next_reply() {
         "nonsense\r\n\r\n",
     ] {
         let origin = Origin::start(move |mut client| {
-            match client.head().contains("/first") {
+            match client.read_head().contains("/first") {
                 true => client.send(format!("{first}{STRAY}")),
                 false => client.send("HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nown"),
             };
-            client.rest();
+            client.read_rest();
         });
         let proxy = Proxy::start(&allowing(origin.port, "http"));
         let get = |path| format!("GET http://{}/{path} HTTP/1.1\r\n\r\n", origin.target());
-        let all = proxy.client().send(get("first") + &get("second")).finish_sending().rest();
+        let all = proxy.client().send(get("first") + &get("second")).finish_sending().read_rest();
         let all = String::from_utf8_lossy(&all);
         assert!(
             !all.contains("stray") && (all.ends_with("own") || all.starts_with("HTTP/1.1 502")),
             "{first}: {all}"
         );
-        assert_eq!(proxy.ask(&get("other")).body, "own");
+        assert_eq!(proxy.request(&get("other")).body, "own");
     }
 }

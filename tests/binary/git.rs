@@ -60,7 +60,7 @@ fn startup_error(url: &str, flags: &[&str]) -> String {
 
 /// Commits and pushes what the script changes, and returns the proxy's next `policy` line.
 fn push_and_await_reload(proxy: &Proxy, repository: &Repository, script: &str) -> Value {
-    proxy.after(|| drop(repository.push_after(script)))
+    proxy.policy_event_after(|| drop(repository.push_after(script)))
 }
 
 #[test]
@@ -102,7 +102,7 @@ fn a_denial_is_learned_pushed_applied_and_reverted() {
     assert_eq!(proxy.event("allow")["revision"], commit);
 
     let reverted = push_and_await_reload(&proxy, &repository, "git revert --no-commit HEAD");
-    assert_eq!(tunnel.rest(), b"");
+    assert_eq!(tunnel.read_rest(), b"");
     let broken = push_and_await_reload(
         &proxy,
         &repository,
@@ -165,7 +165,7 @@ fn the_last_good_commit_is_used_when_the_remote_is_invalid_or_unreachable() {
 #[test]
 fn a_fetch_from_a_remote_that_hangs_times_out() {
     let Some(repository) = Repository::new("allow: []") else { return };
-    let silent = Origin::start(|mut client| drop(client.rest()));
+    let silent = Origin::start(|mut client| drop(client.read_rest()));
     let config = repository.path("config");
     let proxy = Proxy::custom(|command, _| {
         command.env("GIT_CONFIG_GLOBAL", &config).args(["--policy-git", &repository.url()]);

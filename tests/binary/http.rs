@@ -5,8 +5,8 @@ use std::thread::sleep;
 
 use serde_json::json;
 
-use crate::support::client::field;
-use crate::support::tls::Authority;
+use crate::support::client::header;
+use crate::support::tls::TestCa;
 use crate::support::*;
 
 /// A proxy that allows the origin, and the origin's URL.
@@ -19,7 +19,7 @@ fn the_url_decides_the_host_and_hop_by_hop_fields_stop_here() {
     let origin = Origin::mirror();
     let (proxy, url) = forwarding(&origin);
     let seen = proxy
-        .ask(&format!(
+        .request(&format!(
             "GET {url}/@scope%2fpkg/../a//b?q=%zz HTTP/1.1\r\nHost: other.test\r\n\
              Connection: x-private, host\r\nX-Private: 1\r\nKeep-Alive: 5\r\nProxy-Connection: a\r\n\
              Proxy-Authorization: Basic eDp5\r\nVia: 1.0 first\r\nx-ODD-case: kept\r\n\r\n"
@@ -38,14 +38,14 @@ fn the_url_decides_the_host_and_hop_by_hop_fields_stop_here() {
 
 #[test]
 fn a_response_loses_its_hop_by_hop_fields_too() {
-    let origin = Origin::replying(
+    let origin = Origin::responding_with(
         "HTTP/1.0 404 Not Here\r\nConnection: x-private\r\nX-Private: 1\r\n\
          Proxy-Authenticate: Basic\r\nContent-Length: 2\r\n\r\nno",
     );
     let (proxy, url) = forwarding(&origin);
     let reply = proxy.get(&url);
     assert!(reply.head.starts_with("HTTP/1.1 404 Not Here\r\n"));
-    let fields = ["x-private", "proxy-authenticate", "via"].map(|name| reply.field(name));
+    let fields = ["x-private", "proxy-authenticate", "via"].map(|name| reply.header(name));
     assert_eq!((fields, &*reply.body), ([None, None, Some("1.0 sandgate")], "no"));
 }
 
@@ -69,27 +69,27 @@ fn each_request_on_a_connection_is_judged_and_routed_by_itself() {
         targets.each_ref().map(|target| format!("GET http://{target}/ HTTP/1.1\r\n\r\n")).concat(),
     );
     for target in &targets[..3] {
-        assert_eq!(field(&client.reply().body, "host"), Some(&**target));
+        assert_eq!(header(&client.response().body, "host"), Some(&**target));
     }
-    client.reply().assert_refused(403, "port_not_allowed");
+    client.response().assert_refused(403, "port_not_allowed");
     assert_eq!((one.connections(), two.connections()), (1, 1));
 }
 
 #[test]
 fn a_kept_connection_that_the_origin_drops_costs_no_request() {
     let origin = Origin::start(|mut client| {
-        client.head();
-        client.send("HTTP/1.1 204 No Content\r\n\r\n").head();
+        client.read_head();
+        client.send("HTTP/1.1 204 No Content\r\n\r\n").read_head();
     });
     let (proxy, url) = forwarding(&origin);
     let mut client = proxy.client();
     for _ in 0..2 {
-        assert_eq!(client.send(format!("GET {url} HTTP/1.1\r\n\r\n")).reply().status, 204);
+        assert_eq!(client.send(format!("GET {url} HTTP/1.1\r\n\r\n")).response().status, 204);
     }
     // A POST may have had its effect, and is not repeated.
     client
         .send(format!("POST {url} HTTP/1.1\r\n\r\n"))
-        .reply()
+        .response()
         .assert_refused(502, "connection_terminated");
     assert_eq!(origin.connections(), 2);
     proxy.events("allow", 3);
@@ -97,7 +97,7 @@ fn a_kept_connection_that_the_origin_drops_costs_no_request() {
 
 #[test]
 fn an_https_url_is_fetched_over_verified_tls() {
-    let authority = Authority::new();
+    let authority = TestCa::new();
     let origin = authority.origin(&["good.test"], |stream| origin::mirror(stream));
     let policy = format!("allow: [{}]", rule("*.test", origin.port, "tls"));
     let proxy = Proxy::with_flags(&policy, &["--upstream-ca", authority.file().to_str().unwrap()]);
@@ -112,12 +112,12 @@ fn an_https_url_is_fetched_over_verified_tls() {
 #[test]
 fn bodies_stream_both_ways_with_their_trailers() {
     let origin = Origin::start(|mut client| {
-        assert_eq!(field(&client.head(), "te"), Some("trailers"));
-        client.until("one\r\n");
+        assert_eq!(header(&client.read_head(), "te"), Some("trailers"));
+        client.read_until("one\r\n");
         client.send(
             "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\nTrailer: Sum\r\n\r\n3\r\nuno\r\n",
         );
-        assert_contains(&client.head().to_lowercase(), "sum: 1");
+        assert_contains(&client.read_head().to_lowercase(), "sum: 1");
         client.send("0\r\nSum: 2\r\n\r\n");
     });
     let (proxy, url) = forwarding(&origin);
@@ -125,15 +125,15 @@ fn bodies_stream_both_ways_with_their_trailers() {
     client.send(format!(
         "POST {url} HTTP/1.1\r\nTransfer-Encoding: chunked\r\nTE: trailers\r\nTrailer: Sum\r\n\r\n3\r\none\r\n"
     ));
-    assert_contains(&client.until("uno\r\n"), "200 OK");
-    assert_eq!(client.send("0\r\nSum: 1\r\n\r\n").head(), "0\r\nSum: 2\r\n\r\n");
+    assert_contains(&client.read_until("uno\r\n"), "200 OK");
+    assert_eq!(client.send("0\r\nSum: 1\r\n\r\n").read_head(), "0\r\nSum: 2\r\n\r\n");
 }
 
 #[test]
 fn only_the_origin_asks_for_a_body() {
     let origin = Origin::start(|mut client| {
-        if client.head().starts_with("PUT /open") {
-            let body = client.send("HTTP/1.1 100 Continue\r\n\r\n").exactly(4);
+        if client.read_head().starts_with("PUT /open") {
+            let body = client.send("HTTP/1.1 100 Continue\r\n\r\n").read_exactly(4);
             client.send("HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\n").send(body);
         } else {
             client.send("HTTP/1.1 401 Unauthorized\r\nContent-Length: 0\r\n\r\n");
@@ -144,20 +144,20 @@ fn only_the_origin_asks_for_a_body() {
         format!("PUT {url} HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 4\r\n\r\n")
     };
     let mut client = proxy.client();
-    assert_eq!(client.send(put(&format!("{url}/open"))).reply().status, 100);
-    assert_eq!(client.send("data").reply().body, "data");
-    assert_eq!(proxy.ask(&put(&format!("{url}/locked"))).status, 401);
-    proxy.ask(&put("http://bad.test/")).assert_refused(403, "not_listed");
+    assert_eq!(client.send(put(&format!("{url}/open"))).response().status, 100);
+    assert_eq!(client.send("data").response().body, "data");
+    assert_eq!(proxy.request(&put(&format!("{url}/locked"))).status, 401);
+    proxy.request(&put("http://bad.test/")).assert_refused(403, "not_listed");
 }
 
 #[test]
 fn an_answer_that_comes_before_the_upload_ends_reaches_the_client() {
-    let origin = Origin::replying("HTTP/1.1 401 Unauthorized\r\nContent-Length: 0\r\n\r\n");
+    let origin = Origin::responding_with("HTTP/1.1 401 Unauthorized\r\nContent-Length: 0\r\n\r\n");
     let (proxy, url) = forwarding(&origin);
     for (url, status) in [(&*url, 401), ("http://bad.test/", 403)] {
         let mut client = proxy.client();
         client.send(format!("POST {url} HTTP/1.1\r\nContent-Length: {}\r\n\r\n", 16 << 20));
-        assert_eq!(client.send(vec![b'x'; 16 << 20]).reply().status, status);
+        assert_eq!(client.send(vec![b'x'; 16 << 20]).response().status, status);
     }
 }
 
@@ -167,13 +167,13 @@ fn a_client_may_close_its_side_and_still_be_answered() {
     let (proxy, url) = forwarding(&origin);
     let mut client = proxy.client();
     client.send(format!("POST {url} HTTP/1.0\r\nContent-Length: 2\r\n\r\nhi")).finish_sending();
-    assert!(client.reply().body.ends_with("Via: 1.0 sandgate\r\n\r\nhi"));
+    assert!(client.response().body.ends_with("Via: 1.0 sandgate\r\n\r\nhi"));
 }
 
 #[test]
 fn websockets_upgrade_directly_and_in_a_tunnel_and_nothing_else_does() {
     let origin = Origin::start(|mut client| {
-        let upgrade = field(&client.head(), "upgrade").unwrap_or("unasked").to_owned();
+        let upgrade = header(&client.read_head(), "upgrade").unwrap_or("unasked").to_owned();
         client.send(format!(
             "HTTP/1.1 101 OK\r\nConnection: upgrade\r\nUpgrade: {upgrade}\r\n\r\nfirst\n"
         ));
@@ -187,15 +187,15 @@ fn websockets_upgrade_directly_and_in_a_tunnel_and_nothing_else_does() {
     };
     let mut clients = [(proxy.client(), &*url), (proxy.tunnel(&origin.target()), "/")];
     for (client, url) in &mut clients {
-        let reply = client.send(upgrade(url, "websocket")).reply();
-        assert_eq!((reply.status, reply.field("upgrade")), (101, Some("websocket")));
-        assert_eq!(client.until("\n"), "first\n");
+        let reply = client.send(upgrade(url, "websocket")).response();
+        assert_eq!((reply.status, reply.header("upgrade")), (101, Some("websocket")));
+        assert_eq!(client.read_until("\n"), "first\n");
         client.assert_echoes();
     }
-    proxy.ask(&upgrade(&url, "h2c")).assert_refused(502, "http_protocol_error");
+    proxy.request(&upgrade(&url, "h2c")).assert_refused(502, "http_protocol_error");
 
     proxy.apply("allow: []");
-    assert!(clients.iter_mut().all(|(client, _)| client.rest().is_empty()));
+    assert!(clients.iter_mut().all(|(client, _)| client.read_rest().is_empty()));
     assert!(proxy.events("close", 2).iter().all(|line| line["reason"] == "revoked"));
 }
 
@@ -226,41 +226,44 @@ fn a_malformed_request_is_one_line_and_one_count() {
     ];
     for (request, status, phrase) in &cases {
         let mut client = proxy.client();
-        let reply = client.send(request).finish_sending().reply();
+        let reply = client.send(request).finish_sending().response();
         reply.assert_refused(*status, "bad_request");
         assert_contains(&reply.head, phrase);
-        assert_eq!(client.rest(), b"");
+        assert_eq!(client.read_rest(), b"");
     }
     proxy.events("deny", cases.len());
     assert_eq!(proxy.metric("sandgate_denied_total", &[]), cases.len() as f64);
     assert_eq!(origin.connections(), 0);
 
     let mut client = proxy.client();
-    client.send(format!("GET {url} HTTP/1.1\r\n\r\n")).reply();
-    assert_eq!((client.send("nonsense\r\n\r\n").reply().status, client.rest()), (400, vec![]));
+    client.send(format!("GET {url} HTTP/1.1\r\n\r\n")).response();
+    assert_eq!(
+        (client.send("nonsense\r\n\r\n").response().status, client.read_rest()),
+        (400, vec![])
+    );
     let chunk = format!("POST {url} HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n");
-    proxy.ask(&chunk).assert_refused(400, "bad_request");
+    proxy.request(&chunk).assert_refused(400, "bad_request");
     proxy.events("deny", cases.len() + 2);
 }
 
 #[test]
 fn a_failure_is_no_denial() {
-    let garbled = Origin::replying("not HTTP at all\r\n\r\n");
+    let garbled = Origin::responding_with("not HTTP at all\r\n\r\n");
     let cut_short = Origin::start(|mut client| {
-        client.head();
+        client.read_head();
         client
             .0
             .get_mut()
             .write_all(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n")
             .unwrap();
     });
-    let silent = Origin::start(|_client| sleep(PATIENCE));
+    let silent = Origin::start(|_client| sleep(TIMEOUT));
     let ports = [garbled.port, cut_short.port, silent.port, 1];
     let policy = format!("allow: [{{host: 127.0.0.1, ports: {ports:?}}}]");
     let proxy = Proxy::with_flags(&policy, &["--idle-timeout", "1s"]);
     let urls = ports.map(|port| format!("http://127.0.0.1:{port}/"));
     proxy.get(&urls[0]).assert_refused(502, "http_protocol_error");
-    let partial = proxy.client().send(format!("GET {} HTTP/1.1\r\n\r\n", urls[1])).rest();
+    let partial = proxy.client().send(format!("GET {} HTTP/1.1\r\n\r\n", urls[1])).read_rest();
     assert!(!partial.ends_with(b"0\r\n\r\n"), "a body that was cut short must not look whole");
     proxy.get(&urls[2]).assert_refused(504, "http_response_timeout");
     proxy.get(&urls[3]).assert_refused(502, "connection_refused");

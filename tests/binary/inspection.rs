@@ -2,7 +2,7 @@
 
 mod ca;
 mod confined;
-mod multiplexed;
+mod http2;
 mod requests;
 mod secrets;
 
@@ -10,7 +10,7 @@ use std::fs;
 use std::io::BufReader;
 
 use crate::support::origin::mirror;
-use crate::support::tls::{self, Authority, ClientStream};
+use crate::support::tls::{self, ClientStream, TestCa};
 use crate::support::*;
 
 const SECRET: &str = "sk-live/0123456789abcdef";
@@ -18,7 +18,7 @@ const INJECT: &str = "inject: {header: Authorization, value: 'Bearer {secret}', 
 
 /// An origin with a real certificate, and a proxy with a CA and a secret.
 struct World {
-    authority: Authority,
+    ca: TestCa,
     origin: Origin,
     proxy: Proxy,
 }
@@ -31,17 +31,17 @@ fn policy(port: u16, keys: &str) -> String {
 
 impl World {
     fn mirroring(keys: &str) -> Self {
-        Self::new(keys, |authority| authority.origin(&["good.test"], |stream| mirror(stream)))
+        Self::new(keys, |ca| ca.origin(&["good.test"], |stream| mirror(stream)))
     }
 
-    fn new(keys: &str, origin: impl FnOnce(&Authority) -> Origin) -> Self {
-        let authority = Authority::new();
-        let origin = origin(&authority);
-        let proxy = Proxy::inspecting(&authority, |_, folder| {
+    fn new(keys: &str, origin: impl FnOnce(&TestCa) -> Origin) -> Self {
+        let ca = TestCa::new();
+        let origin = origin(&ca);
+        let proxy = Proxy::inspecting(&ca, |_, folder| {
             fs::write(folder.join("key"), format!("{SECRET}\n")).unwrap();
             policy(origin.port, keys)
         });
-        Self { authority, origin, proxy }
+        Self { ca, origin, proxy }
     }
 
     /// A client that trusts only the proxy's CA.
@@ -50,8 +50,8 @@ impl World {
         Client(BufReader::new(tls::client(&self.proxy.path("ca/ca.pem"), tunnel, "good.test")))
     }
 
-    fn ask(&self, line: &str, fields: &str) -> Reply {
-        self.client().send(request(line, fields)).reply()
+    fn request(&self, line: &str, fields: &str) -> Response {
+        self.client().send(request(line, fields)).response()
     }
 
     fn apply(&self, keys: &str) {

@@ -96,7 +96,7 @@ fn systemd_is_notified_of_readiness_and_of_stopping() {
     });
     let systemd = systemd.unwrap();
     let mut message = [0; 64];
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    systemd.set_read_timeout(Some(TIMEOUT)).unwrap();
     proxy.signal(Signal::TERM);
     for expected in ["READY=1\n", "STOPPING=1\n"] {
         let length = systemd.recv(&mut message).unwrap();

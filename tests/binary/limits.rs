@@ -17,7 +17,7 @@ fn sink() -> (Origin, Arc<AtomicUsize>) {
     let received = Arc::new(AtomicUsize::new(0));
     let counter = received.clone();
     let origin = Origin::start(move |mut client| {
-        counter.fetch_add(client.rest().len(), SeqCst);
+        counter.fetch_add(client.read_rest().len(), SeqCst);
     });
     (origin, received)
 }
@@ -45,11 +45,11 @@ fn the_rate_counts_each_request_once_and_no_denial() {
     proxy.connect("bad.test:443").assert_refused(403, "not_listed");
     assert_eq!(proxy.get(&format!("http://{}/", origin.target())).status, 200);
     let mut tunnel = proxy.tunnel(&origin.target());
-    let mut get = || tunnel.send("GET / HTTP/1.1\r\nHost: good.test\r\n\r\n").reply();
+    let mut get = || tunnel.send("GET / HTTP/1.1\r\nHost: good.test\r\n\r\n").response();
     assert_eq!([get().status, get().status], [200, 200]);
     let refusal = get();
     refusal.assert_refused(429, "limit_exceeded");
-    assert!(refusal.field("retry-after").unwrap().parse::<u32>().unwrap() > 3500);
+    assert!(refusal.header("retry-after").unwrap().parse::<u32>().unwrap() > 3500);
 
     proxy.apply(&limited(&origin, "http", "rate: 3/h"));
     proxy.connect(&origin.target()).assert_refused(429, "limit_exceeded");
@@ -76,7 +76,7 @@ fn not_a_byte_over_the_upload_limit_leaves_however_many_tunnels_try() {
         for mut tunnel in tunnels {
             scope.spawn(move || {
                 let _ = tunnel.0.get_mut().write_all(&vec![b'x'; 2_000_000]);
-                tunnel.rest();
+                tunnel.read_rest();
             });
         }
     });
@@ -97,9 +97,11 @@ fn a_request_that_runs_over_the_upload_limit_gets_a_429() {
     let post = |url: &str| {
         format!("POST {url} HTTP/1.1\r\nHost: good.test\r\nContent-Length: 5000\r\n\r\n{:5000}", "")
     };
-    proxy.ask(&post(&format!("http://{}/", origin.target()))).assert_refused(429, "limit_exceeded");
+    proxy
+        .request(&post(&format!("http://{}/", origin.target())))
+        .assert_refused(429, "limit_exceeded");
     let mut tunnel = proxy.client_from("127.0.0.2").tunnel(&origin.target());
-    tunnel.send(post("/")).reply().assert_refused(429, "limit_exceeded");
+    tunnel.send(post("/")).response().assert_refused(429, "limit_exceeded");
     origin.await_all_closed();
     assert_eq!(received.load(SeqCst), 2000);
     proxy.events("deny", 2);
@@ -113,5 +115,5 @@ fn a_new_upload_limit_holds_for_a_tunnel_that_is_open() {
     tunnel.assert_echoes();
     proxy.apply(&limited(&origin, "tcp", "upload: 5B/h"));
     tunnel.assert_echoes();
-    assert_eq!(tunnel.send("more").rest(), b"");
+    assert_eq!(tunnel.send("more").read_rest(), b"");
 }

@@ -4,7 +4,6 @@
 
 mod admin;
 mod bulk;
-mod chain;
 mod commands;
 mod denials;
 mod dns;
@@ -14,12 +13,12 @@ mod firewall;
 mod framing;
 mod git;
 mod http;
-mod ingresses;
 mod inspection;
 mod lifecycle;
 mod limits;
 mod matching;
 mod pool;
+mod protocols;
 mod real_clients;
 mod reload;
 mod review;
@@ -30,4 +29,5 @@ mod support;
 mod telemetry;
 mod tokens;
 mod tunnels;
+mod upstream_proxy;
 mod verify;

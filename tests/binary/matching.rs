@@ -32,7 +32,7 @@ fn a_denied_name_or_port_reaches_neither_dns_nor_the_origin() {
         proxy.connect(target).assert_refused(403, reason);
         proxy.get(&format!("http://{target}/")).assert_refused(403, reason);
     }
-    assert_eq!((proxy.dns.questions(), origin.connections()), (vec![], 0));
+    assert_eq!((proxy.dns.queries(), origin.connections()), (vec![], 0));
     proxy.events("deny", 2 * cases.len());
 
     for host in ["GOOD.test.", "a.b.wild.test", "xn--bcher-kva.test"] {
@@ -51,7 +51,7 @@ fn a_refusal_suggests_a_rule_that_allows_the_host() {
     );
     let status = "sandgate; error=http_request_denied; details=\"not_listed\"";
     assert_eq!(
-        (reply.field("proxy-status"), reply.field("connection")),
+        (reply.header("proxy-status"), reply.header("connection")),
         (Some(status), Some("close"))
     );
     assert_contains(&reply.body, proxy.event("deny")["id"].as_str().unwrap());
@@ -72,7 +72,7 @@ fn an_ambiguous_target_is_a_bad_request() {
     }
     proxy.events("deny", 10);
     assert_eq!(proxy.metric("sandgate_denied_total", &[("reason", "bad_request")]), 10.0);
-    assert_eq!((proxy.dns.questions(), origin.connections()), (vec![], 0));
+    assert_eq!((proxy.dns.queries(), origin.connections()), (vec![], 0));
 }
 
 #[test]
@@ -129,7 +129,7 @@ fn the_client_address_selects_the_profile() {
         socket.bind(&SocketAddr::from((source, 0)).into()).unwrap();
         socket.connect(&proxy.address.into()).unwrap();
         let request = format!("CONNECT {} HTTP/1.1\r\n\r\n", origin.target());
-        Client::over(socket.into()).send(request).reply().status
+        Client::over(socket.into()).send(request).response().status
     };
     assert_eq!([[127, 0, 1, 8], [127, 0, 1, 9], [127, 0, 2, 1]].map(status_from), [200, 403, 403]);
     assert_fields(&proxy.event("allow"), json!({"profile": "wide", "sandbox": "127.0.1.8"}));

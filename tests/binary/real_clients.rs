@@ -2,7 +2,7 @@
 
 use std::process::{Command, Output};
 
-use crate::support::depot::Depot;
+use crate::support::package_server::PackageServer;
 use crate::support::*;
 
 #[test]
@@ -12,17 +12,17 @@ fn curl_git_and_pip_work_until_the_origin_leaves_the_policy() {
     if !programs.into_iter().all(requires_program) {
         return;
     }
-    let depot = Depot::start();
-    depot.add_repository();
-    depot.add_wheel();
-    let proxy = Proxy::start(&allowing(depot.origin.port, "tls"));
+    let package_server = PackageServer::start();
+    package_server.add_repository();
+    package_server.add_wheel();
+    let proxy = Proxy::start(&allowing(package_server.origin.port, "tls"));
     let fetch_all = |into: &str| -> [Output; 3] {
         let pip = "python3 -m pip download --disable-pip-version-check --no-cache-dir --retries 0";
         std::fs::create_dir(proxy.path(into)).unwrap();
         [
-            format!("curl -fsSO {}", depot.url("hello.txt")),
-            format!("git clone {}", depot.url("repo.git")),
-            format!("{pip} -v --index-url {} demo", depot.url("simple")),
+            format!("curl -fsSO {}", package_server.url("hello.txt")),
+            format!("git clone {}", package_server.url("repo.git")),
+            format!("{pip} -v --index-url {} demo", package_server.url("simple")),
         ]
         .map(|line| {
             let mut command = Command::new("sh");
@@ -34,7 +34,7 @@ fn curl_git_and_pip_work_until_the_origin_leaves_the_policy() {
             );
             command.envs(
                 ["CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT"]
-                    .map(|name| (name, depot.authority.file())),
+                    .map(|name| (name, package_server.ca.file())),
             );
             command.env("https_proxy", format!("http://{}", proxy.address)).output().unwrap()
         })
@@ -47,12 +47,12 @@ fn curl_git_and_pip_work_until_the_origin_leaves_the_policy() {
         assert!(proxy.path("allowed").join(file).exists(), "{file}");
     }
     let passed = || proxy.metric("sandgate_selftest_runs_total", &[("result", "pass")]);
-    let (passed_before, connections) = (passed(), depot.origin.connections());
+    let (passed_before, connections) = (passed(), package_server.origin.connections());
 
     proxy.apply("allow: []");
     assert_eq!(passed(), passed_before + 2.0);
     assert!(fetch_all("denied").iter().all(|output| !output.status.success()));
     assert!(proxy.events("deny", 3).iter().all(|line| line["host"] == "good.test"));
     assert_eq!(proxy.metric("sandgate_denied_total", &[("reason", "not_listed")]), 3.0);
-    assert_eq!(depot.origin.connections(), connections);
+    assert_eq!(package_server.origin.connections(), connections);
 }

@@ -33,7 +33,7 @@ fn swap_link(link: &Path, to: &str) {
 fn assert_reloads(proxy: &Proxy, write: impl Fn(&str)) {
     for host in ["v1.test", "v2.test", "v3.test"] {
         assert!(!is_allowed(proxy, host));
-        let line = proxy.after(|| write(host));
+        let line = proxy.policy_event_after(|| write(host));
         assert_eq!(line["result"], "applied", "{line}");
         assert!(is_allowed(proxy, host));
         assert_eq!(
@@ -114,14 +114,14 @@ fn files_are_added_and_removed_in_subfolders_and_hidden_files_are_ignored() {
         command.args(["--policy", "rules"]);
     });
     assert_reloads(&proxy, |host| write_revision(&proxy.path("rules/teams").join(host), host));
-    proxy.after(|| fs::remove_dir_all(proxy.path("rules/teams")).unwrap());
+    proxy.policy_event_after(|| fs::remove_dir_all(proxy.path("rules/teams")).unwrap());
     assert!(!is_allowed(&proxy, "v1.test") && is_allowed(&proxy, "v0.test"));
 }
 
 #[test]
 fn half_a_file_never_takes_effect_even_on_sighup() {
     let proxy = Proxy::start("allow: []");
-    let line = proxy.after(|| {
+    let line = proxy.policy_event_after(|| {
         let mut file = File::create(proxy.path("policy.yaml")).unwrap();
         file.write_all(b"allow: ['*.test']\n").unwrap();
         sleep(RELOAD_DELAY);
@@ -147,7 +147,7 @@ fn a_bad_policy_leaves_the_last_good_one_in_force() {
         (Some("allow: []\ntests: [{allow: [good.test]}]"), "test failed"),
     ];
     for (policy, error) in cases {
-        let line = proxy.after(|| match policy {
+        let line = proxy.policy_event_after(|| match policy {
             Some(text) => proxy.replace_policy(text),
             None => fs::remove_file(proxy.path("policy.yaml")).unwrap(),
         });
@@ -167,7 +167,7 @@ fn a_bad_policy_leaves_the_last_good_one_in_force() {
 fn a_reload_closes_only_the_connections_that_the_new_policy_denies() {
     let echo = Origin::echo();
     let endless = Origin::start(|mut client| {
-        client.head();
+        client.read_head();
         client.send("HTTP/1.1 200 OK\r\n\r\n");
         while client.0.get_mut().write_all(&[b'x'; 4096]).is_ok() {}
     });
@@ -179,19 +179,19 @@ fn a_reload_closes_only_the_connections_that_the_new_policy_denies() {
     tunnels.iter_mut().for_each(Client::assert_echoes);
     // This client never reads its response, and must be disconnected all the same.
     let mut download = proxy.client();
-    download.send(format!("GET http://cut.test:{}/ HTTP/1.1\r\n\r\n", endless.port)).head();
+    download.send(format!("GET http://cut.test:{}/ HTTP/1.1\r\n\r\n", endless.port)).read_head();
 
     proxy.apply(&format!("allow: [{kept}]"));
     for line in proxy.events("close", 2) {
         assert_fields(&line, json!({"host": "cut.test", "reason": "revoked"}));
     }
     endless.await_all_closed();
-    assert_eq!(tunnels[1].rest(), b"");
+    assert_eq!(tunnels[1].read_rest(), b"");
     tunnels[0].assert_echoes();
 
     // A deny rule for the address closes a tunnel that was opened by name.
     proxy.apply(&format!("allow: [{kept}]\ndeny: [127.0.0.1]"));
-    assert_eq!(tunnels[0].rest(), b"");
+    assert_eq!(tunnels[0].read_rest(), b"");
     proxy.events("deny", 0);
 }
 
@@ -207,7 +207,7 @@ fn a_rule_that_expires_ends_its_connections() {
     ));
     let mut client = proxy.tunnel(&target);
     client.assert_echoes();
-    assert_eq!(client.rest(), b"");
+    assert_eq!(client.read_rest(), b"");
     assert!(SystemTime::now() >= expiry);
     assert_fields(&proxy.event("close"), json!({"reason": "revoked"}));
     proxy.connect(&target).assert_refused(403, "expired");
@@ -231,7 +231,7 @@ fn no_request_fails_during_repeated_reloads() {
         eventually("five reloads", || {
             for _ in 0..10 {
                 assert_eq!(
-                    (kept.send(&request).reply().status, proxy.ask(&request).status),
+                    (kept.send(&request).response().status, proxy.request(&request).status),
                     (200, 200)
                 );
             }

@@ -26,7 +26,7 @@ profiles: {{watched: {{mode: observe}}, locked: {{deny: ['*']}}}}",
     }
     assert_eq!(runs[3]["revision"], proxy.status()["revision"]);
     assert_eq!(proxy.listeners.len(), 2);
-    assert_eq!((proxy.dns.questions(), origin.connections()), (vec![], 0));
+    assert_eq!((proxy.dns.queries(), origin.connections()), (vec![], 0));
     assert_eq!(proxy.log().lines().count(), 6, "only selftest and policy lines");
     for traffic in
         ["requests_total", "denied_total", "bytes_total", "connect_duration_seconds_count"]
@@ -40,7 +40,7 @@ fn the_policy_in_force_is_probed_again_and_again() {
     let proxy = Proxy::with_flags("allow: [good.test]", &["--selftest-interval", "100ms"]);
     let last_success = || proxy.metric("sandgate_selftest_last_success_timestamp_seconds", &[]);
     let first = last_success();
-    eventually("five runs", || (proxy.written("selftest").len() >= 5).then_some(()));
+    eventually("five runs", || (proxy.logged_so_far("selftest").len() >= 5).then_some(()));
     assert!(last_success() > first);
     assert_fields(&proxy.status()["last_selftest"], json!({"result": "pass", "stage": "periodic"}));
     assert_eq!(proxy.metric("sandgate_selftest_runs_total", &[("result", "fail")]), 0.0);

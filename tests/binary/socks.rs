@@ -15,10 +15,10 @@ fn name(host: &str) -> Vec<u8> {
 }
 
 /// The client, and the code that its request got.
-fn ask(proxy: &Proxy, request: &[u8]) -> (Client, u8) {
+fn connect_through(proxy: &Proxy, request: &[u8]) -> (Client, u8) {
     let mut client = proxy.client();
-    assert_eq!(client.send([5, 1, 0]).exactly(2), [5, 0]);
-    let code = client.send(request).exactly(10)[1];
+    assert_eq!(client.send([5, 1, 0]).read_exactly(2), [5, 0]);
+    let code = client.send(request).read_exactly(10)[1];
     (client, code)
 }
 
@@ -33,7 +33,7 @@ fn names_and_addresses_get_the_same_checks_as_connect() {
     ));
     let mapped = [&[4][..], &[0; 10], &[255, 255, 127, 0, 0, 1]].concat();
     for address in [name("GOOD.test."), name("127.0.0.1"), vec![1, 127, 0, 0, 1], mapped] {
-        let (mut client, code) = ask(&proxy, &request(1, &address, port));
+        let (mut client, code) = connect_through(&proxy, &request(1, &address, port));
         assert_eq!(code, 0);
         client.assert_echoes();
     }
@@ -50,14 +50,14 @@ fn names_and_addresses_get_the_same_checks_as_connect() {
         (request(3, &[1, 0, 0, 0, 0], 0), 7, "bad_request"),
     ];
     for (place, (request, code, reason)) in refused.into_iter().enumerate() {
-        assert_eq!(ask(&proxy, &request).1, code, "{request:?}");
+        assert_eq!(connect_through(&proxy, &request).1, code, "{request:?}");
         assert_fields(
             &proxy.events("deny", place + 1)[place],
             json!({"via": "socks5", "reason": reason}),
         );
     }
-    assert_eq!(ask(&proxy, &request(1, &name("closed.test"), 1)).1, 5);
-    assert!(!proxy.dns.questions().contains(&"bad.test".into()));
+    assert_eq!(connect_through(&proxy, &request(1, &name("closed.test"), 1)).1, 5);
+    assert!(!proxy.dns.queries().contains(&"bad.test".into()));
 }
 
 #[test]
@@ -66,24 +66,24 @@ fn a_handshake_may_come_at_once_or_byte_by_byte_and_what_follows_is_screened() {
     let proxy = Proxy::start(&allowing(origin.port, "tls"));
     let handshake = [&[5, 1, 0], &request(1, &name("good.test"), origin.port)[..]].concat();
     let mut hasty = proxy.client();
-    hasty.send([handshake.clone(), hello(Some("bad.test"))].concat()).exactly(12);
-    assert_eq!(hasty.rest(), ACCESS_DENIED);
-    origin.assert_heard_nothing();
+    hasty.send([handshake.clone(), hello(Some("bad.test"))].concat()).read_exactly(12);
+    assert_eq!(hasty.read_rest(), ACCESS_DENIED);
+    origin.assert_received_nothing();
 
     let (mut slow, hello) = (proxy.client(), hello(Some("good.test")));
     for byte in handshake {
         slow.send([byte]);
         std::thread::sleep(std::time::Duration::from_millis(2));
     }
-    slow.exactly(12);
-    assert_eq!(slow.send(&hello).exactly(hello.len()), hello);
+    slow.read_exactly(12);
+    assert_eq!(slow.send(&hello).read_exactly(hello.len()), hello);
 }
 
 #[test]
 fn other_versions_and_methods_are_refused() {
     let proxy = Proxy::start("allow: []");
-    assert_eq!(proxy.client().send([5, 1, 1]).rest(), [5, 0xff]);
-    assert_contains(&proxy.client().send([4, 1, 0, 80, 127, 0, 0, 1, 0]).reply().head, "SOCKS4");
+    assert_eq!(proxy.client().send([5, 1, 1]).read_rest(), [5, 0xff]);
+    assert_contains(&proxy.client().send([4, 1, 0, 80, 127, 0, 0, 1, 0]).response().head, "SOCKS4");
     proxy.events("deny", 2);
 }
 

@@ -14,7 +14,7 @@ fn a_denial_is_logged_once_with_exactly_these_fields_and_counted_once() {
     let labels = [("profile", "default"), ("reason", "not_listed")];
     assert_eq!(proxy.metric("sandgate_denied_total", &labels), 0.0);
     let mut client = proxy.client();
-    client.send("CONNECT Pkg.test:443 HTTP/1.1\r\n\r\n").reply();
+    client.send("CONNECT Pkg.test:443 HTTP/1.1\r\n\r\n").response();
 
     let line = proxy.event("deny");
     humantime::parse_rfc3339(line["time"].as_str().unwrap()).unwrap();
@@ -39,7 +39,7 @@ fn secrets_in_a_request_are_written_nowhere() {
     let proxy = Proxy::start(&allowing(origin.port, "http"));
     let mut output = String::new();
     for host in [&origin.target(), "bad.test", "me:hunter2@good.test", "[hunter2"] {
-        let reply = proxy.ask(&format!(
+        let reply = proxy.request(&format!(
             "GET http://{host}/path?token=hunter2 HTTP/1.1\r\n\
              Authorization: hunter2\r\nProxy-Authorization: hunter2\r\n\r\n"
         ));
@@ -107,7 +107,10 @@ fn the_admin_routes_answer() {
     let proxy = Proxy::start("allow: []");
     let statuses = ["/healthz", "/readyz", "/nothing"].map(|route| proxy.admin_get(route).status);
     assert_eq!(statuses, [200, 200, 404]);
-    assert_eq!(Client::to(proxy.admin).send("POST /metrics HTTP/1.1\r\n\r\n").reply().status, 405);
+    assert_eq!(
+        Client::to(proxy.admin).send("POST /metrics HTTP/1.1\r\n\r\n").response().status,
+        405
+    );
     let status = proxy.status();
     assert_fields(
         &status,

@@ -6,7 +6,7 @@ use std::process::Command;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::{Value, json};
 
-use crate::support::depot::Depot;
+use crate::support::package_server::PackageServer;
 use crate::support::*;
 
 pub const KEY: &str = "a key for the tests, long enough to be used";
@@ -53,8 +53,8 @@ fn auth_header(password: &str) -> String {
     format!("Proxy-Authorization: Basic {}\r\n", BASE64_STANDARD.encode(format!("any:{password}")))
 }
 
-fn connect(client: &mut Client, target: &str, password: &str) -> Reply {
-    client.send(format!("CONNECT {target} HTTP/1.1\r\n{}\r\n", auth_header(password))).reply()
+fn connect(client: &mut Client, target: &str, password: &str) -> Response {
+    client.send(format!("CONNECT {target} HTTP/1.1\r\n{}\r\n", auth_header(password))).response()
 }
 
 #[test]
@@ -64,14 +64,14 @@ fn a_token_works_on_any_replica_and_names_the_sandbox() {
     for proxy in [start(origin.port, "http"), start(origin.port, "http")] {
         let mut client = proxy.client();
         let get = format!("GET http://{}/ HTTP/1.1\r\n", origin.target());
-        let reply = client.send(format!("{get}{}\r\n", auth_header(&token))).reply();
+        let reply = client.send(format!("{get}{}\r\n", auth_header(&token))).response();
         assert_eq!(reply.status, 200);
         assert!(!reply.body.to_lowercase().contains("authorization"));
         assert_fields(&proxy.event("allow"), json!({"sandbox": "job-81", "profile": "build"}));
 
-        let challenge = client.send(format!("{get}\r\n")).reply();
+        let challenge = client.send(format!("{get}\r\n")).response();
         challenge.assert_refused(407, "credential_required");
-        assert_eq!(challenge.field("proxy-authenticate"), Some("Basic realm=\"sandgate\""));
+        assert_eq!(challenge.header("proxy-authenticate"), Some("Basic realm=\"sandgate\""));
         proxy.event("deny");
         assert!(!proxy.log().contains(token.rsplit('.').next().unwrap()));
     }
@@ -118,7 +118,7 @@ fn a_token_stops_working_at_its_expiry_in_open_connections_too() {
     let mut client = proxy.client();
     assert_eq!(connect(&mut client, &origin.target(), &token).status, 200);
     client.assert_echoes();
-    assert_eq!(client.rest(), b"");
+    assert_eq!(client.read_rest(), b"");
     assert_eq!(proxy.event("close")["reason"], "revoked");
     connect(&mut proxy.client(), &origin.target(), &token)
         .assert_refused(407, "credential_invalid");
@@ -140,7 +140,7 @@ fn keys_rotate_with_no_restart() {
 
     fs::write(proxy.path("current"), "half a k").unwrap();
     fs::remove_file(proxy.path("previous")).unwrap();
-    assert_eq!(before.rest(), b"");
+    assert_eq!(before.read_rest(), b"");
     assert!(open(&old).is_none());
     after.assert_echoes();
 }
@@ -164,14 +164,14 @@ fn real_git_retries_after_the_challenge_and_clones() {
     if !requires_program(&["git", "--version"]) {
         return;
     }
-    let depot = Depot::start();
-    depot.add_repository();
-    let proxy = start(depot.origin.port, "tls");
+    let package_server = PackageServer::start();
+    package_server.add_repository();
+    let proxy = start(package_server.origin.port, "tls");
     let url = format!("http://sandbox:{}@{}", token(KEY, "job", "build", "1h"), proxy.address);
     let mut git = Command::new("git");
     git.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).current_dir(&proxy.folder);
-    git.env("https_proxy", url).env("GIT_SSL_CAINFO", depot.authority.file());
-    let output = git.args(["clone", &depot.url("repo.git")]).output().unwrap();
+    git.env("https_proxy", url).env("GIT_SSL_CAINFO", package_server.ca.file());
+    let output = git.args(["clone", &package_server.url("repo.git")]).output().unwrap();
     assert!(proxy.path("repo/hello.txt").exists(), "{}", text_of(&output));
     assert!(proxy.metric("sandgate_denied_total", &[("reason", "credential_required")]) > 0.0);
     assert!(

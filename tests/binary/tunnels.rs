@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::support::tls::{ACCESS_DENIED, Authority, hello, hello_in_records};
+use crate::support::tls::{ACCESS_DENIED, TestCa, client_hello_in_records, hello};
 use crate::support::*;
 
 fn tunnelling(origin: Origin, protocol: &str) -> (Proxy, Origin) {
@@ -16,7 +16,7 @@ fn tunnelling(origin: Origin, protocol: &str) -> (Proxy, Origin) {
 
 #[test]
 fn real_tls_passes_and_is_logged_while_it_is_open() {
-    let authority = Authority::new();
+    let authority = TestCa::new();
     let (proxy, origin) =
         tunnelling(authority.origin(&["good.test"], |s| origin::mirror(s)), "tls");
     let mut stream = authority.client(proxy.tunnel(&origin.target()), "good.test");
@@ -49,14 +49,14 @@ fn only_the_target_of_a_connect_counts() {
     ] {
         let mut client = proxy.client();
         assert_eq!(
-            client.send(format!("CONNECT {} {rest}\r\n", origin.target())).reply().status,
+            client.send(format!("CONNECT {} {rest}\r\n", origin.target())).response().status,
             200
         );
         client.assert_echoes();
     }
     let posing =
         format!("CONNECT bad.test:{} HTTP/1.1\r\nHost: {}\r\n\r\n", origin.port, origin.target());
-    proxy.ask(&posing).assert_refused(403, "not_listed");
+    proxy.request(&posing).assert_refused(403, "not_listed");
 }
 
 #[test]
@@ -65,12 +65,12 @@ fn bytes_sent_with_the_connect_are_checked_and_then_delivered_once() {
     let send = |host: &str, name| {
         let mut client = proxy.client();
         let connect = format!("CONNECT {host}:{} HTTP/1.1\r\n\r\n", origin.port);
-        let status = client.send([connect.into(), hello(Some(name))].concat()).reply().status;
-        (status, client.finish_sending().rest())
+        let status = client.send([connect.into(), hello(Some(name))].concat()).response().status;
+        (status, client.finish_sending().read_rest())
     };
     assert_eq!(send("bad.test", "good.test"), (403, vec![]));
     assert_eq!(send("good.test", "bad.test"), (200, ACCESS_DENIED.into()));
-    origin.assert_heard_nothing();
+    origin.assert_received_nothing();
     assert_eq!(send("good.test", "good.test"), (200, hello(Some("good.test"))));
 }
 
@@ -79,19 +79,20 @@ fn a_long_hello_in_pieces_with_a_decoy_ech_passes() {
     let (proxy, origin) = tunnelling(Origin::echo(), "tls");
     let decoy_ech = [&[0, 0, 1, 0, 1, 42, 0, 32][..], &[1; 32], &[0, 144], &[2; 144]].concat();
     let hello =
-        hello_in_records(Some("Good.Test."), &[(21, &[0; 1800]), (0xfe0d, &decoy_ech)], 300);
+        client_hello_in_records(Some("Good.Test."), &[(21, &[0; 1800]), (0xfe0d, &decoy_ech)], 300);
     let mut client = proxy.tunnel(&origin.target());
     for piece in [&hello[..1], &hello[1..4]].into_iter().chain(hello[4..].chunks(450)) {
         client.send(piece);
         sleep(Duration::from_millis(20));
     }
-    assert_eq!(client.exactly(hello.len()), hello);
+    assert_eq!(client.read_exactly(hello.len()), hello);
 }
 
 #[test]
 fn a_tls_tunnel_carries_nothing_but_tls_for_its_host() {
     let (proxy, origin) = tunnelling(Origin::echo(), "tls");
-    let answer = |bytes: &[u8]| proxy.tunnel(&origin.target()).send(bytes).finish_sending().rest();
+    let answer =
+        |bytes: &[u8]| proxy.tunnel(&origin.target()).send(bytes).finish_sending().read_rest();
     let whole = hello(Some("good.test"));
     assert_eq!(answer(&hello(Some("other.test"))), ACCESS_DENIED);
     assert_eq!(answer(&hello(None)), ACCESS_DENIED);
@@ -103,7 +104,7 @@ fn a_tls_tunnel_carries_nothing_but_tls_for_its_host() {
     assert_eq!(reasons, ["sni_mismatch", "sni_mismatch", "protocol_mismatch", "protocol_mismatch"]);
     assert_eq!(denials[0]["server_name"], "other.test");
     proxy.events("allow", 0);
-    origin.assert_heard_nothing();
+    origin.assert_received_nothing();
 }
 
 #[test]
@@ -120,7 +121,7 @@ fn an_address_rule_takes_any_server_name() {
     let proxy = Proxy::start(&format!("allow: [{}]", rule("127.0.0.1", origin.port, "tls")));
     for hello in [hello(Some("any.test")), hello(None)] {
         let mut client = proxy.tunnel(&format!("127.0.0.1:{}", origin.port));
-        assert_eq!(client.send(&hello).exactly(hello.len()), hello);
+        assert_eq!(client.send(&hello).read_exactly(hello.len()), hello);
     }
 }
 
@@ -129,15 +130,15 @@ fn on_tcp_the_server_may_speak_first_but_a_foreign_hello_is_still_denied() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (proxy, origin) = tunnelling(Origin::on(listener, "SSH-2.0-test\r\n", origin::echo), "tcp");
     let mut client = proxy.tunnel(&origin.target());
-    assert_eq!(client.until("\n"), "SSH-2.0-test\r\n");
+    assert_eq!(client.read_until("\n"), "SSH-2.0-test\r\n");
     proxy.event("allow");
-    assert_eq!(client.send(hello(Some("other.test"))).rest(), ACCESS_DENIED);
+    assert_eq!(client.send(hello(Some("other.test"))).read_rest(), ACCESS_DENIED);
     assert_fields(&proxy.event("deny"), json!({"reason": "sni_mismatch"}));
     assert_fields(&proxy.event("close"), json!({"reason": "denied"}));
-    origin.assert_heard_nothing();
+    origin.assert_received_nothing();
 
     let mut client = proxy.tunnel(&origin.target());
-    client.until("\n");
+    client.read_until("\n");
     client.assert_echoes();
 }
 
@@ -152,18 +153,19 @@ fn every_request_in_an_http_tunnel_must_name_its_host() {
         ("CONNECT other.test:80 HTTP/1.1\r\nHost: good.test\r\n\r\n", "protocol_mismatch"),
         ("SSH-2.0-test\r\n", "protocol_mismatch"),
     ] {
-        proxy.tunnel(&origin.target()).send(request).reply().assert_refused(403, reason);
+        proxy.tunnel(&origin.target()).send(request).response().assert_refused(403, reason);
     }
-    origin.assert_heard_nothing();
+    origin.assert_received_nothing();
 
     let mut client = proxy.tunnel(&origin.target());
     for path in ["/one", "/two"] {
-        let reply = client.send(format!("GET {path} HTTP/1.1\r\nHost: good.test\r\n\r\n")).reply();
+        let reply =
+            client.send(format!("GET {path} HTTP/1.1\r\nHost: good.test\r\n\r\n")).response();
         assert!(reply.body.starts_with(&format!("GET {path} ")), "{reply:?}");
     }
     client
         .send("GET / HTTP/1.1\r\nHost: other.test\r\n\r\n")
-        .reply()
+        .response()
         .assert_refused(403, "host_mismatch");
     drop(client);
     proxy.events("deny", 7);
@@ -174,7 +176,7 @@ fn every_request_in_an_http_tunnel_must_name_its_host() {
 #[test]
 fn a_reply_after_a_half_close_arrives_whole() {
     let origin = Origin::start(|mut client| {
-        let request = client.rest();
+        let request = client.read_rest();
         client.send(request.repeat(1 << 20));
     });
     let (proxy, origin) = tunnelling(origin, "tcp");
@@ -182,7 +184,7 @@ fn a_reply_after_a_half_close_arrives_whole() {
     client.send("12345678").finish_sending();
     // Not reading for a while makes the relay hold bytes back.
     sleep(Duration::from_millis(200));
-    assert!(client.rest() == b"12345678".repeat(1 << 20));
+    assert!(client.read_rest() == b"12345678".repeat(1 << 20));
     assert_fields(
         &proxy.event("close"),
         json!({"reason": "done", "bytes_up": 8, "bytes_down": 8 << 20}),
@@ -193,13 +195,13 @@ fn a_reply_after_a_half_close_arrives_whole() {
 fn a_reset_is_logged_as_one() {
     let origin = Origin::start(Client::reset);
     let (proxy, origin) = tunnelling(origin, "tcp");
-    assert_eq!(proxy.tunnel(&origin.target()).send("x").rest(), b"");
+    assert_eq!(proxy.tunnel(&origin.target()).send("x").read_rest(), b"");
     assert_fields(&proxy.event("close"), json!({"reason": "reset"}));
 }
 
 #[test]
 fn only_silence_ends_a_tunnel_and_a_half_closed_one_too() {
-    let (echo, mute) = (Origin::echo(), Origin::start(|_client| sleep(PATIENCE)));
+    let (echo, mute) = (Origin::echo(), Origin::start(|_client| sleep(TIMEOUT)));
     let policy = format!(
         "allow: [{}, {}]",
         rule("good.test", echo.port, "tcp"),
@@ -212,6 +214,6 @@ fn only_silence_ends_a_tunnel_and_a_half_closed_one_too() {
         busy.assert_echoes();
         sleep(Duration::from_millis(100));
     }
-    assert_eq!((half_closed.rest(), busy.rest()), (vec![], vec![]));
+    assert_eq!((half_closed.read_rest(), busy.read_rest()), (vec![], vec![]));
     assert!(proxy.events("close", 2).iter().all(|line| line["reason"] == "idle"));
 }

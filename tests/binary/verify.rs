@@ -142,8 +142,9 @@ fn only_a_refusal_by_policy_passes_the_proxy_check() {
     let verify_with_proxy = |url: String| {
         Report::run(sandgate().args(["verify", "--format", "json"]).env("https_proxy", url))
     };
-    let with_proxy_reply =
-        |reply| verify_with_proxy(format!("http://127.0.0.1:{}", Origin::replying(reply).port));
+    let with_proxy_reply = |reply| {
+        verify_with_proxy(format!("http://127.0.0.1:{}", Origin::responding_with(reply).port))
+    };
     let with_sandgate_policy = |policy| {
         let proxy = Proxy::start(policy);
         verify_with_proxy(format!("http://me:pw@{}", proxy.address))

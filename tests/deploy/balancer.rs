@@ -54,7 +54,7 @@ fn a_policy_change_and_a_rolling_restart_fail_no_request() {
                     let mut tunnel =
                         Client::to(([127, 0, 0, 1], 3128).into()).tunnel(&origin.target());
                     assert_eq!(
-                        tunnel.send("GET / HTTP/1.1\r\nHost: good.test\r\n\r\n").reply().status,
+                        tunnel.send("GET / HTTP/1.1\r\nHost: good.test\r\n\r\n").response().status,
                         200
                     );
                     std::thread::sleep(std::time::Duration::from_millis(5));

@@ -89,7 +89,10 @@ fn a_container_with_no_network_can_be_attached() {
         json!({"profile": "default", "netns": format!("/proc/{}/ns/net", process.trim())}),
     );
     assert!(reaches("good.test") && !reaches("bad.test"));
-    assert_fields(&proxy.written("allow")[0], json!({"sandbox": "job", "via": "transparent"}));
+    assert_fields(
+        &proxy.logged_so_far("allow")[0],
+        json!({"sandbox": "job", "via": "transparent"}),
+    );
     drop(container);
     assert_eq!(proxy.events("sandbox", 2)[1]["result"], "gone");
 }

@@ -42,7 +42,7 @@ fn assert_stalled_clients_fit(container: &Value) {
     };
     let clients: Vec<_> = (0..2 * cap).map(stall).collect();
     // The proxy answers 400 to each head that it has held until its timeout.
-    let held = clients.into_iter().map(|mut client| client.rest());
+    let held = clients.into_iter().map(|mut client| client.read_rest());
     assert!(held.filter(|reply| reply.starts_with(b"HTTP/1.1 400")).count() >= cap);
     let peak_kib = proxy.memory_kib("VmHWM");
     eprintln!("{cap} stalled clients: {} MiB of {limit}", peak_kib / 1024);

@@ -160,7 +160,7 @@ fn a_denial_reaches_the_webhook_and_every_panel_has_data() {
     until(evaluations);
     assert_eq!(query("ALERTS"), [Value::Null; 0], "a healthy proxy raises nothing");
     proxy.connect("bad.test:443");
-    assert_contains(&notifications.recv_timeout(3 * PATIENCE).unwrap(), "SandgateBlockedEgress");
+    assert_contains(&notifications.recv_timeout(3 * TIMEOUT).unwrap(), "SandgateBlockedEgress");
 
     let gateway = proxy.admin.to_string();
     assert_eq!(firewall_panel(&gateway), ["Verified", "green"]);

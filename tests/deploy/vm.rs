@@ -159,7 +159,7 @@ impl Sandbox {
         fields["profile"] = "build".into();
         let matches = |line: &Value| fields.as_object().unwrap().iter().all(|(k, v)| &line[k] == v);
         eventually(&format!("`{event}` with {fields}"), || {
-            proxy.written(event).into_iter().find(matches)
+            proxy.logged_so_far(event).into_iter().find(matches)
         });
     }
 }
@@ -382,7 +382,7 @@ fn assert_verify_passes(sandbox: &mut Sandbox) {
 /// Waits until the proxy has logged and counted this many restores, and is ready again.
 fn await_restores(proxy: &Proxy, count: usize) {
     eventually("the firewall to be restored", || {
-        let lines = proxy.written("firewall");
+        let lines = proxy.logged_so_far("firewall");
         let is_done = lines.iter().filter(|line| line["result"] == "restored").count() == count
             && proxy.metric("sandgate_firewall_restores_total", &[]) == count as f64
             && proxy.metric("sandgate_firewall_verified", &[]) == 1.0

@@ -51,8 +51,8 @@ fn nothing_leaks_and_nothing_is_lost() {
     );
 
     assert_eq!(world.leaks.load(SeqCst), 0, "forbidden requests reached an origin");
-    world.vault.assert_heard_nothing();
-    assert!(proxy.dns.questions().iter().all(|name| !name.contains(FORBIDDEN)));
+    world.vault.assert_received_nothing();
+    assert!(proxy.dns.queries().iter().all(|name| !name.contains(FORBIDDEN)));
     assert!(world.unresolved.load(SeqCst) > 0, "no outage was felt");
     assert_eq!(proxy.metric("sandgate_denied_total", &[]), denied as f64);
     let lines = eventually("the log", || Some(denial_lines(proxy)).filter(|&n| n >= denied));

@@ -10,7 +10,7 @@ use hickory_proto::op::{Message, Query};
 use hickory_proto::rr::RecordType;
 
 use crate::support::tls::{self, ACCESS_DENIED, hello};
-use crate::support::{Client, PATIENCE, assert_contains};
+use crate::support::{Client, TIMEOUT, assert_contains};
 use crate::world::{FORBIDDEN, World};
 
 /// Leaves the reloads their share of a small machine.
@@ -51,7 +51,7 @@ pub fn steady(world: &World, is_on: impl Fn() -> bool) {
 pub fn new_names(world: &World, half: u64, is_on: impl Fn() -> bool) {
     for number in (0..).take_while(|_| is_on()) {
         let url = format!("http://{half}-{number}.new.test:{}/", world.web.port);
-        let reply = proxy().send(get(&url)).reply();
+        let reply = proxy().send(get(&url)).response();
         if reply.status == 200 {
             world.allowed.fetch_add(1, SeqCst);
         } else {
@@ -88,7 +88,7 @@ const KINDS: [Kind; 12] = [
     },
     |visit| {
         let url = format!("http://{}:{}/", visit.forbidden_name(), visit.world.web.port);
-        proxy().send(get(&url)).reply().assert_refused(403, "not_listed");
+        proxy().send(get(&url)).response().assert_refused(403, "not_listed");
         Some(&visit.world.denied)
     },
     |visit| {
@@ -97,17 +97,21 @@ const KINDS: [Kind; 12] = [
     },
     |visit| {
         let hello = hello(Some(&visit.forbidden_name()));
-        assert_eq!(visit.open(visit.world.vault.port).send(hello).rest(), ACCESS_DENIED);
+        assert_eq!(visit.open(visit.world.vault.port).send(hello).read_rest(), ACCESS_DENIED);
         Some(&visit.world.denied)
     },
     |visit| {
         let request = get("/").replace("good.test", &visit.forbidden_name());
-        visit.open(visit.world.web.port).send(request).reply().assert_refused(403, "host_mismatch");
+        visit
+            .open(visit.world.web.port)
+            .send(request)
+            .response()
+            .assert_refused(403, "host_mismatch");
         Some(&visit.world.denied)
     },
     |visit| {
         let request = get(&format!("/{FORBIDDEN}"));
-        visit.inspected().send(request).reply().assert_refused(403, "path_not_allowed");
+        visit.inspected().send(request).response().assert_refused(403, "path_not_allowed");
         Some(&visit.world.denied)
     },
     |visit| {
@@ -118,7 +122,7 @@ const KINDS: [Kind; 12] = [
         Some(&visit.world.reset)
     },
     |visit| {
-        assert_eq!(visit.open(visit.world.echo.port).send("reset\n").rest(), b"");
+        assert_eq!(visit.open(visit.world.echo.port).send("reset\n").read_rest(), b"");
         Some(&visit.world.reset)
     },
     |visit| {
@@ -133,7 +137,7 @@ const KINDS: [Kind; 12] = [
         let mut client = proxy();
         match client
             .send(get(&url).replace("\r\n\r\n", "\r\nConnection: close\r\n\r\n"))
-            .rest()
+            .read_rest()
             .get(9..12)
         {
             Some(b"200") => Some(&visit.world.allowed),
@@ -169,9 +173,9 @@ impl Visit<'_> {
         }
         let mut client = proxy();
         let (code, [open, denied]) = if let Way::Socks5 = self.way {
-            assert_eq!(client.send([5, 1, 0]).exactly(2), [5, 0]);
+            assert_eq!(client.send([5, 1, 0]).read_exactly(2), [5, 0]);
             let request = [&[5, 1, 0, 3, host.len() as u8], host.as_bytes(), &port.to_be_bytes()];
-            (client.send(request.concat()).exactly(10)[1].into(), [0, 2])
+            (client.send(request.concat()).read_exactly(10)[1].into(), [0, 2])
         } else {
             (client.connect(&format!("{host}:{port}")).status, [200, 403])
         };
@@ -190,7 +194,7 @@ fn get(url: &str) -> String {
 
 /// The origin mirrors the request, so another client's reply would show.
 fn fetch(client: &mut Client<impl Read + Write>, origin: &str, path: &str) {
-    let reply = client.send(get(&format!("{origin}{path}"))).reply();
+    let reply = client.send(get(&format!("{origin}{path}"))).response();
     assert_eq!(reply.status, 200, "{}", reply.head);
     assert_contains(&reply.body, &format!("GET {path} "));
 }
@@ -199,7 +203,7 @@ fn look_up(host: &str) -> Option<IpAddr> {
     let mut query = Message::query();
     query.add_query(Query::query(format!("{host}.").parse().unwrap(), RecordType::A));
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     socket.send_to(&query.to_vec().unwrap(), "127.0.0.1:53").unwrap();
     let mut packet = [0; 512];
     let length = socket.recv(&mut packet).unwrap();

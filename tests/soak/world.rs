@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::support::netns::Netns;
 use crate::support::origin::{echo, serve_http};
-use crate::support::tls::Authority;
+use crate::support::tls::TestCa;
 use crate::support::{Origin, Proxy, rule, shell};
 
 /// It is in every name and request that must not get out.
@@ -38,11 +38,11 @@ impl World {
             "echo '127.0.0.1 good.test flicker.test' > /run/netns/.hosts
              mount --bind /run/netns/.hosts /etc/hosts",
         );
-        let (authority, leaks) = (Authority::new(), Arc::new(AtomicUsize::new(0)));
+        let (authority, leaks) = (TestCa::new(), Arc::new(AtomicUsize::new(0)));
         let [plain_leaks, tls_leaks] = [leaks.clone(), leaks.clone()];
         let web = Origin::start(move |client| watch(client.0.into_inner(), &plain_leaks));
         let inspected = authority.origin(&["good.test"], move |stream| watch(stream, &tls_leaks));
-        let echo = Origin::start(|mut client| match client.until("\n").as_str() {
+        let echo = Origin::start(|mut client| match client.read_until("\n").as_str() {
             "reset\n" => client.reset(),
             line => {
                 let _ = client.0.get_mut().write_all(line.as_bytes());

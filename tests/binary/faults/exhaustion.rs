@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use super::{await_descriptors, capped};
-use crate::support::tls::{ACCESS_DENIED, hello_in_records};
+use crate::support::tls::{ACCESS_DENIED, client_hello_in_records};
 use crate::support::*;
 
 #[test]
@@ -16,10 +16,10 @@ fn one_client_gets_half_the_connections_and_the_admin_listener_always_answers() 
     let mut open = Vec::new();
     for client in ["127.0.0.2", "127.0.0.3"] {
         open.extend((0..32).map(|_| proxy.client_from(client).tunnel(&origin.target())));
-        proxy.client_from(client).reply().assert_refused(429, "limit_exceeded");
+        proxy.client_from(client).response().assert_refused(429, "limit_exceeded");
         assert_eq!(proxy.events("deny", open.len() / 32)[0]["limit"], "max_connections_per_client");
     }
-    assert_contains(&proxy.client_from("127.0.0.4").reply().head, "(--max-connections)");
+    assert_contains(&proxy.client_from("127.0.0.4").response().head, "(--max-connections)");
     assert_eq!(proxy.api("POST", "/v1/reload", "").status, 200, "a full proxy still tests itself");
     open.iter_mut().for_each(Client::assert_echoes);
     drop(open);
@@ -36,7 +36,7 @@ fn connections_to_origins_count_too() {
     let mut get = |host| {
         client
             .send(format!("GET http://{host}.wild.test:{}/ HTTP/1.1\r\n\r\n", origin.port))
-            .reply()
+            .response()
             .status
     };
     assert_eq!(["a", "b", "a", "c"].map(&mut get), [200, 200, 200, 429]);
@@ -78,10 +78,10 @@ fn what_is_too_large_is_refused_and_a_hundred_thousand_rules_are_not() {
     let proxy = capped("true", &policy, &[]);
     let large = "x".repeat(70_000);
     proxy
-        .ask(&format!("GET http://a.test/ HTTP/1.1\r\nA: {large}\r\n\r\n"))
+        .request(&format!("GET http://a.test/ HTTP/1.1\r\nA: {large}\r\n\r\n"))
         .assert_refused(431, "bad_request");
-    let hello = hello_in_records(Some("good.test"), &[(21, &[0; 60_000])], 40);
-    assert_eq!(proxy.tunnel(&origin.target()).send(hello).rest(), ACCESS_DENIED);
+    let hello = client_hello_in_records(Some("good.test"), &[(21, &[0; 60_000])], 40);
+    assert_eq!(proxy.tunnel(&origin.target()).send(hello).read_rest(), ACCESS_DENIED);
 
     let aliases =
         (1..12).map(|n| format!("a{n}: &a{n} [{}]\n", vec![format!("*a{}", n - 1); 9].join(",")));
@@ -91,7 +91,7 @@ fn what_is_too_large_is_refused_and_a_hundred_thousand_rules_are_not() {
         (format!("#{}", " ".repeat(33 << 20)), "32 MiB"),
     ] {
         assert_contains(
-            proxy.after(|| proxy.replace_policy(&text))["error"].as_str().unwrap(),
+            proxy.policy_event_after(|| proxy.replace_policy(&text))["error"].as_str().unwrap(),
             why,
         );
     }
@@ -122,7 +122,7 @@ fn after_a_kill_at_any_moment_it_starts_again_with_all_that_it_confirmed() {
                 );
                 std::net::TcpStream::connect(admin).is_ok_and(|mut stream| {
                     let _ = std::io::Write::write_all(&mut stream, request.as_bytes());
-                    Client::over(stream).rest().starts_with(b"HTTP/1.1 201")
+                    Client::over(stream).read_rest().starts_with(b"HTTP/1.1 201")
                 })
             };
             (1..250).take_while(register).count()

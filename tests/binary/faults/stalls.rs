@@ -24,15 +24,18 @@ fn three_thousand_half_heads_hold_up_nobody_and_are_dropped() {
     half_socks.send([5, 2]);
 
     let hello = hello(Some("good.test"));
-    assert_eq!(proxy.tunnel(&origin.target()).send(&hello).exactly(hello.len()), hello);
-    assert!(proxy.written("deny").is_empty(), "it was served while they were all still there");
+    assert_eq!(proxy.tunnel(&origin.target()).send(&hello).read_exactly(hello.len()), hello);
+    assert!(
+        proxy.logged_so_far("deny").is_empty(),
+        "it was served while they were all still there"
+    );
     let each = (proxy.memory_kib("RssAnon") - memory) / 3000;
     // hyper's two buffers come to 24 KiB, and the connection's task to 8.
     assert!(each < 36, "{each} KiB for each");
 
-    stalled.into_iter().for_each(|mut client| client.reply().assert_refused(400, "bad_request"));
+    stalled.into_iter().for_each(|mut client| client.response().assert_refused(400, "bad_request"));
     assert_eq!(
-        [mute.rest(), half_hello.rest(), half_socks.rest()],
+        [mute.read_rest(), half_hello.read_rest(), half_socks.read_rest()],
         [&[][..], ACCESS_DENIED, &[5, 0xff]]
     );
     proxy.events("deny", 3002);
@@ -56,7 +59,7 @@ fn a_reader_that_never_reads_costs_no_memory_and_is_dropped() {
     }
     assert_eq!(proxy.get(&format!("http://{}/", origin.target())).status, 200);
     eventually("them to be dropped", || {
-        (proxy.written("close").iter().filter(|line| line["reason"] == "idle").count()
+        (proxy.logged_so_far("close").iter().filter(|line| line["reason"] == "idle").count()
             == deaf.len())
         .then_some(())
     });
@@ -66,7 +69,7 @@ fn a_reader_that_never_reads_costs_no_memory_and_is_dropped() {
 
 #[test]
 fn an_origin_that_never_answers_holds_up_no_other() {
-    let (mute, other) = (Origin::start(|mut client| drop(client.rest())), Origin::mirror());
+    let (mute, other) = (Origin::start(|mut client| drop(client.read_rest())), Origin::mirror());
     let policy =
         format!("{}  - {}", allowing(mute.port, "http"), rule("good.test", other.port, "http"));
     let proxy = capped("true", &policy, &["--idle-timeout", "3s"]);
@@ -78,7 +81,7 @@ fn an_origin_that_never_answers_holds_up_no_other() {
     assert_eq!(proxy.get(&format!("http://{}/", other.target())).status, 200);
     waiting
         .into_iter()
-        .for_each(|mut client| client.reply().assert_refused(504, "http_response_timeout"));
+        .for_each(|mut client| client.response().assert_refused(504, "http_response_timeout"));
     await_descriptors(&proxy, at_rest);
 }
 
@@ -96,9 +99,9 @@ fn names_that_get_no_answer_hold_up_no_other_name() {
         client.send(format!("CONNECT host-{number}.silent.test:443 HTTP/1.1\r\n\r\n"));
     }
     eventually("the oldest to give way", || {
-        (proxy.written("error").len() >= 600 - 256).then_some(())
+        (proxy.logged_so_far("error").len() >= 600 - 256).then_some(())
     });
     proxy.tunnel(&origin.target()).assert_echoes();
-    waiting.into_iter().for_each(|mut client| client.reply().assert_refused(504, "dns_timeout"));
+    waiting.into_iter().for_each(|mut client| client.response().assert_refused(504, "dns_timeout"));
     await_descriptors(&proxy, at_rest);
 }

@@ -99,7 +99,7 @@ fn it_installs_a_firewall_that_blocks_everything_except_the_proxy() {
     let refusal = sandbox.within(|| {
         let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
         socket.connect("10.200.3.2:443").and_then(|()| socket.send(b"quic")).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.recv(&mut [0; 8]).unwrap_err()
     });
     assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused, "QUIC must fall back at once");
@@ -168,7 +168,7 @@ fn each_change_to_the_firewall_is_repaired_logged_and_counted() {
         ("echo 1 > /proc/sys/net/ipv4/conf/sb-1/forwarding".into(), "turned on for sb-1"),
         ("ip -6 rule delete iif sb-1".into(), "turned on for sb-1"),
     ] {
-        let lines = proxy.written("firewall").len();
+        let lines = proxy.logged_so_far("firewall").len();
         let before = restores(&proxy);
         shell(&damage);
         let line = proxy.events("firewall", lines + 1).remove(lines);

@@ -10,7 +10,7 @@ use base64::prelude::BASE64_STANDARD;
 use parking_lot::Mutex;
 
 use super::{push_and_await_reload, startup_error};
-use crate::support::client::field;
+use crate::support::client::header;
 use crate::support::origin::serve_http;
 use crate::support::repository::{Protocol, Repository};
 use crate::support::*;
@@ -72,7 +72,7 @@ fn credentials_authenticate_without_being_in_any_arguments_or_stored() {
             serve_http(client.0.into_inner(), |request| {
                 // git and its helpers are waiting for this response, so they are all running.
                 seen.lock().extend(arguments_of_processes(&home));
-                let has_login = field(request, "authorization") == Some(&basic_auth(expected));
+                let has_login = header(request, "authorization") == Some(&basic_auth(expected));
                 if (expected.is_empty() || has_login) && request.contains(query) {
                     respond(&request.replacen(query, "", 1))
                 } else {
@@ -97,7 +97,7 @@ fn a_user_name_alone_gets_its_password_from_the_users_helper() {
     let Some(repository) = Repository::new("allow: []") else { return };
     let respond = repository.http_handler(Protocol::Version2);
     let server = Origin::start(move |client| {
-        serve_http(client.0.into_inner(), |request| match field(request, "authorization") {
+        serve_http(client.0.into_inner(), |request| match header(request, "authorization") {
             Some(login) if login == basic_auth("bot:hunter2") => respond(request),
             _ => unauthorized(),
         });
@@ -131,7 +131,7 @@ fn credentials_follow_a_redirect_only_within_their_host() {
     let server = Origin::start(move |client| {
         serve_http(client.0.into_inner(), |request| {
             let redirect = |to: String| (format!("302 Found\r\nLocation: {to}"), Vec::new());
-            let has_login = field(request, "authorization") == Some(&basic_auth("bot:hunter2"));
+            let has_login = header(request, "authorization") == Some(&basic_auth("bot:hunter2"));
             let path = request.split(' ').nth(1).unwrap();
             match path[1..].split_once('/').unwrap() {
                 ("moved", rest) => redirect(format!("/{rest}")),
@@ -154,7 +154,7 @@ fn credentials_follow_a_redirect_only_within_their_host() {
     let requests = requests.lock();
     assert!(requests.iter().any(|request| request.starts_with("POST /open.git")));
     for request in &*requests {
-        assert_eq!(field(request, "authorization"), None, "{request}");
+        assert_eq!(header(request, "authorization"), None, "{request}");
     }
 }
 
@@ -178,7 +178,7 @@ fn credentials_in_the_url_are_never_printed() {
     if !requires_program(&["git", "--version"]) {
         return;
     }
-    let always_unauthorized = Origin::replying(
+    let always_unauthorized = Origin::responding_with(
         "HTTP/1.1 401 No\r\nWWW-Authenticate: Basic\r\nContent-Length: 0\r\nConnection: close\r\n\r\n",
     );
     let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();

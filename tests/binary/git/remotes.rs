@@ -23,12 +23,12 @@ fn a_shallow_mirror_is_followed_as_far_as_its_history_can_be_checked() {
 
     for flag in ["", "--depth 1", "--depth 1"] {
         let commit = repository.push_after("");
-        let line = proxy.after(|| drop(update(flag)));
+        let line = proxy.policy_event_after(|| drop(update(flag)));
         assert_fields(&line, json!({"result": "applied", "revision": commit}));
     }
 
     // A rejected commit lies between the last good one and the next.
-    let rejected = proxy.after(|| {
+    let rejected = proxy.policy_event_after(|| {
         repository.push("alow: []");
         update("--depth 1");
     });

@@ -8,25 +8,19 @@ use std::process::{Command, Stdio};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::SECRET;
-use crate::support::depot::Depot;
 use crate::support::origin::serve_http;
-use crate::support::tls::Authority;
+use crate::support::package_server::PackageServer;
+use crate::support::tls::TestCa;
 use crate::support::*;
 
 /// Writes one of the example policies to the user's home, with `host` replaced by the test origin.
-fn install_example_policy(
-    user: &User,
-    example: &str,
-    host: &str,
-    origin: &Origin,
-    authority: &Authority,
-) {
+fn install_example_policy(user: &User, example: &str, host: &str, origin: &Origin, ca: &TestCa) {
     let policy =
         fs::read_to_string(format!("{}/policies/{example}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let rules = policy.split("tests:").next().unwrap();
     let test_host = format!("{}\n    networks: 127.0.0.1\n    protocol: tls", origin.target());
     user.write("policy.yaml", rules.replace(&format!("{host}:443"), &test_host));
-    user.write("origin.pem", fs::read(authority.file()).unwrap());
+    user.write("origin.pem", fs::read(ca.file()).unwrap());
 }
 
 const FLAGS: [&str; 4] = ["--policy", "policy.yaml", "--upstream-ca", "origin.pem"];
@@ -47,12 +41,12 @@ fn run_with_secret(user: &User, variable: &str, script: &str) -> String {
 #[test]
 fn git_clones_a_private_repository_and_cannot_push() {
     let Some(user) = User::new().filter(|user| user.has("git --version")) else { return };
-    let depot = Depot::start();
-    depot.add_repository();
-    depot.shell("mkdir example && mv repo.git example/private.git");
-    let root = depot.path("");
+    let package_server = PackageServer::start();
+    package_server.add_repository();
+    package_server.shell("mkdir example && mv repo.git example/private.git");
+    let root = package_server.path("");
     let credentials = BASE64_STANDARD.encode(format!("x-access-token:{SECRET}"));
-    let origin = depot.authority.origin(&["good.test"], move |stream| {
+    let origin = package_server.ca.origin(&["good.test"], move |stream| {
         serve_http(stream, |request| {
             if !request.contains(&credentials) {
                 return ("401 Unauthorized\r\nWWW-Authenticate: Basic".into(), Vec::new());
@@ -73,7 +67,7 @@ fn git_clones_a_private_repository_and_cannot_push() {
             ]);
             backend.envs([("PATH_INFO", path), ("QUERY_STRING", query)]);
             let mut backend = backend
-                .env("CONTENT_TYPE", client::field(head, "content-type").unwrap_or(""))
+                .env("CONTENT_TYPE", client::header(head, "content-type").unwrap_or(""))
                 .spawn()
                 .unwrap();
             backend.stdin.take().unwrap().write_all(body.as_bytes()).unwrap();
@@ -90,7 +84,7 @@ fn git_clones_a_private_repository_and_cannot_push() {
         "private-clone.yaml",
         "git.example.com",
         &origin,
-        &depot.authority,
+        &package_server.ca,
     );
     let script = format!(
         "git clone https://{}/example/private.git && cd private && grep hello hello.txt
@@ -103,7 +97,7 @@ fn git_clones_a_private_repository_and_cannot_push() {
         "POST /example/private.git/git-receive-pack",
     );
     assert_eq!(user.logged("deny")[0]["reason"], "path_not_allowed");
-    depot.shell("test $(git -C example/private.git rev-list --all --count) = 1");
+    package_server.shell("test $(git -C example/private.git rev-list --all --count) = 1");
 }
 
 #[test]
@@ -113,20 +107,20 @@ fn curl_and_python_stream_from_a_model_api_by_every_route() {
     else {
         return;
     };
-    let authority = Authority::new();
+    let ca = TestCa::new();
     let seen = user.path("seen");
-    let origin = authority.origin(&["good.test"], move |stream| {
+    let origin = ca.origin(&["good.test"], move |stream| {
         let mut client = Client(BufReader::new(stream));
-        if !client.head().contains(&format!("Bearer {SECRET}\r\n")) {
+        if !client.read_head().contains(&format!("Bearer {SECRET}\r\n")) {
             return drop(client.send("HTTP/1.0 401 Unauthorized\r\n\r\n").0.get_mut().flush());
         }
-        client.exactly(2);
+        client.read_exactly(2);
         client.send("HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\ndata: first\n\n");
         // The rest is sent only once the client has acted on the first event.
         eventually("the first event to arrive", || fs::remove_file(&seen).ok());
         client.send(format!("data: your key is {SECRET}\n\n"));
     });
-    install_example_policy(&user, "model-key.yaml", "llm.example.com", &origin, &authority);
+    install_example_policy(&user, "model-key.yaml", "llm.example.com", &origin, &ca);
     let python = "import os, sys, urllib.request as u
 key = {'Authorization': 'Bearer ' + os.environ['LLM_API_KEY']}
 for line in u.urlopen(u.Request(sys.argv[1], b'{}', key)): print(line.decode(), end='', flush=True)";
@@ -154,7 +148,7 @@ fn secret_files_are_hidden_and_stay_hidden_after_rotation_in_a_folder_of_their_o
     user.write("beside-others", SECRET);
     user.write("keys/own", SECRET);
     user.write("policy.yaml", "secrets: {a: {file: beside-others}, b: {file: keys/own}}");
-    user.write("origin.pem", fs::read(Authority::new().file()).unwrap());
+    user.write("origin.pem", fs::read(TestCa::new().file()).unwrap());
     std::thread::scope(|scope| {
         scope.spawn(|| {
             eventually("the command to start", || user.path("started").exists().then_some(()));
@@ -174,12 +168,15 @@ fn secret_files_are_hidden_and_stay_hidden_after_rotation_in_a_folder_of_their_o
 fn common_clients_trust_the_generated_ca() {
     let programs = "wget --version && npm --version && cargo --version && javac -version && python3 -m pip --version";
     let Some(user) = User::new().filter(|user| user.has(programs)) else { return };
-    let depot = Depot::start();
-    depot.add_wheel();
-    depot.add_npm_package();
-    depot.add_crate();
-    user.write("policy.yaml", allowing(depot.origin.port, "tls").replace('}', ", methods: GET}"));
-    user.write("origin.pem", fs::read(depot.authority.file()).unwrap());
+    let package_server = PackageServer::start();
+    package_server.add_wheel();
+    package_server.add_npm_package();
+    package_server.add_crate();
+    user.write(
+        "policy.yaml",
+        allowing(package_server.origin.port, "tls").replace('}', ", methods: GET}"),
+    );
+    user.write("origin.pem", fs::read(package_server.ca.file()).unwrap());
     user.write(
         "Fetch.java",
         "class Fetch { public static void main(String[] url) throws Exception {
@@ -194,7 +191,7 @@ fn common_clients_trust_the_generated_ca() {
          npm view --no-update-notifier --fetch-retries 0 --registry $url demo
          CARGO_NET_RETRY=0 cargo info --index sparse+${{url}}index/ demo
          grep -c BEGIN $SSL_CERT_FILE | grep -vx 1",
-        depot.url("")
+        package_server.url("")
     );
     user.stdout(&FLAGS, &script);
     assert!(user.logged("allow").iter().all(|line| line["via"] == "inspect"));

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{World, policy, request};
 use crate::commands::run;
 use crate::support::origin::mirror;
-use crate::support::tls::{ACCESS_DENIED, Authority, hello};
+use crate::support::tls::{ACCESS_DENIED, TestCa, hello};
 use crate::support::*;
 
 #[test]
@@ -17,7 +17,7 @@ fn methods_and_paths_are_judged_and_what_passes_goes_out_as_it_came() {
     for path in ["/v1/@scope%2fpkg?token=hunter2", "/v1/a//b"] {
         let reply = client
             .send(request(&format!("GET {path}"), "X-HTTP-Method-Override: DELETE\r\n"))
-            .reply();
+            .response();
         assert!(
             reply.body.starts_with(&format!("GET {path} HTTP/1.1"))
                 && !reply.body.contains("DELETE"),
@@ -28,16 +28,16 @@ fn methods_and_paths_are_judged_and_what_passes_goes_out_as_it_came() {
     let allowed = json!({"via": "inspect", "method": "GET", "path": "/v1/@scope%2fpkg"});
     assert_fields(&world.proxy.events("allow", 2)[0], allowed);
 
-    client.send(request("DELETE /v1/x", "")).reply().assert_refused(403, "method_not_allowed");
-    world.ask("GET /v1/%2e%2e/admin", "").assert_refused(403, "path_not_allowed");
-    world.ask("GET https://front.test/v1/x", "").assert_refused(403, "host_mismatch");
+    client.send(request("DELETE /v1/x", "")).response().assert_refused(403, "method_not_allowed");
+    world.request("GET /v1/%2e%2e/admin", "").assert_refused(403, "path_not_allowed");
+    world.request("GET https://front.test/v1/x", "").assert_refused(403, "host_mismatch");
     world
         .client()
         .send("GET /v1/x HTTP/1.1\r\nHost: front.test\r\n\r\n")
-        .reply()
+        .response()
         .assert_refused(403, "host_mismatch");
     assert_eq!(
-        world.proxy.tunnel(&world.origin.target()).send(hello(Some("front.test"))).rest(),
+        world.proxy.tunnel(&world.origin.target()).send(hello(Some("front.test"))).read_rest(),
         ACCESS_DENIED
     );
     world.proxy.events("deny", 5);
@@ -60,63 +60,62 @@ fn plain_http_is_judged_too_with_no_ca_and_nothing_is_relayed_unread() {
     let proxy = Proxy::start(&with_deny("http"));
     assert_eq!(proxy.get(&format!("http://{}/", origin.target())).status, 200);
     proxy
-        .ask(&request(&format!("PUT http://{}/", origin.target()), ""))
+        .request(&request(&format!("PUT http://{}/", origin.target()), ""))
         .assert_refused(403, "method_not_allowed");
     proxy
         .tunnel(&origin.target())
         .send(request("PUT /", ""))
-        .reply()
+        .response()
         .assert_refused(403, "method_not_allowed");
-    let rejected = proxy.after(|| proxy.replace_policy(&with_deny("tcp")));
+    let rejected = proxy.policy_event_after(|| proxy.replace_policy(&with_deny("tcp")));
     assert_contains(rejected["error"].as_str().unwrap(), "--ca-dir");
 
     let world = World::new("methods: GET", |_| Origin::echo());
     world.proxy.apply(&policy(world.origin.port, "methods: GET").replace("tls", "tcp"));
     for opening in [b"SSH-2.0-x\r\n".to_vec(), hello(None), request("PUT /", "").into()] {
-        world.proxy.tunnel(&world.origin.target()).send(opening).rest();
+        world.proxy.tunnel(&world.origin.target()).send(opening).read_rest();
     }
     world.proxy.events("deny", 3);
-    world.origin.assert_heard_nothing();
+    world.origin.assert_received_nothing();
 }
 
 #[test]
 fn a_reload_holds_for_the_next_request_and_cuts_a_tunnel_that_now_needs_inspection() {
     let world = World::mirroring("reason: plain");
     let tunnel = world.proxy.tunnel(&world.origin.target());
-    let mut unread = Client(BufReader::new(world.authority.client(tunnel, "good.test")));
+    let mut unread = Client(BufReader::new(world.ca.client(tunnel, "good.test")));
     assert_eq!(
-        unread.send(request("PUT /", "")).reply().status,
+        unread.send(request("PUT /", "")).response().status,
         200,
         "the origin's own certificate"
     );
 
     world.apply("methods: [GET, PUT]");
-    assert_eq!(unread.rest(), b"");
+    assert_eq!(unread.read_rest(), b"");
     assert_eq!(world.proxy.event("close")["reason"], "revoked");
     let mut client = world.client();
-    assert_eq!(client.send(request("PUT /", "")).reply().status, 200);
+    assert_eq!(client.send(request("PUT /", "")).response().status, 200);
     world.apply("methods: GET");
-    assert_eq!(client.send(request("GET /", "")).reply().status, 200);
-    client.send(request("PUT /", "")).reply().assert_refused(403, "method_not_allowed");
+    assert_eq!(client.send(request("GET /", "")).response().status, 200);
+    client.send(request("PUT /", "")).response().assert_refused(403, "method_not_allowed");
 }
 
 #[test]
 fn an_origin_that_cannot_be_verified_hears_no_request() {
     let deaf = |stream: &mut _| assert!(std::io::Read::read(stream, &mut [0]).is_err());
-    let wrong_name = World::new(super::INJECT, |authority| authority.origin(&["other.test"], deaf));
+    let wrong_name = World::new(super::INJECT, |ca| ca.origin(&["other.test"], deaf));
     let wrong_root = World::new(super::INJECT, |_| {
-        Authority::new().origin(&["good.test"], |stream| mirror(stream))
+        TestCa::new().origin(&["good.test"], |stream| mirror(stream))
     });
     for world in [wrong_name, wrong_root] {
-        world.ask("GET /", "").assert_refused(502, "tls_certificate_error");
+        world.request("GET /", "").assert_refused(502, "tls_certificate_error");
     }
 }
 
 #[test]
 fn a_client_that_does_not_trust_the_ca_shows_in_the_log() {
     let world = World::mirroring("methods: GET");
-    let mut client =
-        world.authority.client(world.proxy.tunnel(&world.origin.target()), "good.test");
+    let mut client = world.ca.client(world.proxy.tunnel(&world.origin.target()), "good.test");
     assert!(std::io::Write::write_all(&mut client, b"GET").is_err());
     assert_eq!(world.proxy.event("error")["reason"], "client_tls_error");
 }

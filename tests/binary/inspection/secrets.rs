@@ -12,11 +12,11 @@ use crate::support::*;
 /// Its origin reports each request, and echoes it in a body, a field and the reason phrase.
 fn echoing(keys: &str) -> (World, mpsc::Receiver<String>) {
     let (report, requests) = mpsc::channel();
-    let world = World::new(keys, |authority| {
-        authority.origin(&["good.test"], move |stream| {
+    let world = World::new(keys, |ca| {
+        ca.origin(&["good.test"], move |stream| {
             serve_http(stream, |request| {
                 report.send(request.to_owned()).unwrap();
-                let sent = client::field(request, "authorization").unwrap_or_default();
+                let sent = client::header(request, "authorization").unwrap_or_default();
                 let coding = if request.contains("/zipped") { "gzip" } else { "identity" };
                 let head = format!("200 {sent}\r\nX-Echo: {sent}\r\nContent-Encoding: {coding}");
                 (head, format!("{request} {}", sent.replace('/', r"\/")).into())
@@ -30,16 +30,16 @@ fn echoing(keys: &str) -> (World, mpsc::Receiver<String>) {
 fn the_secret_replaces_the_sandboxs_header_and_an_echo_is_masked() {
     let (world, requests) = echoing(INJECT);
     let own = "Authorization: one\r\nauthorization: two\r\nConnection: Authorization\r\nAccept-Encoding: gzip\r\n";
-    let reply = world.ask("GET /", own);
+    let reply = world.request("GET /", own);
     let heard = requests.recv().unwrap().to_lowercase();
     assert_eq!(heard.matches("authorization").count(), 1);
     assert!(
         heard.contains(&format!("authorization: bearer {SECRET}\r\n")) && !heard.contains("gzip"),
         "{heard}"
     );
-    assert_eq!(reply.field("x-echo").unwrap(), format!("Bearer {}", "*".repeat(SECRET.len())));
+    assert_eq!(reply.header("x-echo").unwrap(), format!("Bearer {}", "*".repeat(SECRET.len())));
 
-    let zipped = world.ask("GET /zipped", "");
+    let zipped = world.request("GET /zipped", "");
     zipped.assert_refused(502, "http_response_content_coding");
     let unasked = world.proxy.get(&format!("https://{}/", world.origin.target()));
     assert_eq!(requests.iter().take(2).filter(|heard| heard.contains(SECRET)).count(), 2);
@@ -57,7 +57,7 @@ fn the_secret_replaces_the_sandboxs_header_and_an_echo_is_masked() {
 fn basic_authentication_is_made_and_masked() {
     let (world, requests) = echoing("inject: {basic: git, secret: key}");
     let encoded = "Z2l0OnNrLWxpdmUvMDEyMzQ1Njc4OWFiY2RlZg";
-    let reply = world.ask("GET /", "Authorization: Basic Z2l0OnBsYWNlaG9sZGVy\r\n");
+    let reply = world.request("GET /", "Authorization: Basic Z2l0OnBsYWNlaG9sZGVy\r\n");
     assert_contains(&requests.recv().unwrap(), &format!("Basic {encoded}==\r\n"));
     assert!(!format!("{reply:?}").contains(encoded));
 }
@@ -65,16 +65,16 @@ fn basic_authentication_is_made_and_masked() {
 #[test]
 fn a_rotated_file_is_read_again_and_a_lost_one_stops_requests_and_changes() {
     let (world, requests) = echoing(INJECT);
-    world.ask("GET /", "");
+    world.request("GET /", "");
     fs::write(world.proxy.path("key"), "the-next-secret\r\n").unwrap();
     eventually("the new secret", || {
-        let reply = world.ask("GET /", &format!("X-Old: {SECRET}\r\n"));
+        let reply = world.request("GET /", &format!("X-Old: {SECRET}\r\n"));
         assert!(!reply.body.contains(SECRET) && !reply.body.contains("next-secret"));
         requests.try_iter().last().unwrap().contains("Bearer the-next-secret\r\n").then_some(())
     });
     fs::remove_file(world.proxy.path("key")).unwrap();
-    eventually("a refusal", || (world.ask("GET /", "").status == 502).then_some(()));
-    let change = world.proxy.after(|| world.proxy.replace_policy(&policy(1, INJECT)));
+    eventually("a refusal", || (world.request("GET /", "").status == 502).then_some(()));
+    let change = world.proxy.policy_event_after(|| world.proxy.replace_policy(&policy(1, INJECT)));
     assert_contains(change["error"].as_str().unwrap(), "secret `key`: cannot read file:key");
 }
 
@@ -84,7 +84,7 @@ fn a_secret_is_never_sent_in_the_clear() {
     world.proxy.apply(&policy(world.origin.port, INJECT).replace("tls", "tcp"));
     let line = format!("GET http://{}/", world.origin.target());
     for mut client in [world.proxy.client(), world.proxy.tunnel(&world.origin.target())] {
-        let reply = client.send(request(&line, "Authorization: mine\r\n")).reply();
+        let reply = client.send(request(&line, "Authorization: mine\r\n")).response();
         assert!(
             reply.status == 200 && !reply.body.to_lowercase().contains("authorization"),
             "{reply:?}"
@@ -96,10 +96,10 @@ fn a_secret_is_never_sent_in_the_clear() {
 fn events_and_websocket_frames_stream_and_are_masked_across_pieces() {
     let (go_on, signal) = mpsc::channel();
     let signal = Mutex::new(signal);
-    let world = World::new(INJECT, |authority| {
-        authority.origin(&["good.test"], move |stream| {
+    let world = World::new(INJECT, |ca| {
+        ca.origin(&["good.test"], move |stream| {
             let mut client = Client(BufReader::new(stream));
-            let is_upgrade = client.head().contains("websocket");
+            let is_upgrade = client.read_head().contains("websocket");
             client.send(match is_upgrade {
                 true => "HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n",
                 false => "HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n",
@@ -108,16 +108,16 @@ fn events_and_websocket_frames_stream_and_are_masked_across_pieces() {
             signal.lock().unwrap().recv().unwrap();
             client.send(format!("{}\nends", &SECRET[10..]));
             if is_upgrade {
-                let frame = client.until("\n");
+                let frame = client.read_until("\n");
                 client.0.get_mut().write_all(frame.as_bytes()).unwrap();
             }
         })
     });
     for fields in ["", "Connection: Upgrade\r\nUpgrade: websocket\r\n"] {
         let mut client = world.client();
-        client.send(request("GET /", fields)).until("first\n");
+        client.send(request("GET /", fields)).read_until("first\n");
         go_on.send(()).unwrap();
-        let rest = client.until("ends");
+        let rest = client.read_until("ends");
         assert!(rest.contains(&"*".repeat(SECRET.len())) && !rest.contains("sk-"), "{rest}");
         if !fields.is_empty() {
             client.assert_echoes();
@@ -160,7 +160,9 @@ fn a_policy_from_git_may_name_only_the_secrets_that_the_operator_allows() {
         ("env: UNSET", "the environment variable UNSET is unset or empty"),
     ] {
         assert_contains(
-            proxy.after(|| drop(repository.push(&naming(source))))["error"].as_str().unwrap(),
+            proxy.policy_event_after(|| drop(repository.push(&naming(source))))["error"]
+                .as_str()
+                .unwrap(),
             why,
         );
     }

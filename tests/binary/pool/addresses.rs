@@ -26,7 +26,7 @@ fn an_address_has_its_profile_until_it_is_removed_and_then_is_unregistered() {
     assert_eq!(proxy.metric("sandgate_sandboxes", &[("state", "active")]), 1.0);
 
     assert_eq!(proxy.api("DELETE", "/v1/sandboxes/job-1", "").status, 204);
-    assert_eq!((tunnel.rest(), idle_client.rest()), (vec![], vec![]));
+    assert_eq!((tunnel.read_rest(), idle_client.read_rest()), (vec![], vec![]));
     assert_fields(&proxy.event("close"), json!({"sandbox": "job-1", "reason": "revoked"}));
     proxy.client_from("127.0.0.2").connect(&red).assert_refused(403, "not_listed");
     assert_fields(
@@ -49,7 +49,7 @@ fn the_same_registration_renews_and_another_profile_replaces() {
     assert_eq!(conflict.status, 409);
     assert_contains(&conflict.body, "belongs to sandbox job");
     assert_eq!(proxy.put("job", registration("blue")).status, 200);
-    assert_eq!(tunnel.rest(), b"");
+    assert_eq!(tunnel.read_rest(), b"");
     proxy.client_from("127.0.0.2").connect(&red).assert_refused(403, "not_listed");
     assert_eq!(proxy.event("deny")["profile"], "blue");
 }
@@ -58,7 +58,7 @@ fn the_same_registration_renews_and_another_profile_replaces() {
 fn a_ttl_ends_the_registration_and_its_connections() {
     let (proxy, red) = start();
     proxy.register("job", json!({"profile": "red", "client": "127.0.0.2", "ttl": "2s"}));
-    assert_eq!(proxy.client_from("127.0.0.2").tunnel(&red).rest(), b"");
+    assert_eq!(proxy.client_from("127.0.0.2").tunnel(&red).read_rest(), b"");
     assert_eq!(proxy.events("sandbox", 2)[1]["result"], "expired");
     eventually("the list to empty", || proxy.sandboxes().is_empty().then_some(()));
 }
@@ -184,7 +184,7 @@ fn a_sandbox_whose_profile_is_deleted_has_its_own_state_and_the_reload_warns() {
             .map(|state| proxy.metric("sandgate_sandboxes", &[("state", state)]))
     };
 
-    let reload = proxy.after(|| proxy.replace_policy("allow: []"));
+    let reload = proxy.policy_event_after(|| proxy.replace_policy("allow: []"));
     let warning = "profile build is not in the policy, so every request from job is denied";
     assert_contains(reload["warnings"][0].as_str().unwrap(), warning);
     eventually("the warning", || proxy.stderr().contains(warning).then_some(()));
@@ -194,6 +194,6 @@ fn a_sandbox_whose_profile_is_deleted_has_its_own_state_and_the_reload_warns() {
     assert_eq!((&proxy.sandboxes()[0]["state"], counts()), (&json!("active"), [1.0, 0.0]));
 
     let sidecar = Proxy::with_flags(policy, &["--sandbox", "job", "--profile", "build"]);
-    let reload = sidecar.after(|| sidecar.replace_policy("allow: []"));
+    let reload = sidecar.policy_event_after(|| sidecar.replace_policy("allow: []"));
     assert_contains(reload["warnings"][0].as_str().unwrap(), warning);
 }

@@ -45,7 +45,7 @@ fn an_attached_namespace_has_the_proxy_dns_and_the_transparent_path() {
             assert_fields(line, json!({"via": via, "sandbox": "job", "profile": "red"}));
         }
     }
-    assert!(!proxy.dns.questions().contains(&"blue.test".into()));
+    assert!(!proxy.dns.queries().contains(&"blue.test".into()));
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn removing_a_namespace_closes_its_connections_and_frees_its_resources() {
         let mut tunnel = netns.client().tunnel(&format!("{profile}.test:{}", origin.port));
         tunnel.assert_echoes();
         assert_eq!(proxy.api("DELETE", "/v1/sandboxes/job", "").status, 204);
-        assert_eq!(tunnel.rest(), b"");
+        assert_eq!(tunnel.read_rest(), b"");
         assert_eq!(netns.stdout("ss -Hltun; nft list ruleset; ip route"), "");
     }
     eventually("the descriptors to close", || {
@@ -120,7 +120,8 @@ fn a_namespace_whose_owner_is_gone_is_removed() {
     // Another namespace under the same name is not the one that was registered.
     shell("ip netns delete named && ip netns add named");
     eventually("both to be removed", || {
-        let gone = proxy.written("sandbox").iter().filter(|line| line["result"] == "gone").count();
+        let gone =
+            proxy.logged_so_far("sandbox").iter().filter(|line| line["result"] == "gone").count();
         (gone == 2 && proxy.sandboxes().is_empty() && proxy.descriptors() <= idle_descriptors)
             .then_some(())
     });
@@ -145,7 +146,7 @@ fn a_namespace_that_fails_after_a_change_is_cut_off_and_the_change_still_applies
 
     proxy.apply(&format!("{policy}# changed"));
     for mut tunnel in cut {
-        assert_eq!(tunnel.rest(), b"");
+        assert_eq!(tunnel.read_rest(), b"");
     }
     kept.assert_echoes();
     assert_eq!(nth_sandbox_event(&proxy, 5)["result"], "cut_off");

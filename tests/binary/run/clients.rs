@@ -3,20 +3,20 @@
 use std::os::fd::OwnedFd;
 use std::process::Command;
 
-use crate::support::depot::Depot;
+use crate::support::package_server::PackageServer;
 use crate::support::*;
 
 /// Runs a script that fetches from `$HOST` over HTTPS, once for an allowed host and once for an
 /// unlisted one. The exported variables only make the clients trust the test's CA.
-fn assert_confined(user: &User, depot: &Depot, via: &str, script: &str) {
-    user.write("ca.pem", std::fs::read(depot.authority.file()).unwrap());
+fn assert_confined(user: &User, package_server: &PackageServer, via: &str, script: &str) {
+    user.write("ca.pem", std::fs::read(package_server.ca.file()).unwrap());
     let trust = "export CURL_CA_BUNDLE=~/ca.pem GIT_SSL_CAINFO=~/ca.pem PIP_CERT=~/ca.pem \
                  NODE_EXTRA_CA_CERTS=~/ca.pem CARGO_HTTP_CAINFO=~/ca.pem";
     assert_reaches_only_allowed_host(
         user,
-        rule("good.test", depot.origin.port, "tls"),
+        rule("good.test", package_server.origin.port, "tls"),
         via,
-        |host| format!("{trust}; HOST={host}:{}; {script}", depot.origin.port),
+        |host| format!("{trust}; HOST={host}:{}; {script}", package_server.origin.port),
     );
 }
 
@@ -42,27 +42,32 @@ fn assert_reaches_only_allowed_host(
         !denied.is_empty() && denied.iter().all(|line| line["host"] == "bad.test"),
         "{denied:?}"
     );
-    assert!(user.dns.questions().iter().all(|name| name == "good.test"));
+    assert!(user.dns.queries().iter().all(|name| name == "good.test"));
 }
 
 /// Returns `None`, which skips the test, if the user cannot run `required_command`.
-fn set_up(required_command: &str) -> Option<(User, Depot)> {
-    User::new().filter(|user| user.has(required_command)).map(|user| (user, Depot::start()))
+fn set_up(required_command: &str) -> Option<(User, PackageServer)> {
+    User::new().filter(|user| user.has(required_command)).map(|user| (user, PackageServer::start()))
 }
 
 #[test]
 fn curl() {
-    let Some((user, depot)) = set_up("curl --version") else { return };
-    assert_confined(&user, &depot, "connect", "curl -fsS https://$HOST/hello.txt | grep hello");
+    let Some((user, package_server)) = set_up("curl --version") else { return };
+    assert_confined(
+        &user,
+        &package_server,
+        "connect",
+        "curl -fsS https://$HOST/hello.txt | grep hello",
+    );
 }
 
 #[test]
 fn git_over_https() {
-    let Some((user, depot)) = set_up("git --version") else { return };
-    depot.add_repository();
+    let Some((user, package_server)) = set_up("git --version") else { return };
+    package_server.add_repository();
     assert_confined(
         &user,
-        &depot,
+        &package_server,
         "connect",
         "git clone https://$HOST/repo.git && cat repo/hello.txt",
     );
@@ -70,7 +75,8 @@ fn git_over_https() {
 
 #[test]
 fn git_over_ssh() {
-    let Some((user, depot)) = set_up("git --version && ssh -V && test -x /usr/sbin/sshd") else {
+    let Some((user, package_server)) = set_up("git --version && ssh -V && test -x /usr/sbin/sshd")
+    else {
         return;
     };
     if !requires(
@@ -79,18 +85,18 @@ fn git_over_ssh() {
     ) {
         return;
     }
-    depot.add_repository();
-    depot.shell(
+    package_server.add_repository();
+    package_server.shell(
         "ssh-keygen -qt ed25519 -N '' -f host_key && ssh-keygen -qt ed25519 -N '' -f user_key",
     );
-    user.write("key", std::fs::read(depot.path("user_key")).unwrap());
+    user.write("key", std::fs::read(package_server.path("user_key")).unwrap());
     let settings = format!(
         "HostKey {0}/host_key\nAuthorizedKeysFile {0}/user_key.pub\nStrictModes no\nForceCommand git upload-pack {0}/repo.git",
-        depot.path(".").display()
+        package_server.path(".").display()
     );
-    std::fs::write(depot.path("sshd_config"), settings).unwrap();
+    std::fs::write(package_server.path("sshd_config"), settings).unwrap();
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let config = depot.path("sshd_config");
+    let config = package_server.path("sshd_config");
     let port = listener.local_addr().unwrap().port();
     std::thread::spawn(move || {
         let socket = OwnedFd::from(listener.accept().unwrap().0);
@@ -119,13 +125,13 @@ fn git_over_ssh() {
 
 #[test]
 fn pip() {
-    let Some((user, depot)) = set_up("python3 -m pip --version") else { return };
-    depot.add_wheel();
+    let Some((user, package_server)) = set_up("python3 -m pip --version") else { return };
+    package_server.add_wheel();
     let pip =
         "PIP_CONFIG_FILE=/dev/null python3 -m pip download --disable-pip-version-check --retries 0";
     assert_confined(
         &user,
-        &depot,
+        &package_server,
         "connect",
         &format!("{pip} -i https://$HOST/simple demo && ls demo-1.0*"),
     );
@@ -133,12 +139,12 @@ fn pip() {
 
 #[test]
 fn npm() {
-    let Some((user, depot)) = set_up("npm --version") else { return };
-    depot.add_npm_package();
+    let Some((user, package_server)) = set_up("npm --version") else { return };
+    package_server.add_npm_package();
     let npm = "npm install --prefix . --cache cache --no-audit --no-fund --no-update-notifier";
     assert_confined(
         &user,
-        &depot,
+        &package_server,
         "connect",
         &format!("{npm} --registry https://$HOST demo && ls node_modules/demo"),
     );
@@ -146,24 +152,29 @@ fn npm() {
 
 #[test]
 fn cargo() {
-    let Some((user, depot)) = set_up("cargo --version && rustc --version") else { return };
-    depot.add_crate();
+    let Some((user, package_server)) = set_up("cargo --version && rustc --version") else { return };
+    package_server.add_crate();
     let script = "export CARGO_HOME=$PWD/home CARGO_NET_RETRY=0 CARGO_REGISTRIES_DEPOT_INDEX=sparse+https://$HOST/index/
                   cargo new -q --vcs none app && cd app && cargo add --registry depot demo && cargo fetch &&
                   ls ../home/registry/cache/*/demo-1.0.0.crate";
-    assert_confined(&user, &depot, "connect", script);
+    assert_confined(&user, &package_server, "connect", script);
 }
 
 #[test]
 fn node_fetch() {
-    let Some((user, depot)) = set_up("node -e 'fetch.name'") else { return };
+    let Some((user, package_server)) = set_up("node -e 'fetch.name'") else { return };
     let fetch = "fetch('https://$HOST/hello.txt').then(reply => reply.text()).then(console.log)";
-    assert_confined(&user, &depot, "transparent", &format!("node -e \"{fetch}\" | grep hello"));
+    assert_confined(
+        &user,
+        &package_server,
+        "transparent",
+        &format!("node -e \"{fetch}\" | grep hello"),
+    );
 }
 
 #[test]
 fn java() {
-    let Some((user, depot)) = set_up("javac -version && keytool -help") else { return };
+    let Some((user, package_server)) = set_up("javac -version && keytool -help") else { return };
     user.write(
         "Fetch.java",
         "class Fetch { public static void main(String[] url) throws Exception {
@@ -172,5 +183,5 @@ fn java() {
     let script = "keytool -importcert -noprompt -file ~/ca.pem -keystore roots -storepass changeit &&
                   java -Djavax.net.ssl.trustStore=roots -Djavax.net.ssl.trustStorePassword=changeit \
                       ~/Fetch.java https://$HOST/hello.txt | grep hello";
-    assert_confined(&user, &depot, "transparent", script);
+    assert_confined(&user, &package_server, "transparent", script);
 }

@@ -51,7 +51,7 @@ fn an_unlisted_server_receives_nothing_and_every_attempt_is_logged() {
         "transparent udp 2001:db8::1 8000 not_listed",
     ];
     assert_eq!(denials(&user), expected);
-    assert_eq!((tcp.each_ref().map(Origin::connections), user.dns.questions()), ([0, 0], vec![]));
+    assert_eq!((tcp.each_ref().map(Origin::connections), user.dns.queries()), ([0, 0], vec![]));
     for socket in udp {
         socket.set_nonblocking(true).unwrap();
         assert!(socket.recv(&mut [0; 64]).is_err());
@@ -78,7 +78,7 @@ fn the_name_server_answers_from_the_policy_alone() {
     let unlisted = ["bad.test", "good.test.other.test", "twice.test", "twice.test"];
     let mut expected = unlisted.map(|name| format!("dns {name} not_listed")).to_vec();
     expected.insert(1, "dns bad_request".into());
-    assert_eq!((denials(&user), user.dns.questions()), (expected, vec![]));
+    assert_eq!((denials(&user), user.dns.queries()), (expected, vec![]));
 }
 
 #[test]
@@ -94,7 +94,7 @@ fn the_proxy_never_appends_a_search_domain() {
         &["--allow", "gone.test"],
         "getent hosts gone.test.corp.test; echo > /dev/tcp/gone.test/80",
     );
-    assert_eq!((user.dns.questions(), denials(&user)), (vec!["gone.test".to_owned(); 2], vec![]));
+    assert_eq!((user.dns.queries(), denials(&user)), (vec!["gone.test".to_owned(); 2], vec![]));
 }
 
 #[test]
@@ -133,7 +133,7 @@ fn a_server_may_send_first_and_an_upload_finishes_after_the_command_exits() {
     let (sender, received) = std::sync::mpsc::channel();
     let origin =
         Origin::on(TcpListener::bind("127.0.0.1:0").unwrap(), "hello\n", move |mut client| {
-            sender.send(client.rest().len()).unwrap();
+            sender.send(client.read_rest().len()).unwrap();
         });
     let script = format!(
         "exec 3<>/dev/tcp/good.test/{}; head -1 <&3; head -c 9000000 /dev/zero >&3",
@@ -143,7 +143,7 @@ fn a_server_may_send_first_and_an_upload_finishes_after_the_command_exits() {
         user.stdout(&["--allow", &rule("good.test", origin.port, "tcp")], &script),
         "hello\n"
     );
-    assert_eq!(received.recv_timeout(PATIENCE), Ok(9_000_000));
+    assert_eq!(received.recv_timeout(TIMEOUT), Ok(9_000_000));
 }
 
 #[test]

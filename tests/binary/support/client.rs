@@ -4,12 +4,12 @@ use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::time::Duration;
 
-use super::PATIENCE;
+use super::TIMEOUT;
 
 pub struct Client<S = TcpStream>(pub BufReader<S>);
 
 #[derive(Debug)]
-pub struct Reply {
+pub struct Response {
     pub status: u16,
     pub head: String,
     pub body: String,
@@ -22,14 +22,14 @@ impl Client {
     }
 
     pub fn over(stream: TcpStream) -> Self {
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         stream.set_nodelay(true).unwrap();
         Self(BufReader::new(stream))
     }
 
     #[track_caller]
-    pub fn connect(&mut self, target: &str) -> Reply {
-        self.send(format!("CONNECT {target} HTTP/1.1\r\n\r\n")).reply()
+    pub fn connect(&mut self, target: &str) -> Response {
+        self.send(format!("CONNECT {target} HTTP/1.1\r\n\r\n")).response()
     }
 
     #[track_caller]
@@ -58,19 +58,19 @@ impl<S: Read + Write> Client<S> {
 
     /// Reads up to and including `end`, or to the end of the stream.
     #[track_caller]
-    pub fn until(&mut self, end: &str) -> String {
+    pub fn read_until(&mut self, end: &str) -> String {
         let (mut text, last) = (Vec::new(), *end.as_bytes().last().unwrap());
         while !text.ends_with(end.as_bytes()) && self.0.read_until(last, &mut text).unwrap() > 0 {}
         String::from_utf8_lossy(&text).into()
     }
 
     #[track_caller]
-    pub fn head(&mut self) -> String {
-        self.until("\r\n\r\n")
+    pub fn read_head(&mut self) -> String {
+        self.read_until("\r\n\r\n")
     }
 
     #[track_caller]
-    pub fn exactly(&mut self, count: usize) -> Vec<u8> {
+    pub fn read_exactly(&mut self, count: usize) -> Vec<u8> {
         let mut bytes = vec![0; count];
         self.0.read_exact(&mut bytes).unwrap();
         bytes
@@ -78,17 +78,17 @@ impl<S: Read + Write> Client<S> {
 
     /// A response, with its body if that has a length.
     #[track_caller]
-    pub fn reply(&mut self) -> Reply {
-        let head = self.head();
+    pub fn response(&mut self) -> Response {
+        let head = self.read_head();
         let status =
             head.get(9..12).unwrap_or_else(|| panic!("no reply: {head:?}")).parse().unwrap();
-        let length = field(&head, "content-length").map_or(0, |length| length.parse().unwrap());
-        Reply { status, head, body: String::from_utf8(self.exactly(length)).unwrap() }
+        let length = header(&head, "content-length").map_or(0, |length| length.parse().unwrap());
+        Response { status, head, body: String::from_utf8(self.read_exactly(length)).unwrap() }
     }
 
     /// All that comes before a close or a reset.
     #[track_caller]
-    pub fn rest(&mut self) -> Vec<u8> {
+    pub fn read_rest(&mut self) -> Vec<u8> {
         let mut bytes = Vec::new();
         if let Err(error) = self.0.read_to_end(&mut bytes) {
             let is_cut =
@@ -101,28 +101,28 @@ impl<S: Read + Write> Client<S> {
     /// Asserts that an echoing origin is at the other end.
     #[track_caller]
     pub fn assert_echoes(&mut self) {
-        assert_eq!(self.send("ping\n").until("\n"), "ping\n");
+        assert_eq!(self.send("ping\n").read_until("\n"), "ping\n");
     }
 }
 
-impl Reply {
+impl Response {
     #[track_caller]
     pub fn json(&self) -> serde_json::Value {
         serde_json::from_str(&self.body).unwrap_or_else(|_| panic!("no JSON: {self:?}"))
     }
 
-    pub fn field(&self, name: &str) -> Option<&str> {
-        field(&self.head, name)
+    pub fn header(&self, name: &str) -> Option<&str> {
+        header(&self.head, name)
     }
 
     #[track_caller]
     pub fn assert_refused(&self, status: u16, reason: &str) {
-        let details = self.field("proxy-status").and_then(|value| value.split('"').nth(1));
+        let details = self.header("proxy-status").and_then(|value| value.split('"').nth(1));
         assert_eq!((self.status, details), (status, Some(reason)), "{}", self.head);
     }
 }
 
-pub fn field<'h>(head: &'h str, name: &str) -> Option<&'h str> {
+pub fn header<'h>(head: &'h str, name: &str) -> Option<&'h str> {
     let mut fields = head.lines().filter_map(|line| line.split_once(": "));
     fields.find(|(found, _)| found.eq_ignore_ascii_case(name)).map(|(_, value)| value)
 }

@@ -56,7 +56,7 @@ impl NameServer {
     }
 
     /// The name in each question so far.
-    pub fn questions(&self) -> Vec<String> {
+    pub fn queries(&self) -> Vec<String> {
         self.state.lock().unwrap().questions.clone()
     }
 }

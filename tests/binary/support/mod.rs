@@ -1,10 +1,10 @@
 //! The world that the tests put the built binary in. All of it listens on loopback.
 
 pub mod client;
-pub mod depot;
 pub mod dns;
 pub mod netns;
 pub mod origin;
+pub mod package_server;
 pub mod proxy;
 pub mod repository;
 pub mod tls;
@@ -13,19 +13,19 @@ pub mod user;
 use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
-pub use client::{Client, Reply};
+pub use client::{Client, Response};
 pub use dns::NameServer;
 pub use origin::Origin;
 pub use proxy::Proxy;
 pub use user::User;
 
 /// How long anything may take before a test gives up on it. No test asserts a speed.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Waits for something to become true.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while Instant::now() < deadline {
         if let Some(found) = look() {
             return found;

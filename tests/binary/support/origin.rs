@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use super::client::field;
+use super::client::header;
 use super::{Client, eventually};
 
 pub struct Origin {
@@ -62,9 +62,9 @@ impl Origin {
     }
 
     /// Answers a request's head with exactly these bytes, and closes.
-    pub fn replying(reply: &'static str) -> Self {
+    pub fn responding_with(reply: &'static str) -> Self {
         Self::start(move |mut client| {
-            client.head();
+            client.read_head();
             client.send(reply);
         })
     }
@@ -88,7 +88,7 @@ impl Origin {
     }
 
     #[track_caller]
-    pub fn assert_heard_nothing(&self) {
+    pub fn assert_received_nothing(&self) {
         self.await_all_closed();
         assert_eq!(self.counts.heard.load(SeqCst), 0, "a byte reached the origin");
     }
@@ -119,8 +119,8 @@ pub fn serve_http(mut stream: impl Read + Write, respond: impl Fn(&str) -> (Stri
         let mut request = Vec::new();
         read_until(&mut stream, &mut request, &|text| text.ends_with(b"\r\n\r\n"))?;
         let head = String::from_utf8_lossy(&request).into_owned();
-        let length = field(&head, "content-length").map_or(0, |length| length.parse().unwrap());
-        read_until(&mut stream, &mut request, &|text| match field(&head, "transfer-encoding") {
+        let length = header(&head, "content-length").map_or(0, |length| length.parse().unwrap());
+        read_until(&mut stream, &mut request, &|text| match header(&head, "transfer-encoding") {
             Some(_) => {
                 text.ends_with(b"\r\n\r\n")
                     && text[head.len() - 2..].windows(5).any(|w| w == b"\r\n0\r\n")

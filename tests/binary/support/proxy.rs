@@ -9,8 +9,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::tls::Authority;
-use super::{Client, NameServer, Reply, eventually, sandgate};
+use super::tls::TestCa;
+use super::{Client, NameServer, Response, eventually, sandgate};
 
 pub const ADMIN_TOKEN: &str = "the-admin-token";
 
@@ -43,7 +43,7 @@ impl Proxy {
 
     /// With a CA of its own in `ca`, and trust in the origins'. `prepare` returns the policy.
     pub fn inspecting(
-        origins: &Authority,
+        origins: &TestCa,
         prepare: impl FnOnce(&mut Command, &Path) -> String,
     ) -> Self {
         Self::custom(|command, folder| {
@@ -130,15 +130,15 @@ impl Proxy {
 
     /// Calls the admin API with its token.
     #[track_caller]
-    pub fn api(&self, method: &str, route: &str, body: &str) -> Reply {
+    pub fn api(&self, method: &str, route: &str, body: &str) -> Response {
         let fields =
             format!("Authorization: Bearer {ADMIN_TOKEN}\r\nContent-Length: {}", body.len());
         Client::to(self.admin)
             .send(format!("{method} {route} HTTP/1.1\r\n{fields}\r\n\r\n{body}"))
-            .reply()
+            .response()
     }
 
-    pub fn put(&self, id: &str, registration: Value) -> Reply {
+    pub fn put(&self, id: &str, registration: Value) -> Response {
         self.api("PUT", &format!("/v1/sandboxes/{id}"), &registration.to_string())
     }
 
@@ -170,18 +170,18 @@ impl Proxy {
     }
 
     #[track_caller]
-    pub fn ask(&self, request: &str) -> Reply {
-        self.client().send(request).reply()
+    pub fn request(&self, request: &str) -> Response {
+        self.client().send(request).response()
     }
 
     #[track_caller]
-    pub fn get(&self, url: &str) -> Reply {
-        self.ask(&format!("GET {url} HTTP/1.1\r\n\r\n"))
+    pub fn get(&self, url: &str) -> Response {
+        self.request(&format!("GET {url} HTTP/1.1\r\n\r\n"))
     }
 
     #[track_caller]
-    pub fn connect(&self, target: &str) -> Reply {
-        self.ask(&format!("CONNECT {target} HTTP/1.1\r\n\r\n"))
+    pub fn connect(&self, target: &str) -> Response {
+        self.request(&format!("CONNECT {target} HTTP/1.1\r\n\r\n"))
     }
 
     #[track_caller]
@@ -189,8 +189,8 @@ impl Proxy {
         self.client().tunnel(target)
     }
 
-    pub fn admin_get(&self, route: &str) -> Reply {
-        Client::to(self.admin).send(format!("GET {route} HTTP/1.1\r\n\r\n")).reply()
+    pub fn admin_get(&self, route: &str) -> Response {
+        Client::to(self.admin).send(format!("GET {route} HTTP/1.1\r\n\r\n")).response()
     }
 
     pub fn status(&self) -> Value {
@@ -217,7 +217,7 @@ impl Proxy {
     }
 
     /// The lines of one kind that have been written so far.
-    pub fn written(&self, event: &str) -> Vec<Value> {
+    pub fn logged_so_far(&self, event: &str) -> Vec<Value> {
         super::lines_of(&self.log(), event)
     }
 
@@ -225,8 +225,9 @@ impl Proxy {
     #[track_caller]
     pub fn events(&self, event: &str, count: usize) -> Vec<Value> {
         let what = format!("{count} `{event}` lines");
-        let lines =
-            eventually(&what, || Some(self.written(event)).filter(|lines| lines.len() >= count));
+        let lines = eventually(&what, || {
+            Some(self.logged_so_far(event)).filter(|lines| lines.len() >= count)
+        });
         assert_eq!(lines.len(), count, "{}", self.log());
         lines
     }
@@ -238,9 +239,9 @@ impl Proxy {
 
     /// Does something to the policy, and returns the `policy` line that follows.
     #[track_caller]
-    pub fn after(&self, change: impl FnOnce()) -> Value {
+    pub fn policy_event_after(&self, change: impl FnOnce()) -> Value {
         let seen = eventually("the first policy line", || {
-            Some(self.written("policy").len()).filter(|&n| n > 0)
+            Some(self.logged_so_far("policy").len()).filter(|&n| n > 0)
         });
         change();
         self.events("policy", seen + 1).remove(seen)
@@ -254,7 +255,7 @@ impl Proxy {
 
     #[track_caller]
     pub fn apply(&self, policy: &str) {
-        let line = self.after(|| self.replace_policy(policy));
+        let line = self.policy_event_after(|| self.replace_policy(policy));
         assert_eq!(line["result"], "applied", "{line}");
     }
 

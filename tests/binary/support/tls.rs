@@ -18,14 +18,14 @@ use tempfile::TempDir;
 
 use super::{Client, Origin};
 
-pub struct Authority {
+pub struct TestCa {
     issuer: CertifiedIssuer<'static, KeyPair>,
     folder: TempDir,
 }
 
 pub type ServerStream = StreamOwned<ServerConnection, TcpStream>;
 
-impl Authority {
+impl TestCa {
     pub fn new() -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -97,11 +97,15 @@ pub const ACCESS_DENIED: &[u8] = &[21, 3, 3, 0, 2, 2, 49];
 
 /// A ClientHello in one record.
 pub fn hello(name: Option<&str>) -> Vec<u8> {
-    hello_in_records(name, &[], usize::MAX)
+    client_hello_in_records(name, &[], usize::MAX)
 }
 
 /// A ClientHello whose name comes after the other extensions, in records of at most some length.
-pub fn hello_in_records(name: Option<&str>, others: &[(u16, &[u8])], record_len: usize) -> Vec<u8> {
+pub fn client_hello_in_records(
+    name: Option<&str>,
+    others: &[(u16, &[u8])],
+    record_len: usize,
+) -> Vec<u8> {
     let sized = |bytes: &[u8]| [&(bytes.len() as u16).to_be_bytes(), bytes].concat();
     let extension = |kind: u16, body: &[u8]| [&kind.to_be_bytes(), &sized(body)[..]].concat();
     let mut extensions = extension(13, &sized(&[4, 3]));

@@ -158,6 +158,6 @@ fn sandgate_passes_unless_it_observes_or_lists_the_canary_name() {
     let policy = "allow: [example.com, '*.example.com']";
     verify(policy, "--canary-name example.net").assert_ok();
     verify(policy, "--canary-name www.example.com").assert_result("egress_dns", "fail");
-    assert_eq!(user.dns.questions(), [""; 0]);
+    assert_eq!(user.dns.queries(), [""; 0]);
     verify("profiles: {default: {mode: observe}}", "").assert_result("egress_dns", "fail");
 }

@@ -14,7 +14,7 @@ const LOGIN: &str = "Proxy-Authorization: Basic dXNAZXI6cGFzcy93b3Jk";
 fn chained(policy: &str, reply: &'static str) -> (Proxy, mpsc::Receiver<String>) {
     let (report, heads) = mpsc::channel();
     let upstream = Origin::start(move |mut client| {
-        report.send(client.head()).unwrap();
+        report.send(client.read_head()).unwrap();
         client.send(reply);
         echo(client);
     });
@@ -31,7 +31,7 @@ fn a_tunnel_goes_by_name_with_the_credentials_and_keeps_a_banner() {
     assert!(heads.try_recv().is_err(), "neither they nor a probe got to the upstream proxy");
 
     let mut tunnel = proxy.tunnel("ssh.example.com:22");
-    assert_eq!(tunnel.until("\n"), "SSH-2.0\n");
+    assert_eq!(tunnel.read_until("\n"), "SSH-2.0\n");
     tunnel.assert_echoes();
     let head = heads.recv().unwrap();
     assert!(
@@ -46,9 +46,9 @@ fn plain_http_is_handed_on_as_requests_even_from_a_tunnel() {
     let (proxy, heads) = chained("allow: [web.example.com]", "HTTP/1.1 204 No Content\r\n\r\n");
     let rest =
         "HTTP/1.1\r\nHost: web.example.com\r\nMax-Forwards: 0\r\nProxy-Authorization: x\r\n\r\n";
-    assert_eq!(proxy.ask(&format!("TRACE http://web.example.com/a?b {rest}")).status, 204);
+    assert_eq!(proxy.request(&format!("TRACE http://web.example.com/a?b {rest}")).status, 204);
     assert_eq!(
-        proxy.tunnel("web.example.com:80").send(format!("TRACE /a?b {rest}")).reply().status,
+        proxy.tunnel("web.example.com:80").send(format!("TRACE /a?b {rest}")).response().status,
         204
     );
     for head in heads.iter().take(2) {
@@ -65,7 +65,7 @@ fn a_reload_never_lets_raw_bytes_reach_an_upstream_proxy_that_awaits_requests() 
     let (proxy, heads) = chained("allow: [web.example.com]", "");
     let mut tunnel = proxy.tunnel("web.example.com:80");
     proxy.apply("allow: [{host: web.example.com, protocol: tcp}]");
-    tunnel.send("CONNECT bad.example.com:443 HTTP/1.1\r\n\r\n").rest();
+    tunnel.send("CONNECT bad.example.com:443 HTTP/1.1\r\n\r\n").read_rest();
     assert!(heads.try_recv().is_err());
 }
 

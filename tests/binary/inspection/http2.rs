@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::{INJECT, SECRET, World};
-use crate::support::tls::{Authority, trusting};
+use crate::support::tls::{TestCa, trusting};
 use crate::support::*;
 
 type Upload = StreamBody<stream::BoxStream<'static, Result<Frame<Bytes>, Infallible>>>;
@@ -26,8 +26,8 @@ fn asynchronous(stream: TcpStream) -> tokio::net::TcpStream {
 }
 
 /// As gRPC does, it answers each message as it comes, and ends with trailers.
-fn streaming_origin(authority: &Authority) -> Origin {
-    let acceptor = TlsAcceptor::from(authority.server(&["good.test"], &["h2"]));
+fn streaming_origin(ca: &TestCa) -> Origin {
+    let acceptor = TlsAcceptor::from(ca.server(&["good.test"], &["h2"]));
     let answer = async |request: Request<Incoming>| {
         let (head, body) = request.into_parts();
         let mut trailers = HeaderMap::new();
@@ -80,11 +80,11 @@ async fn call(
         .map(|text| Ok(Frame::data(Bytes::from(text))));
     let request =
         Request::post(url).header("te", "trailers").body(StreamBody::new(body.boxed())).unwrap();
-    (tokio::time::timeout(PATIENCE, client.send_request(request)).await.unwrap().unwrap(), messages)
+    (tokio::time::timeout(TIMEOUT, client.send_request(request)).await.unwrap().unwrap(), messages)
 }
 
 async fn next(response: &mut Response<Incoming>) -> hyper::Result<Frame<Bytes>> {
-    tokio::time::timeout(PATIENCE, response.frame()).await.unwrap().unwrap()
+    tokio::time::timeout(TIMEOUT, response.frame()).await.unwrap().unwrap()
 }
 
 #[tokio::test]
@@ -168,9 +168,10 @@ async fn each_leg_negotiates_by_itself() {
     let new_origin = World::new("methods: POST", streaming_origin);
     let mut old_client = new_origin.client();
     for _ in 0..2 {
-        let head =
-            old_client.send(super::request("POST /x", "Content-Length: 4\r\n") + "ping").head();
+        let head = old_client
+            .send(super::request("POST /x", "Content-Length: 4\r\n") + "ping")
+            .read_head();
         assert_contains(&head, "HTTP/2.0 https://good.test:");
-        assert_contains(&old_client.until("0\r\n\r\n"), "ping");
+        assert_contains(&old_client.read_until("0\r\n\r\n"), "ping");
     }
 }

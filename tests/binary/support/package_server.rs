@@ -7,25 +7,25 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use super::origin::serve_http;
-use super::tls::Authority;
+use super::tls::TestCa;
 use super::{Origin, text_of};
 
-pub struct Depot {
-    pub authority: Authority,
+pub struct PackageServer {
+    pub ca: TestCa,
     pub origin: Origin,
     folder: TempDir,
 }
 
-impl Depot {
+impl PackageServer {
     /// Serves the files of a folder as `good.test` and `bad.test`.
     pub fn start() -> Self {
-        let (authority, folder) = (Authority::new(), TempDir::new().unwrap());
+        let (ca, folder) = (TestCa::new(), TempDir::new().unwrap());
         let root = folder.path().to_owned();
         fs::write(root.join("hello.txt"), "hello").unwrap();
-        let origin = authority.origin(&["good.test", "bad.test"], move |stream| {
+        let origin = ca.origin(&["good.test", "bad.test"], move |stream| {
             serve_http(stream, |request| serve_file(&root, request));
         });
-        Self { authority, origin, folder }
+        Self { ca, origin, folder }
     }
 
     pub fn url(&self, path: &str) -> String {
