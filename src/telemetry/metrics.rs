@@ -30,6 +30,9 @@ pub struct Metrics {
     pub dns_duration: Histogram,
     pub audit_dropped: IntCounter,
     pub dns_searches: IntCounter,
+    pub state_saved: IntGauge,
+    #[allow(dead_code)]
+    pub policy_last_check: Gauge,
     registry: Registry,
     requests: IntCounterVec,
     denied: IntCounterVec,
@@ -108,6 +111,14 @@ impl Metrics {
                 "dns_searches_total",
                 "Refused DNS queries that came from a resolver trying its search domains.",
             )?,
+            state_saved: builder.gauge(
+                "state_saved",
+                "0 if the latest attempt to save the registrations failed, otherwise 1.",
+            )?,
+            policy_last_check: builder.add(Gauge::with_opts(opts(
+                "policy_last_check_timestamp_seconds",
+                "Unix time at which the proxy last finished checking the policy source for changes.",
+            )))?,
             requests: builder.counters(
                 "requests_total",
                 "Requests and tunnels, by profile, client protocol and decision.",
@@ -182,7 +193,14 @@ impl Metrics {
             metrics.selftest_runs.with_label_values(&[result.into_str()]);
         }
         metrics.set_sandboxes(0, 0, 0);
+        metrics.state_saved.set(1);
         Ok(metrics)
+    }
+
+    /// Adds a gauge that exists only with some flags. `name` gets the prefix `sandgate_`.
+    #[allow(dead_code)]
+    pub fn add_gauge(&self, name: &str, help: &str) -> prometheus::Result<Gauge> {
+        Builder(self.registry.clone()).add(Gauge::with_opts(opts(name, help)))
     }
 
     /// Replaces one policy's series with another's, and returns those of each new profile, in order.

@@ -5,9 +5,11 @@
 mod admin;
 mod bulk;
 mod commands;
+mod compatibility;
 mod denials;
 mod dns;
 mod dns_listener;
+mod fairness;
 mod faults;
 mod firewall;
 mod framing;

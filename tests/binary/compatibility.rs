@@ -1,0 +1,1 @@
+//! What release `f9ef908` stored must still open.

@@ -1,0 +1,5 @@
+//! One noisy sandbox beside a quiet one. The quiet one must not notice.
+
+mod connections;
+mod dns;
+mod log;

@@ -1,0 +1,1 @@
+//! Floods of connections, unread data and interim responses.

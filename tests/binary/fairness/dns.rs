@@ -1,0 +1,1 @@
+//! Floods of DNS queries and UDP datagrams.

@@ -1,0 +1,1 @@
+//! Floods of denials, and what they cost the audit log and the metrics.
