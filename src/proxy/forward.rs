@@ -98,7 +98,7 @@ pub(super) async fn forward(
     let (origin, lease) = pool.check_out(permit, options).await?;
     let mut request = InFlight { origin, lease, options, upload: None };
 
-    let mask = request.prepare_request(&mut head, context);
+    let mask = request.prepare_request(&mut head, context).await;
     let mask = mask.map_err(|failure| request.lease.fail(failure))?;
     let (mut head, body) = match request.send(head, body, responder).await? {
         Ok(response) => response.into_parts(),
@@ -134,8 +134,8 @@ pub(super) async fn forward(
 
 impl InFlight<'_> {
     /// Adds the secrets, and returns the mask for the response if the host has any.
-    fn prepare_request(
-        &self,
+    async fn prepare_request(
+        &mut self,
         head: &mut request::Parts,
         context: &ProxyContext,
     ) -> Result<Option<Box<Mask>>, Failure> {
@@ -147,7 +147,8 @@ impl InFlight<'_> {
         }
         headers::remove_overrides(&mut head.headers);
         let is_tls = self.options.tls.is_some();
-        inject::inject(&mut head.headers, &self.lease.injections(), &context.secrets, is_tls)
+        let injections = self.lease.injections();
+        Box::pin(inject::inject(&mut head.headers, &injections, &context.secrets, is_tls)).await
     }
 
     /// Returns the origin's response, or the reason that the connection closed before it came.

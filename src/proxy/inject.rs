@@ -24,7 +24,7 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b
 
 /// Returns the mask for the response. There is one whenever any rule sends this host a secret,
 /// even if this request gets none.
-pub fn inject(
+pub async fn inject(
     headers: &mut HeaderMap,
     Injections { masked, added }: &Injections,
     secrets: &SecretStore,
