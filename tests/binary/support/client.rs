@@ -1,4 +1,6 @@
-//! A client that sends exactly the bytes that a test gives it.
+//! A blocking client that sends exactly the bytes that a test gives it, including invalid HTTP.
+//!
+//! Test origins use the same type for their end of a connection.
 
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
@@ -34,15 +36,17 @@ impl Client {
 
     #[track_caller]
     pub fn tunnel(mut self, target: &str) -> Self {
-        let reply = self.connect(target);
-        assert_eq!(reply.status, 200, "{}", reply.head);
+        let response = self.connect(target);
+        assert_eq!(response.status, 200, "{}", response.head);
         self
     }
 
+    /// Closes the connection with a TCP reset.
     pub fn reset(self) {
         socket2::SockRef::from(self.0.get_ref()).set_linger(Some(Duration::ZERO)).unwrap();
     }
 
+    /// Half-closes the connection.
     pub fn finish_sending(&mut self) -> &mut Self {
         self.0.get_ref().shutdown(Shutdown::Write).unwrap();
         self
@@ -59,7 +63,8 @@ impl<S: Read + Write> Client<S> {
     /// Reads up to and including `end`, or to the end of the stream.
     #[track_caller]
     pub fn read_until(&mut self, end: &str) -> String {
-        let (mut text, last) = (Vec::new(), *end.as_bytes().last().unwrap());
+        let mut text = Vec::new();
+        let last = *end.as_bytes().last().unwrap();
         while !text.ends_with(end.as_bytes()) && self.0.read_until(last, &mut text).unwrap() > 0 {}
         String::from_utf8_lossy(&text).into()
     }
@@ -76,24 +81,24 @@ impl<S: Read + Write> Client<S> {
         bytes
     }
 
-    /// A response, with its body if that has a length.
+    /// Reads a response. The body is read only if there is a `Content-Length` header.
     #[track_caller]
     pub fn response(&mut self) -> Response {
         let head = self.read_head();
         let status =
-            head.get(9..12).unwrap_or_else(|| panic!("no reply: {head:?}")).parse().unwrap();
+            head.get(9..12).unwrap_or_else(|| panic!("no response: {head:?}")).parse().unwrap();
         let length = header(&head, "content-length").map_or(0, |length| length.parse().unwrap());
         Response { status, head, body: String::from_utf8(self.read_exactly(length)).unwrap() }
     }
 
-    /// All that comes before a close or a reset.
+    /// Reads until the peer closes or resets the connection.
     #[track_caller]
     pub fn read_rest(&mut self) -> Vec<u8> {
         let mut bytes = Vec::new();
         if let Err(error) = self.0.read_to_end(&mut bytes) {
-            let is_cut =
+            let is_closed =
                 matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof);
-            assert!(is_cut, "the connection stayed open: {error}");
+            assert!(is_closed, "the connection stayed open: {error}");
         }
         bytes
     }
@@ -115,6 +120,7 @@ impl Response {
         header(&self.head, name)
     }
 
+    /// Asserts the status, and the reason code in the `Proxy-Status` header.
     #[track_caller]
     pub fn assert_refused(&self, status: u16, reason: &str) {
         let details = self.header("proxy-status").and_then(|value| value.split('"').nth(1));
@@ -123,6 +129,6 @@ impl Response {
 }
 
 pub fn header<'h>(head: &'h str, name: &str) -> Option<&'h str> {
-    let mut fields = head.lines().filter_map(|line| line.split_once(": "));
-    fields.find(|(found, _)| found.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    let mut headers = head.lines().filter_map(|line| line.split_once(": "));
+    headers.find(|(found, _)| found.eq_ignore_ascii_case(name)).map(|(_, value)| value)
 }

@@ -1,4 +1,4 @@
-//! A name server that answers from a table, and remembers what it was asked.
+//! A name server that answers from a table and records its queries. Each test proxy has its own.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
@@ -16,13 +16,13 @@ pub struct NameServer {
 struct State {
     answers: HashMap<String, (Vec<IpAddr>, u32)>,
     ignored: Vec<(String, RecordType)>,
-    questions: Vec<String>,
+    queried_names: Vec<String>,
     is_down: bool,
 }
 
 impl NameServer {
-    /// Names under `.test` are 127.0.0.1 until a test says otherwise. No others exist.
-    /// Those under `.silent.test` get no answer.
+    /// Starts a server that resolves names under `.test` to 127.0.0.1, and all others to NXDOMAIN.
+    /// It ignores queries for names under `.silent.test`.
     pub fn start() -> Self {
         let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
         let server = Self { address: socket.local_addr().unwrap(), state: Arc::default() };
@@ -39,42 +39,46 @@ impl NameServer {
         server
     }
 
-    /// No addresses at all means that the name does not exist.
+    /// Sets the addresses of a name. With an empty list, the name gets NXDOMAIN.
     pub fn answer(&self, name: &str, addresses: &[&str], ttl: u32) {
         let addresses: Vec<IpAddr> = addresses.iter().map(|text| text.parse().unwrap()).collect();
-        assert!(addresses.iter().all(IpAddr::is_loopback), "a broken guard must reach nothing");
+        assert!(
+            addresses.iter().all(IpAddr::is_loopback),
+            "use loopback addresses, so that a bug in the proxy cannot reach a real host"
+        );
         self.state.lock().unwrap().answers.insert(name.into(), (addresses, ttl));
     }
 
+    /// Stops answering queries of one type for a name.
     pub fn ignore(&self, name: &str, kind: RecordType) {
         self.state.lock().unwrap().ignored.push((name.into(), kind));
     }
 
-    #[allow(dead_code, reason = "only the soak uses it")]
+    #[allow(dead_code, reason = "only the soak test uses it")]
     pub fn set_down(&self, is_down: bool) {
         self.state.lock().unwrap().is_down = is_down;
     }
 
-    /// The name in each question so far.
+    /// Returns the name in each query received so far.
     pub fn queries(&self) -> Vec<String> {
-        self.state.lock().unwrap().questions.clone()
+        self.state.lock().unwrap().queried_names.clone()
     }
 }
 
 impl State {
     fn respond(&mut self, query: &Message) -> Option<Message> {
         let question = query.queries[0].clone();
-        let (name, kind) =
-            (question.name().to_ascii().trim_end_matches('.').to_owned(), question.query_type());
-        self.questions.push(name.clone());
+        let name = question.name().to_ascii().trim_end_matches('.').to_owned();
+        let kind = question.query_type();
+        self.queried_names.push(name.clone());
         if self.is_down
             || name.ends_with(".silent.test")
             || self.ignored.contains(&(name.clone(), kind))
         {
             return None;
         }
-        let usual = name.ends_with(".test").then(|| (vec![[127, 0, 0, 1].into()], 60));
-        let (addresses, ttl) = self.answers.get(&name).cloned().or(usual).unwrap_or_default();
+        let default = name.ends_with(".test").then(|| (vec![[127, 0, 0, 1].into()], 60));
+        let (addresses, ttl) = self.answers.get(&name).cloned().or(default).unwrap_or_default();
         let mut response = Message::response(query.metadata.id, query.metadata.op_code);
         if addresses.is_empty() {
             response.metadata.response_code = ResponseCode::NXDomain;

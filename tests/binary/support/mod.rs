@@ -1,4 +1,7 @@
-//! The world that the tests put the built binary in. All of it listens on loopback.
+//! The clients, servers and assertions that the black-box tests share.
+//!
+//! A typical test starts an `Origin` and a `Proxy`, and connects with a `Client`. The servers
+//! listen on loopback, or in a network namespace that the test created.
 
 pub mod client;
 pub mod dns;
@@ -19,15 +22,15 @@ pub use origin::Origin;
 pub use proxy::Proxy;
 pub use user::User;
 
-/// How long anything may take before a test gives up on it. No test asserts a speed.
+/// The timeout for every wait. It is long because no test measures speed.
 pub const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Waits for something to become true.
+/// Calls `poll` until it returns a value. `what` names the awaited event in the timeout message.
 #[track_caller]
-pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn eventually<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + TIMEOUT;
     while Instant::now() < deadline {
-        if let Some(found) = look() {
+        if let Some(found) = poll() {
             return found;
         }
         std::thread::sleep(Duration::from_millis(10));
@@ -35,34 +38,36 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     panic!("gave up waiting for {what}");
 }
 
-/// The built binary, untouched by the environment of whoever runs the tests.
+/// Returns a command for the built binary, with only `PATH` in its environment.
 pub fn sandgate() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_sandgate"));
     command.env_clear().env("PATH", std::env::var_os("PATH").unwrap_or_default());
     command
 }
 
-/// A policy that opens `good.test`, on loopback, on one port.
+/// Returns a policy that allows one port of `good.test`, on loopback addresses.
 pub fn allowing(port: u16, protocol: &str) -> String {
     format!("allow:\n  - {}\n", rule("good.test", port, protocol))
 }
 
+/// Returns a rule that allows one port of a host, on loopback addresses.
 pub fn rule(host: &str, port: u16, protocol: &str) -> String {
     format!(
         "{{host: '{host}', ports: {port}, protocol: {protocol}, networks: [127.0.0.0/8, '::1']}}"
     )
 }
 
-/// Whether a test may run. What is missing skips it, except in CI, where it fails it.
+/// Returns whether a requirement is met. If it is not, this reports that the test is skipped, or
+/// fails the test under `CI=true`.
 #[track_caller]
-pub fn requires(what: &str, is_there: bool) -> bool {
-    if !is_there {
+pub fn requires(what: &str, is_met: bool) -> bool {
+    if !is_met {
         assert!(std::env::var("CI").as_deref() != Ok("true"), "CI must have {what}");
-        // Not `eprintln`, which the test harness would swallow.
+        // The test harness would capture and hide the output of `eprintln`.
         let notice = format!("skipped: {} needs {what}\n", std::thread::current().name().unwrap());
         std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
     }
-    is_there
+    is_met
 }
 
 #[track_caller]
@@ -76,13 +81,13 @@ pub fn requires_ipv6() -> bool {
     requires("IPv6 on loopback", std::net::TcpListener::bind("[::1]:0").is_ok())
 }
 
-/// A figure from a process's status, such as `VmRSS`.
+/// Reads a memory figure, such as `VmRSS`, from `/proc/PID/status`.
 pub fn memory_kib(process: u32, name: &str) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
     status.split_once(name).unwrap().1.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
-/// Both of a program's output streams.
+/// Returns a program's standard output followed by its standard error.
 pub fn text_of(output: &Output) -> String {
     String::from_utf8_lossy(&[&output.stdout[..], &output.stderr[..]].concat()).into()
 }
@@ -100,27 +105,29 @@ pub fn assert_contains(text: &str, part: &str) {
     assert!(text.contains(part), "no `{part}` in:\n{text}");
 }
 
-/// The whole lines of one kind in an audit log.
+/// Parses the lines of an audit log that have this event. An incomplete last line is skipped.
 pub fn lines_of(log: &str, event: &str) -> Vec<serde_json::Value> {
-    let whole = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-    let lines = whole.map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+    let complete = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    let lines = complete.map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
     lines.filter(|line| line["event"] == event).collect()
 }
 
-/// Moves the test's thread, and all that it starts, to a network and mounts of its own. There
-/// it can use any address, since there is nothing else to reach.
+/// Moves the test's thread, and everything that it starts, into new network and mount namespaces.
+/// The test can then use any address, because no real host is reachable. Returns false if the test
+/// must be skipped.
 #[track_caller]
 pub fn isolate() -> bool {
     use nix::sched::{CloneFlags, unshare};
-    let kinds = CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_FS;
-    let is_isolated = requires_program(&["ip", "-V"]) && requires("root", unshare(kinds).is_ok());
+    let namespaces = CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_FS;
+    let is_isolated =
+        requires_program(&["ip", "-V"]) && requires("root", unshare(namespaces).is_ok());
     if is_isolated {
         shell("mount --make-rprivate / && ip link set lo up");
     }
     is_isolated
 }
 
-/// Runs a script that must succeed.
+/// Runs a script, asserts that it succeeds, and returns its standard output.
 #[track_caller]
 pub fn shell(script: &str) -> String {
     let output = Command::new("sh").args(["-ec", script]).output().unwrap();
@@ -128,12 +135,12 @@ pub fn shell(script: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// A new terminal: the end that shows what is written, and the end that a program is given.
+/// Opens a pseudoterminal. Returns the master, which the test reads, and the device for a program.
 pub fn terminal() -> (std::fs::File, std::fs::File) {
     use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let screen = openpt(flags).unwrap();
-    unlockpt(&screen).unwrap();
-    let device = ioctl_tiocgptpeer(&screen, flags).unwrap();
-    (screen.into(), device.into())
+    let master = openpt(flags).unwrap();
+    unlockpt(&master).unwrap();
+    let device = ioctl_tiocgptpeer(&master, flags).unwrap();
+    (master.into(), device.into())
 }

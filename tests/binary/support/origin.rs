@@ -1,4 +1,5 @@
-//! Servers for the proxy to reach, or to fail to.
+//! Origin servers, which count their connections so that a test can tell what the proxy let
+//! through.
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -17,8 +18,8 @@ pub struct Origin {
 struct Counts {
     opened: AtomicUsize,
     closed: AtomicUsize,
-    /// Connections on which a byte arrived.
-    heard: AtomicUsize,
+    /// The number of connections on which at least one byte arrived.
+    with_data: AtomicUsize,
 }
 
 impl Origin {
@@ -27,6 +28,7 @@ impl Origin {
         Self::on(TcpListener::bind("127.0.0.1:0").unwrap(), "", serve)
     }
 
+    /// Like `start`, but uses this listener and first sends `banner` on each connection.
     pub fn on(
         listener: TcpListener,
         banner: &'static str,
@@ -42,7 +44,7 @@ impl Origin {
                     let (counts, serve) = &*shared;
                     let _ = stream.write_all(banner.as_bytes());
                     if stream.peek(&mut [0]).is_ok_and(|count| count > 0) {
-                        counts.heard.fetch_add(1, SeqCst);
+                        counts.with_data.fetch_add(1, SeqCst);
                         serve(Client::over(stream));
                     }
                     counts.closed.fetch_add(1, SeqCst);
@@ -62,10 +64,10 @@ impl Origin {
     }
 
     /// Answers a request's head with exactly these bytes, and closes.
-    pub fn responding_with(reply: &'static str) -> Self {
+    pub fn responding_with(response: &'static str) -> Self {
         Self::start(move |mut client| {
             client.read_head();
-            client.send(reply);
+            client.send(response);
         })
     }
 
@@ -78,7 +80,8 @@ impl Origin {
     }
 
     pub fn await_all_closed(&self) {
-        // Accepted after every connection that the proxy made before it.
+        // Connections are accepted in order, so once this extra one is counted, all of the proxy's
+        // earlier connections have been counted too.
         let opened = self.connections();
         drop(TcpStream::connect(("127.0.0.1", self.port)).unwrap());
         eventually("the origin's connections to close", || {
@@ -90,7 +93,7 @@ impl Origin {
     #[track_caller]
     pub fn assert_received_nothing(&self) {
         self.await_all_closed();
-        assert_eq!(self.counts.heard.load(SeqCst), 0, "a byte reached the origin");
+        assert_eq!(self.counts.with_data.load(SeqCst), 0, "a byte reached the origin");
     }
 }
 
@@ -103,12 +106,12 @@ pub fn mirror(stream: impl Read + Write) {
     serve_http(stream, |request| ("200 OK".into(), request.into()));
 }
 
-/// Serves requests until the client leaves. `respond` gets a whole request, and returns a status
-/// with any more fields, and a body.
+/// Serves requests until the client closes the connection. `respond` gets a complete request. It
+/// returns a status such as `200 OK`, which extra header lines may follow, and a body.
 pub fn serve_http(mut stream: impl Read + Write, respond: impl Fn(&str) -> (String, Vec<u8>)) {
     let read_until =
-        |stream: &mut dyn Read, text: &mut Vec<u8>, is_whole: &dyn Fn(&[u8]) -> bool| {
-            while !is_whole(text) {
+        |stream: &mut dyn Read, text: &mut Vec<u8>, is_complete: &dyn Fn(&[u8]) -> bool| {
+            while !is_complete(text) {
                 let mut byte = [0];
                 stream.read_exact(&mut byte)?;
                 text.push(byte[0]);

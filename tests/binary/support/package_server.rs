@@ -1,4 +1,4 @@
-//! An HTTPS origin with something for each real client to fetch.
+//! An HTTPS origin that serves files and packages to real clients: curl, git, pip, npm and Cargo.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -19,7 +19,8 @@ pub struct PackageServer {
 impl PackageServer {
     /// Serves the files of a folder as `good.test` and `bad.test`.
     pub fn start() -> Self {
-        let (ca, folder) = (TestCa::new(), TempDir::new().unwrap());
+        let ca = TestCa::new();
+        let folder = TempDir::new().unwrap();
         let root = folder.path().to_owned();
         fs::write(root.join("hello.txt"), "hello").unwrap();
         let origin = ca.origin(&["good.test", "bad.test"], move |stream| {
@@ -80,6 +81,7 @@ impl PackageServer {
         self.folder.path().join(name)
     }
 
+    /// Runs a script in the served folder, and asserts that it succeeds.
     pub fn shell(&self, script: &str) {
         let mut shell = Command::new("sh");
         shell.args(["-ec", script]).current_dir(&self.folder).env("GIT_CONFIG_GLOBAL", "/dev/null");

@@ -1,4 +1,6 @@
-//! A running `sandgate serve`, with its own policy, log and name server.
+//! Runs `sandgate serve` in a temporary folder, with its own policy, audit log and name server.
+//!
+//! `Proxy` also has shortcuts to send requests, call the admin API, and read metrics and the log.
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
@@ -36,26 +38,27 @@ impl Proxy {
         })
     }
 
-    /// `prepare` gets the command, and the folder in which it runs.
+    /// Starts a proxy after `prepare` has set up its command and its working folder.
     pub fn custom(prepare: impl FnOnce(&mut Command, &Path)) -> Self {
         Self::from_command(sandgate(), prepare)
     }
 
-    /// With a CA of its own in `ca`, and trust in the origins'. `prepare` returns the policy.
+    /// Starts a proxy that has its own CA in the folder `ca`, and trusts origins signed by
+    /// `origin_ca`. `prepare` returns the policy.
     pub fn inspecting(
-        origins: &TestCa,
+        origin_ca: &TestCa,
         prepare: impl FnOnce(&mut Command, &Path) -> String,
     ) -> Self {
         Self::custom(|command, folder| {
-            let made = sandgate().args(["ca", "init", "ca"]).current_dir(folder).output().unwrap();
-            assert!(made.status.success());
+            let init = sandgate().args(["ca", "init", "ca"]).current_dir(folder).output().unwrap();
+            assert!(init.status.success());
             fs::write(folder.join("policy.yaml"), prepare(command, folder)).unwrap();
             command.args(["--policy", "policy.yaml", "--ca-dir", "ca", "--upstream-ca"]);
-            command.arg(origins.file());
+            command.arg(origin_ca.file());
         })
     }
 
-    /// Started by a shell, after a script such as `ulimit -n 256`.
+    /// Starts a proxy from a shell that first runs a script, such as `ulimit -n 256`.
     pub fn after_script(script: &str, policy: &str, flags: &[&str]) -> Self {
         let mut shell = Command::new("bash");
         shell.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
@@ -71,7 +74,8 @@ impl Proxy {
     }
 
     fn from_command(mut command: Command, prepare: impl FnOnce(&mut Command, &Path)) -> Self {
-        let (folder, dns) = (TempDir::new().unwrap(), NameServer::start());
+        let folder = TempDir::new().unwrap();
+        let dns = NameServer::start();
         fs::write(folder.path().join("admin.token"), format!("{ADMIN_TOKEN}\n")).unwrap();
         command
             .arg("serve")
@@ -86,9 +90,11 @@ impl Proxy {
         Self { address: listeners[0], listeners, admin, dns, folder, child, command }
     }
 
-    /// Started by a shell, after a script. It is returned once `admin` answers, ready or not.
+    /// Like `after_script`, but returns as soon as the admin listener accepts connections, even if
+    /// the proxy is not ready.
     pub fn unready(script: &str, admin: &str, flags: &[&str]) -> Self {
-        let (folder, dns) = (TempDir::new().unwrap(), NameServer::start());
+        let folder = TempDir::new().unwrap();
+        let dns = NameServer::start();
         let mut command = Command::new("bash");
         command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).current_dir(&folder);
         command.args([
@@ -99,14 +105,15 @@ impl Proxy {
         command.args(["serve", "--audit-log", "audit.log", "--admin", admin]).args(flags);
         command.env("SANDGATE_RESOLVER", dns.address.to_string());
         let errors = File::create(folder.path().join("stderr")).unwrap();
-        let (child, admin) = (command.stderr(errors).spawn().unwrap(), admin.parse().unwrap());
+        let child = command.stderr(errors).spawn().unwrap();
+        let admin = admin.parse().unwrap();
         let proxy =
             Self { address: admin, listeners: Vec::new(), admin, dns, folder, child, command };
         eventually("the admin listener", || std::net::TcpStream::connect(admin).ok());
         proxy
     }
 
-    /// Kills it, and starts it again in the same folder, with a fresh log.
+    /// Kills the proxy, calls `meanwhile`, and restarts it in the same folder with an empty log.
     pub fn restart_after(&mut self, meanwhile: impl FnOnce(&Self)) {
         self.child.kill().unwrap();
         self.child.wait().unwrap();
@@ -131,10 +138,10 @@ impl Proxy {
     /// Calls the admin API with its token.
     #[track_caller]
     pub fn api(&self, method: &str, route: &str, body: &str) -> Response {
-        let fields =
+        let headers =
             format!("Authorization: Bearer {ADMIN_TOKEN}\r\nContent-Length: {}", body.len());
         Client::to(self.admin)
-            .send(format!("{method} {route} HTTP/1.1\r\n{fields}\r\n\r\n{body}"))
+            .send(format!("{method} {route} HTTP/1.1\r\n{headers}\r\n\r\n{body}"))
             .response()
     }
 
@@ -144,15 +151,15 @@ impl Proxy {
 
     #[track_caller]
     pub fn register(&self, id: &str, registration: Value) {
-        let reply = self.put(id, registration);
-        assert!(matches!(reply.status, 200 | 201), "{}", reply.body);
+        let response = self.put(id, registration);
+        assert!(matches!(response.status, 200 | 201), "{}", response.body);
     }
 
     pub fn sandboxes(&self) -> Vec<Value> {
         self.api("GET", "/v1/sandboxes", "").json()["sandboxes"].as_array().unwrap().clone()
     }
 
-    /// A client at another address of the loopback.
+    /// Connects to the proxy from another loopback address.
     pub fn client_from(&self, source: &str) -> Client {
         let socket =
             socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
@@ -197,7 +204,7 @@ impl Proxy {
         serde_json::from_str(&self.admin_get("/v1/status").body).unwrap()
     }
 
-    /// The sum of the series that begin with this name and hold all of these labels.
+    /// Returns the sum of the series that have this name and all of these labels.
     #[track_caller]
     pub fn metric(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
         let metrics = self.admin_get("/metrics").body;
@@ -216,12 +223,12 @@ impl Proxy {
         fs::read_to_string(self.path("stderr")).unwrap()
     }
 
-    /// The lines of one kind that have been written so far.
+    /// Returns the audit lines with this event that have been written so far.
     pub fn logged_so_far(&self, event: &str) -> Vec<Value> {
         super::lines_of(&self.log(), event)
     }
 
-    /// Waits for `count` lines of one kind, and asserts that there are no more.
+    /// Waits for `count` audit lines with this event, and asserts that there are no more.
     #[track_caller]
     pub fn events(&self, event: &str, count: usize) -> Vec<Value> {
         let what = format!("{count} `{event}` lines");
@@ -237,7 +244,7 @@ impl Proxy {
         self.events(event, 1).remove(0)
     }
 
-    /// Does something to the policy, and returns the `policy` line that follows.
+    /// Calls `change`, and returns the `policy` audit line that it causes.
     #[track_caller]
     pub fn policy_event_after(&self, change: impl FnOnce()) -> Value {
         let seen = eventually("the first policy line", || {
@@ -247,12 +254,13 @@ impl Proxy {
         self.events("policy", seen + 1).remove(seen)
     }
 
-    /// Replaces the policy as an editor does, by a rename.
+    /// Replaces the policy file by a rename, as editors do.
     pub fn replace_policy(&self, policy: &str) {
         fs::write(self.path("policy.new"), policy).unwrap();
         fs::rename(self.path("policy.new"), self.path("policy.yaml")).unwrap();
     }
 
+    /// Replaces the policy, and waits until the proxy has applied it.
     #[track_caller]
     pub fn apply(&self, policy: &str) {
         let line = self.policy_event_after(|| self.replace_policy(policy));
@@ -268,15 +276,16 @@ impl Proxy {
     }
 }
 
-/// Returns the process once it is ready, its listeners for sandboxes, and its admin listener.
+/// Starts the proxy and waits for its `ready:` line. Returns the process, the addresses of its
+/// listeners for sandboxes, and the address of its admin listener.
 fn launch(command: &mut Command, folder: &Path) -> (Child, Vec<SocketAddr>, SocketAddr) {
     let errors = folder.join("stderr");
     let mut child = command.stderr(File::create(&errors).unwrap()).spawn().unwrap();
     let mut listeners: Vec<SocketAddr> = eventually("the proxy to be ready", || {
         let has_exited = child.try_wait().unwrap().is_some();
-        let said = fs::read_to_string(&errors).unwrap();
-        assert!(!has_exited, "the proxy did not start: {said}");
-        let (line, _) = said.split_once("ready: ")?.1.split_once('\n')?;
+        let stderr = fs::read_to_string(&errors).unwrap();
+        assert!(!has_exited, "the proxy did not start: {stderr}");
+        let (line, _) = stderr.split_once("ready: ")?.1.split_once('\n')?;
         Some(line.split([' ', ',']).filter_map(|word| word.parse().ok()).collect())
     });
     let admin = listeners.pop().unwrap();
@@ -290,7 +299,11 @@ impl Drop for Proxy {
         if std::thread::panicking() {
             let log = self.log();
             let tail: Vec<_> = log.lines().rev().take(12).collect();
-            eprintln!("the proxy said:\n{}\nand last logged:\n{}", self.stderr(), tail.join("\n"));
+            eprintln!(
+                "the proxy's stderr:\n{}\nits last audit lines, newest first:\n{}",
+                self.stderr(),
+                tail.join("\n")
+            );
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A certificate authority, TLS origins under it, and ClientHellos made to measure.
+//! A test certificate authority, TLS origins and clients that use it, and a ClientHello builder.
 
 use std::io::Write;
 use std::net::TcpStream;
@@ -32,16 +32,16 @@ impl TestCa {
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         params.distinguished_name.push(DnType::CommonName, "test authority");
         let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-        let authority = Self { issuer, folder: TempDir::new().unwrap() };
-        std::fs::write(authority.file(), authority.issuer.pem()).unwrap();
-        authority
+        let ca = Self { issuer, folder: TempDir::new().unwrap() };
+        std::fs::write(ca.file(), ca.issuer.pem()).unwrap();
+        ca
     }
 
     pub fn file(&self) -> PathBuf {
         self.folder.path().join("ca.pem")
     }
 
-    /// An origin with a certificate for these names.
+    /// Starts an origin with a certificate for these names.
     pub fn origin(
         &self,
         names: &[&str],
@@ -57,6 +57,7 @@ impl TestCa {
         })
     }
 
+    /// Returns a server configuration for these names and ALPN protocols.
     pub fn server(&self, names: &[&str], protocols: &[&str]) -> Arc<ServerConfig> {
         let key = KeyPair::generate().unwrap();
         let names: Vec<_> = names.iter().map(|&name| name.into()).collect();
@@ -70,7 +71,7 @@ impl TestCa {
         config.into()
     }
 
-    /// Speaks TLS to `name` over an open tunnel.
+    /// Starts a TLS connection to `name` over an open tunnel, trusting only this CA.
     pub fn client(&self, tunnel: Client, name: &'static str) -> ClientStream {
         client(&self.file(), tunnel, name)
     }
@@ -83,6 +84,8 @@ pub fn client(roots: &Path, tunnel: Client, name: &'static str) -> ClientStream 
     StreamOwned::new(connection, tunnel.0.into_inner())
 }
 
+/// Returns a client configuration that trusts only the CA in `file` and offers these ALPN
+/// protocols.
 pub fn trusting(file: &Path, protocols: &[&str]) -> Arc<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(file).unwrap()).unwrap();
@@ -93,28 +96,37 @@ pub fn trusting(file: &Path, protocols: &[&str]) -> Arc<ClientConfig> {
     config.into()
 }
 
+/// The TLS record of a fatal `access_denied` alert.
 pub const ACCESS_DENIED: &[u8] = &[21, 3, 3, 0, 2, 2, 49];
 
-/// A ClientHello in one record.
+/// Builds a ClientHello in one record.
 pub fn hello(name: Option<&str>) -> Vec<u8> {
     client_hello_in_records(name, &[], usize::MAX)
 }
 
-/// A ClientHello whose name comes after the other extensions, in records of at most some length.
+/// Builds a ClientHello with the server name after `other_extensions`, and splits it into records
+/// of at most `record_len` bytes.
 pub fn client_hello_in_records(
     name: Option<&str>,
-    others: &[(u16, &[u8])],
+    other_extensions: &[(u16, &[u8])],
     record_len: usize,
 ) -> Vec<u8> {
-    let sized = |bytes: &[u8]| [&(bytes.len() as u16).to_be_bytes(), bytes].concat();
-    let extension = |kind: u16, body: &[u8]| [&kind.to_be_bytes(), &sized(body)[..]].concat();
-    let mut extensions = extension(13, &sized(&[4, 3]));
-    extensions.extend(others.iter().flat_map(|(kind, body)| extension(*kind, body)));
+    let with_length = |bytes: &[u8]| [&(bytes.len() as u16).to_be_bytes(), bytes].concat();
+    let extension = |kind: u16, body: &[u8]| [&kind.to_be_bytes(), &with_length(body)[..]].concat();
+    let mut extensions = extension(13, &with_length(&[4, 3]));
+    extensions.extend(other_extensions.iter().flat_map(|(kind, body)| extension(*kind, body)));
     if let Some(name) = name {
-        extensions.extend(extension(0, &sized(&[&[0], &sized(name.as_bytes())[..]].concat())));
+        extensions.extend(extension(
+            0,
+            &with_length(&[&[0], &with_length(name.as_bytes())[..]].concat()),
+        ));
     }
     let body =
-        [&[3, 3][..], &[7; 32], &[0], &sized(&[0x13, 1]), &[1, 0], &sized(&extensions)].concat();
-    let message = [&[1, 0], &sized(&body)[..]].concat();
-    message.chunks(record_len).flat_map(|part| [&[22, 3, 1], &sized(part)[..]].concat()).collect()
+        [&[3, 3][..], &[7; 32], &[0], &with_length(&[0x13, 1]), &[1, 0], &with_length(&extensions)]
+            .concat();
+    let message = [&[1, 0], &with_length(&body)[..]].concat();
+    message
+        .chunks(record_len)
+        .flat_map(|part| [&[22, 3, 1], &with_length(part)[..]].concat())
+        .collect()
 }
