@@ -1,4 +1,6 @@
-//! What holds for a trickle holds for bulk, whether it is copied or spliced.
+//! Tests byte counts, revocation and upload limits during large transfers.
+//!
+//! The relay either splices or copies, so each test runs in both modes.
 
 use std::io::Write;
 
@@ -6,22 +8,24 @@ use serde_json::json;
 
 use crate::support::*;
 
-const PATHS: [&[&str]; 2] = [&[], &["--no-splice"]];
+/// The flags that select splicing, which is the default, and copying.
+const RELAY_MODES: [&[&str]; 2] = [&[], &["--no-splice"]];
 const MEGABYTE: usize = 1_000_000;
 
-fn pipes(proxy: &Proxy) -> usize {
+/// Counts the proxy's open pipes. The relay opens pipes only to splice.
+fn count_pipes(proxy: &Proxy) -> usize {
     shell(&format!("ls -l /proc/{}/fd", proxy.id())).matches("pipe:").count()
 }
 
 #[test]
-fn bytes_are_counted_and_a_reply_follows_a_half_close() {
+fn bytes_are_counted_and_a_response_arrives_after_a_half_close() {
     let mut sent = vec![0; 8 * MEGABYTE];
     fastrand::Rng::with_seed(9).fill(&mut sent);
     let origin = Origin::start(|mut client| {
         let all = client.read_rest();
         client.send(all);
     });
-    for flags in PATHS {
+    for flags in RELAY_MODES {
         let proxy = Proxy::with_flags(&allowing(origin.port, "tcp"), flags);
         assert!(proxy.tunnel(&origin.target()).send(&sent).finish_sending().read_rest() == sent);
         assert_fields(
@@ -35,30 +39,33 @@ fn bytes_are_counted_and_a_reply_follows_a_half_close() {
 #[test]
 fn a_download_is_revoked_and_its_pipes_are_closed() {
     let origin = Origin::start(|mut client| {
-        (0..100_000)
-            .take_while(|_| client.0.get_mut().write_all(&[7; MEGABYTE]).is_ok())
-            .for_each(drop);
+        for _ in 0..100_000 {
+            if client.0.get_mut().write_all(&[7; MEGABYTE]).is_err() {
+                break;
+            }
+        }
     });
-    for flags in PATHS {
+    for flags in RELAY_MODES {
         let proxy = Proxy::with_flags(&allowing(origin.port, "tcp"), flags);
-        let (at_rest, mut tunnel) = (pipes(&proxy), proxy.tunnel(&origin.target()));
+        let idle_pipes = count_pipes(&proxy);
+        let mut tunnel = proxy.tunnel(&origin.target());
         tunnel.send("go").read_exactly(8 * MEGABYTE);
-        eventually("the path to show", || {
-            ((pipes(&proxy) > at_rest) == flags.is_empty()).then_some(())
+        eventually("pipes to be open only in splice mode", || {
+            ((count_pipes(&proxy) > idle_pipes) == flags.is_empty()).then_some(())
         });
         proxy.apply("allow: []");
         assert_eq!(proxy.event("close")["reason"], "revoked");
         assert!(tunnel.read_rest().len() < 64 * MEGABYTE);
-        eventually("the pipes to close", || (pipes(&proxy) == at_rest).then_some(()));
+        eventually("the pipes to close", || (count_pipes(&proxy) == idle_pipes).then_some(()));
     }
 }
 
 #[test]
-fn the_upload_limit_holds_to_the_byte() {
-    for flags in PATHS {
-        let (report, received) = std::sync::mpsc::channel();
+fn the_upload_limit_is_exact_to_the_byte() {
+    for flags in RELAY_MODES {
+        let (sender, received) = std::sync::mpsc::channel();
         let origin =
-            Origin::start(move |mut client| report.send(client.read_rest().len()).unwrap());
+            Origin::start(move |mut client| sender.send(client.read_rest().len()).unwrap());
         let policy =
             allowing(origin.port, "tcp") + "profiles: {default: {limits: {upload: 5MB/h}}}";
         let proxy = Proxy::with_flags(&policy, flags);

@@ -1,4 +1,6 @@
-//! How allowed names become addresses.
+//! Tests how the proxy resolves an allowed name, and which of its addresses it connects to.
+//!
+//! The DNS server that the proxy offers to sandboxes is tested in `dns_listener`.
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
 
@@ -9,7 +11,7 @@ use socket2::{Domain, Socket, Type};
 use crate::support::*;
 
 #[test]
-fn one_look_up_serves_many_and_asks_for_the_name_alone() {
+fn concurrent_tunnels_share_one_lookup_with_no_search_domain() {
     let origin = Origin::echo();
     let proxy = Proxy::start(&allowing(origin.port, "tcp"));
     std::thread::scope(|scope| {
@@ -17,29 +19,30 @@ fn one_look_up_serves_many_and_asks_for_the_name_alone() {
             scope.spawn(|| proxy.tunnel(&origin.target()).assert_echoes());
         }
     });
-    assert_eq!(proxy.dns.queries(), ["good.test"; 2], "one A and one AAAA");
+    assert_eq!(proxy.dns.queries(), ["good.test"; 2], "expected one A query and one AAAA query");
     assert_eq!(proxy.metric("sandgate_dns_duration_seconds_count", &[]), 1.0);
     assert_eq!(proxy.metric("sandgate_connect_duration_seconds_count", &[]), 8.0);
 }
 
 #[test]
 fn only_checked_addresses_are_dialled_when_an_answer_changes_or_is_mixed() {
-    let open = Origin::mirror();
-    let closed = Origin::on(TcpListener::bind(("127.0.0.2", open.port)).unwrap(), "", origin::echo);
+    let allowed = Origin::mirror();
+    let denied =
+        Origin::on(TcpListener::bind(("127.0.0.2", allowed.port)).unwrap(), "", origin::echo);
     let proxy =
-        Proxy::start(&format!("allow: [{{host: '{}', networks: 127.0.0.1}}]", open.target()));
-    let request = format!("GET http://{}/ HTTP/1.1\r\n\r\n", open.target());
+        Proxy::start(&format!("allow: [{{host: '{}', networks: 127.0.0.1}}]", allowed.target()));
+    let request = format!("GET http://{}/ HTTP/1.1\r\n\r\n", allowed.target());
     let mut client = proxy.client();
 
     proxy.dns.answer("good.test", &["127.0.0.2", "127.0.0.1"], 0);
     assert_eq!(client.send(&request).response().status, 200);
     proxy.dns.answer("good.test", &["127.0.0.2"], 0);
     client.send(&request).response().assert_refused(403, "private_address");
-    assert_eq!(closed.connections(), 0);
+    assert_eq!(denied.connections(), 0);
 }
 
-/// A listener whose queue is full, so that a connection to it neither opens nor fails.
-fn black_hole(address: SocketAddr) -> Option<(Socket, TcpStream)> {
+/// Returns a listener whose accept queue is full, so that a connection attempt to it hangs.
+fn unresponsive_listener(address: SocketAddr) -> Option<(Socket, TcpStream)> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None).unwrap();
     socket.bind(&address.into()).ok()?;
     socket.listen(0).unwrap();
@@ -47,26 +50,29 @@ fn black_hole(address: SocketAddr) -> Option<(Socket, TcpStream)> {
 }
 
 #[test]
-fn a_dead_address_in_either_family_does_not_hold_up_the_live_one() {
+fn an_unresponsive_address_in_either_family_does_not_block_the_working_one() {
     if !requires_ipv6() {
         return;
     }
-    for (live, dead) in [("127.0.0.1", "::1"), ("::1", "127.0.0.1")] {
-        let (listener, _hole) = eventually("a port that is free in both families", || {
-            let listener = TcpListener::bind((live, 0)).unwrap();
+    for (working, unresponsive) in [("127.0.0.1", "::1"), ("::1", "127.0.0.1")] {
+        let (listener, _unresponsive) = eventually("a port that is free in both families", || {
+            let listener = TcpListener::bind((working, 0)).unwrap();
             let port = listener.local_addr().unwrap().port();
-            Some((listener, black_hole(SocketAddr::new(dead.parse().unwrap(), port))?))
+            Some((
+                listener,
+                unresponsive_listener(SocketAddr::new(unresponsive.parse().unwrap(), port))?,
+            ))
         });
         let origin = Origin::on(listener, "", origin::echo);
         let proxy = Proxy::start(&allowing(origin.port, "tcp"));
-        proxy.dns.answer("good.test", &[dead, live], 60);
+        proxy.dns.answer("good.test", &[unresponsive, working], 60);
         proxy.tunnel(&origin.target()).assert_echoes();
-        assert_fields(&proxy.event("allow"), json!({"address": live}));
+        assert_fields(&proxy.event("allow"), json!({"address": working}));
     }
 }
 
 #[test]
-fn a_server_that_ignores_one_family_does_not_fail_the_other() {
+fn a_name_resolves_when_the_name_server_ignores_aaaa_queries() {
     let origin = Origin::echo();
     let proxy = Proxy::start(&allowing(origin.port, "tcp"));
     proxy.dns.ignore("good.test", RecordType::AAAA);
@@ -86,14 +92,14 @@ fn the_hosts_file_is_honoured() {
 }
 
 #[test]
-fn an_allowed_name_that_does_not_resolve_is_an_error_and_no_denial() {
+fn an_allowed_name_that_does_not_resolve_is_an_error_and_not_a_denial() {
     let proxy = Proxy::start("allow: [gone.test, slow.test]");
     proxy.dns.answer("gone.test", &[], 0);
     proxy.dns.ignore("slow.test", RecordType::A);
     proxy.dns.ignore("slow.test", RecordType::AAAA);
-    let reply = proxy.connect("gone.test:443");
-    assert_eq!(reply.status, 502);
-    assert_contains(reply.header("proxy-status").unwrap(), "sandgate; error=dns_error");
+    let response = proxy.connect("gone.test:443");
+    assert_eq!(response.status, 502);
+    assert_contains(response.header("proxy-status").unwrap(), "sandgate; error=dns_error");
     proxy.connect("slow.test:443").assert_refused(504, "dns_timeout");
     proxy.events("error", 2);
     assert_eq!(proxy.metric("sandgate_denied_total", &[]), 0.0);

@@ -1,5 +1,7 @@
-//! However a message is framed, the origin gets no request that was not judged, and no client
-//! another's reply.
+//! Tests request and response smuggling through ambiguous HTTP/1 framing.
+//!
+//! The origin must receive only requests that the policy allowed, and a client must receive only
+//! the responses to its own requests.
 
 use std::sync::{Arc, Mutex};
 
@@ -10,11 +12,14 @@ const SMUGGLED: &str = "GET /smuggled HTTP/1.1\r\nHost: good.test\r\n\r\n";
 
 #[test]
 fn no_framing_smuggles_a_request() {
-    let heard = Arc::new(Mutex::new(Vec::new()));
-    let record = heard.clone();
+    let received = Arc::new(Mutex::new(Vec::new()));
+    let origin_log = received.clone();
     let origin = Origin::start(move |client| {
         serve_http(client.0.into_inner(), |request| {
-            record.lock().unwrap().push(request.split("\r\n\r\n").next().unwrap().to_lowercase());
+            origin_log
+                .lock()
+                .unwrap()
+                .push(request.split("\r\n\r\n").next().unwrap().to_lowercase());
             ("200 OK".into(), Vec::new())
         });
     });
@@ -52,19 +57,19 @@ fn no_framing_smuggles_a_request() {
             client.send(&request).finish_sending().read_rest();
         }
     }
-    for field in [format!("Content-Length: {length}"), "Transfer-Encoding: chunked".into()] {
+    for header in [format!("Content-Length: {length}"), "Transfer-Encoding: chunked".into()] {
         proxy
-            .request(&format!("CONNECT {} HTTP/1.1\r\n{field}\r\n\r\n{SMUGGLED}", origin.target()))
+            .request(&format!("CONNECT {} HTTP/1.1\r\n{header}\r\n\r\n{SMUGGLED}", origin.target()))
             .assert_refused(400, "bad_request");
     }
 
     origin.await_all_closed();
-    let heard = heard.lock().unwrap();
-    assert!(heard.len() > 10, "some of them are sound");
-    for head in heard.iter() {
-        let framing_fields =
+    let received = received.lock().unwrap();
+    assert!(received.len() > 10, "the requests with valid framing must reach the origin");
+    for head in received.iter() {
+        let framing_headers =
             head.matches("content-length").count() + head.matches("transfer-encoding").count();
-        assert!(head.split(' ').nth(1) == Some("/open") && framing_fields <= 1, "{head}");
+        assert!(head.split(' ').nth(1) == Some("/open") && framing_headers <= 1, "{head}");
         assert!(
             !head.replace("\r\n", "").contains(['\r', '\n']) && !head.contains("\r\n "),
             "{head}"
@@ -73,7 +78,7 @@ fn no_framing_smuggles_a_request() {
 }
 
 #[test]
-fn an_origins_stray_bytes_are_never_taken_for_the_next_reply() {
+fn extra_bytes_from_an_origin_never_become_the_next_response() {
     const STRAY: &str = "HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nstray";
     for first in [
         "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n",
@@ -86,19 +91,22 @@ fn an_origins_stray_bytes_are_never_taken_for_the_next_reply() {
         "nonsense\r\n\r\n",
     ] {
         let origin = Origin::start(move |mut client| {
-            match client.read_head().contains("/first") {
-                true => client.send(format!("{first}{STRAY}")),
-                false => client.send("HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nown"),
-            };
+            if client.read_head().contains("/first") {
+                client.send(format!("{first}{STRAY}"));
+            } else {
+                client.send("HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nown");
+            }
             client.read_rest();
         });
         let proxy = Proxy::start(&allowing(origin.port, "http"));
         let get = |path| format!("GET http://{}/{path} HTTP/1.1\r\n\r\n", origin.target());
-        let all = proxy.client().send(get("first") + &get("second")).finish_sending().read_rest();
-        let all = String::from_utf8_lossy(&all);
+        let responses =
+            proxy.client().send(get("first") + &get("second")).finish_sending().read_rest();
+        let responses = String::from_utf8_lossy(&responses);
         assert!(
-            !all.contains("stray") && (all.ends_with("own") || all.starts_with("HTTP/1.1 502")),
-            "{first}: {all}"
+            !responses.contains("stray")
+                && (responses.ends_with("own") || responses.starts_with("HTTP/1.1 502")),
+            "{first}: {responses}"
         );
         assert_eq!(proxy.request(&get("other")).body, "own");
     }

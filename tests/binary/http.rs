@@ -1,4 +1,6 @@
-//! Plain HTTP forwarding.
+//! Tests requests that name a URL, such as `GET http://host/`, which the proxy forwards itself.
+//!
+//! CONNECT is tested in `tunnels`, and ambiguous message framing in `framing`.
 
 use std::io::Write;
 use std::thread::sleep;
@@ -9,23 +11,23 @@ use crate::support::client::header;
 use crate::support::tls::TestCa;
 use crate::support::*;
 
-/// A proxy that allows the origin, and the origin's URL.
-fn forwarding(origin: &Origin) -> (Proxy, String) {
+/// Starts a proxy that allows the origin, and returns it with the origin's URL.
+fn start_proxy_for(origin: &Origin) -> (Proxy, String) {
     (Proxy::start(&allowing(origin.port, "http")), format!("http://{}", origin.target()))
 }
 
 #[test]
-fn the_url_decides_the_host_and_hop_by_hop_fields_stop_here() {
+fn the_url_sets_the_host_and_hop_by_hop_request_headers_are_removed() {
     let origin = Origin::mirror();
-    let (proxy, url) = forwarding(&origin);
-    let seen = proxy
+    let (proxy, url) = start_proxy_for(&origin);
+    let forwarded = proxy
         .request(&format!(
             "GET {url}/@scope%2fpkg/../a//b?q=%zz HTTP/1.1\r\nHost: other.test\r\n\
              Connection: x-private, host\r\nX-Private: 1\r\nKeep-Alive: 5\r\nProxy-Connection: a\r\n\
              Proxy-Authorization: Basic eDp5\r\nVia: 1.0 first\r\nx-ODD-case: kept\r\n\r\n"
         ))
         .body;
-    let mut lines: Vec<_> = seen.trim_end().lines().collect();
+    let mut lines: Vec<_> = forwarded.trim_end().lines().collect();
     lines.sort();
     let host = format!("Host: {}", origin.target());
     let request_line = "GET /@scope%2fpkg/../a//b?q=%zz HTTP/1.1";
@@ -37,20 +39,20 @@ fn the_url_decides_the_host_and_hop_by_hop_fields_stop_here() {
 }
 
 #[test]
-fn a_response_loses_its_hop_by_hop_fields_too() {
+fn hop_by_hop_response_headers_are_removed() {
     let origin = Origin::responding_with(
         "HTTP/1.0 404 Not Here\r\nConnection: x-private\r\nX-Private: 1\r\n\
          Proxy-Authenticate: Basic\r\nContent-Length: 2\r\n\r\nno",
     );
-    let (proxy, url) = forwarding(&origin);
-    let reply = proxy.get(&url);
-    assert!(reply.head.starts_with("HTTP/1.1 404 Not Here\r\n"));
-    let fields = ["x-private", "proxy-authenticate", "via"].map(|name| reply.header(name));
-    assert_eq!((fields, &*reply.body), ([None, None, Some("1.0 sandgate")], "no"));
+    let (proxy, url) = start_proxy_for(&origin);
+    let response = proxy.get(&url);
+    assert!(response.head.starts_with("HTTP/1.1 404 Not Here\r\n"));
+    let headers = ["x-private", "proxy-authenticate", "via"].map(|name| response.header(name));
+    assert_eq!((headers, &*response.body), ([None, None, Some("1.0 sandgate")], "no"));
 }
 
 #[test]
-fn each_request_on_a_connection_is_judged_and_routed_by_itself() {
+fn each_request_on_a_connection_is_authorized_and_routed_separately() {
     let (one, two) = (Origin::mirror(), Origin::mirror());
     let proxy = Proxy::start(&format!(
         "allow: [{}, {}]",
@@ -76,17 +78,17 @@ fn each_request_on_a_connection_is_judged_and_routed_by_itself() {
 }
 
 #[test]
-fn a_kept_connection_that_the_origin_drops_costs_no_request() {
+fn a_get_is_retried_when_the_origin_closes_a_pooled_connection_but_a_post_is_not() {
     let origin = Origin::start(|mut client| {
         client.read_head();
         client.send("HTTP/1.1 204 No Content\r\n\r\n").read_head();
     });
-    let (proxy, url) = forwarding(&origin);
+    let (proxy, url) = start_proxy_for(&origin);
     let mut client = proxy.client();
     for _ in 0..2 {
         assert_eq!(client.send(format!("GET {url} HTTP/1.1\r\n\r\n")).response().status, 204);
     }
-    // A POST may have had its effect, and is not repeated.
+    // The origin may already have acted on a POST, so the proxy must not send it again.
     client
         .send(format!("POST {url} HTTP/1.1\r\n\r\n"))
         .response()
@@ -97,10 +99,10 @@ fn a_kept_connection_that_the_origin_drops_costs_no_request() {
 
 #[test]
 fn an_https_url_is_fetched_over_verified_tls() {
-    let authority = TestCa::new();
-    let origin = authority.origin(&["good.test"], |stream| origin::mirror(stream));
+    let ca = TestCa::new();
+    let origin = ca.origin(&["good.test"], |stream| origin::mirror(stream));
     let policy = format!("allow: [{}]", rule("*.test", origin.port, "tls"));
-    let proxy = Proxy::with_flags(&policy, &["--upstream-ca", authority.file().to_str().unwrap()]);
+    let proxy = Proxy::with_flags(&policy, &["--upstream-ca", ca.file().to_str().unwrap()]);
     let url = format!("https://{}/", origin.target());
     assert!(proxy.get(&url).body.starts_with("GET / HTTP/1.1\r\n"));
     proxy.get(&url.replace("good", "other")).assert_refused(502, "tls_certificate_error");
@@ -120,7 +122,7 @@ fn bodies_stream_both_ways_with_their_trailers() {
         assert_contains(&client.read_head().to_lowercase(), "sum: 1");
         client.send("0\r\nSum: 2\r\n\r\n");
     });
-    let (proxy, url) = forwarding(&origin);
+    let (proxy, url) = start_proxy_for(&origin);
     let mut client = proxy.client();
     client.send(format!(
         "POST {url} HTTP/1.1\r\nTransfer-Encoding: chunked\r\nTE: trailers\r\nTrailer: Sum\r\n\r\n3\r\none\r\n"
@@ -130,7 +132,7 @@ fn bodies_stream_both_ways_with_their_trailers() {
 }
 
 #[test]
-fn only_the_origin_asks_for_a_body() {
+fn only_the_origin_sends_100_continue() {
     let origin = Origin::start(|mut client| {
         if client.read_head().starts_with("PUT /open") {
             let body = client.send("HTTP/1.1 100 Continue\r\n\r\n").read_exactly(4);
@@ -139,7 +141,7 @@ fn only_the_origin_asks_for_a_body() {
             client.send("HTTP/1.1 401 Unauthorized\r\nContent-Length: 0\r\n\r\n");
         }
     });
-    let (proxy, url) = forwarding(&origin);
+    let (proxy, url) = start_proxy_for(&origin);
     let put = |url: &str| {
         format!("PUT {url} HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 4\r\n\r\n")
     };
@@ -151,9 +153,9 @@ fn only_the_origin_asks_for_a_body() {
 }
 
 #[test]
-fn an_answer_that_comes_before_the_upload_ends_reaches_the_client() {
+fn a_response_sent_before_the_upload_ends_reaches_the_client() {
     let origin = Origin::responding_with("HTTP/1.1 401 Unauthorized\r\nContent-Length: 0\r\n\r\n");
-    let (proxy, url) = forwarding(&origin);
+    let (proxy, url) = start_proxy_for(&origin);
     for (url, status) in [(&*url, 401), ("http://bad.test/", 403)] {
         let mut client = proxy.client();
         client.send(format!("POST {url} HTTP/1.1\r\nContent-Length: {}\r\n\r\n", 16 << 20));
@@ -162,16 +164,16 @@ fn an_answer_that_comes_before_the_upload_ends_reaches_the_client() {
 }
 
 #[test]
-fn a_client_may_close_its_side_and_still_be_answered() {
+fn a_client_that_half_closes_still_gets_its_response() {
     let origin = Origin::mirror();
-    let (proxy, url) = forwarding(&origin);
+    let (proxy, url) = start_proxy_for(&origin);
     let mut client = proxy.client();
     client.send(format!("POST {url} HTTP/1.0\r\nContent-Length: 2\r\n\r\nhi")).finish_sending();
     assert!(client.response().body.ends_with("Via: 1.0 sandgate\r\n\r\nhi"));
 }
 
 #[test]
-fn websockets_upgrade_directly_and_in_a_tunnel_and_nothing_else_does() {
+fn only_websocket_upgrades_are_forwarded_directly_or_in_a_tunnel() {
     let origin = Origin::start(|mut client| {
         let upgrade = header(&client.read_head(), "upgrade").unwrap_or("unasked").to_owned();
         client.send(format!(
@@ -179,7 +181,7 @@ fn websockets_upgrade_directly_and_in_a_tunnel_and_nothing_else_does() {
         ));
         origin::echo(client);
     });
-    let (proxy, url) = forwarding(&origin);
+    let (proxy, url) = start_proxy_for(&origin);
     let upgrade = |url: &str, to| {
         format!(
             "GET {url} HTTP/1.1\r\nHost: good.test\r\nConnection: Upgrade\r\nUpgrade: {to}\r\n\r\n"
@@ -187,8 +189,8 @@ fn websockets_upgrade_directly_and_in_a_tunnel_and_nothing_else_does() {
     };
     let mut clients = [(proxy.client(), &*url), (proxy.tunnel(&origin.target()), "/")];
     for (client, url) in &mut clients {
-        let reply = client.send(upgrade(url, "websocket")).response();
-        assert_eq!((reply.status, reply.header("upgrade")), (101, Some("websocket")));
+        let response = client.send(upgrade(url, "websocket")).response();
+        assert_eq!((response.status, response.header("upgrade")), (101, Some("websocket")));
         assert_eq!(client.read_until("\n"), "first\n");
         client.assert_echoes();
     }
@@ -200,9 +202,9 @@ fn websockets_upgrade_directly_and_in_a_tunnel_and_nothing_else_does() {
 }
 
 #[test]
-fn a_malformed_request_is_one_line_and_one_count() {
+fn a_malformed_request_is_logged_and_counted_once() {
     let origin = Origin::mirror();
-    let (proxy, url) = forwarding(&origin);
+    let (proxy, url) = start_proxy_for(&origin);
     let long = "a".repeat(70_000);
     let cases = [
         ("nonsense\r\n\r\n".into(), 400, "not valid HTTP"),
@@ -226,9 +228,9 @@ fn a_malformed_request_is_one_line_and_one_count() {
     ];
     for (request, status, phrase) in &cases {
         let mut client = proxy.client();
-        let reply = client.send(request).finish_sending().response();
-        reply.assert_refused(*status, "bad_request");
-        assert_contains(&reply.head, phrase);
+        let response = client.send(request).finish_sending().response();
+        response.assert_refused(*status, "bad_request");
+        assert_contains(&response.head, phrase);
         assert_eq!(client.read_rest(), b"");
     }
     proxy.events("deny", cases.len());
@@ -247,9 +249,9 @@ fn a_malformed_request_is_one_line_and_one_count() {
 }
 
 #[test]
-fn a_failure_is_no_denial() {
+fn an_origin_failure_is_an_error_and_not_a_denial() {
     let garbled = Origin::responding_with("not HTTP at all\r\n\r\n");
-    let cut_short = Origin::start(|mut client| {
+    let truncated = Origin::start(|mut client| {
         client.read_head();
         client
             .0
@@ -258,13 +260,13 @@ fn a_failure_is_no_denial() {
             .unwrap();
     });
     let silent = Origin::start(|_client| sleep(TIMEOUT));
-    let ports = [garbled.port, cut_short.port, silent.port, 1];
+    let ports = [garbled.port, truncated.port, silent.port, 1];
     let policy = format!("allow: [{{host: 127.0.0.1, ports: {ports:?}}}]");
     let proxy = Proxy::with_flags(&policy, &["--idle-timeout", "1s"]);
     let urls = ports.map(|port| format!("http://127.0.0.1:{port}/"));
     proxy.get(&urls[0]).assert_refused(502, "http_protocol_error");
     let partial = proxy.client().send(format!("GET {} HTTP/1.1\r\n\r\n", urls[1])).read_rest();
-    assert!(!partial.ends_with(b"0\r\n\r\n"), "a body that was cut short must not look whole");
+    assert!(!partial.ends_with(b"0\r\n\r\n"), "a truncated body must not look complete");
     proxy.get(&urls[2]).assert_refused(504, "http_response_timeout");
     proxy.get(&urls[3]).assert_refused(502, "connection_refused");
     assert_fields(&proxy.events("error", 4)[1], json!({"reason": "connection_terminated"}));

@@ -1,4 +1,6 @@
-//! Hosts whose TLS the proxy ends.
+//! Tests inspection, in which the proxy decrypts a tunnel to authorize each request in it.
+//!
+//! This file has the setup that the modules below share.
 
 mod ca;
 mod confined;
@@ -16,20 +18,22 @@ use crate::support::*;
 const SECRET: &str = "sk-live/0123456789abcdef";
 const INJECT: &str = "inject: {header: Authorization, value: 'Bearer {secret}', secret: key}";
 
-/// An origin with a real certificate, and a proxy with a CA and a secret.
+/// A TLS origin, and a proxy that has its own CA and a secret named `key`.
 struct World {
+    /// The CA that signed the origin's certificate, which is not the proxy's CA.
     ca: TestCa,
     origin: Origin,
     proxy: Proxy,
 }
 
-/// A policy that opens `good.test` with more keys on its rule.
+/// Returns a policy that allows `good.test`, with `keys` added to its rule.
 fn policy(port: u16, keys: &str) -> String {
     let rule = rule("good.test", port, "tls").replace('}', &format!(", {keys}}}"));
     format!("secrets: {{key: {{file: key}}}}\nallow:\n  - {rule}\n")
 }
 
 impl World {
+    /// Uses an origin that sends each request back as the response body.
     fn mirroring(keys: &str) -> Self {
         Self::new(keys, |ca| ca.origin(&["good.test"], |stream| mirror(stream)))
     }
@@ -44,14 +48,14 @@ impl World {
         Self { ca, origin, proxy }
     }
 
-    /// A client that trusts only the proxy's CA.
+    /// Opens a TLS connection to the origin through the proxy, trusting only the proxy's CA.
     fn client(&self) -> Client<ClientStream> {
         let tunnel = self.proxy.tunnel(&self.origin.target());
         Client(BufReader::new(tls::client(&self.proxy.path("ca/ca.pem"), tunnel, "good.test")))
     }
 
-    fn request(&self, line: &str, fields: &str) -> Response {
-        self.client().send(request(line, fields)).response()
+    fn request(&self, line: &str, headers: &str) -> Response {
+        self.client().send(request(line, headers)).response()
     }
 
     fn apply(&self, keys: &str) {
@@ -59,6 +63,6 @@ impl World {
     }
 }
 
-fn request(line: &str, fields: &str) -> String {
-    format!("{line} HTTP/1.1\r\nHost: good.test\r\n{fields}\r\n")
+fn request(line: &str, headers: &str) -> String {
+    format!("{line} HTTP/1.1\r\nHost: good.test\r\n{headers}\r\n")
 }

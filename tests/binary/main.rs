@@ -1,4 +1,7 @@
-//! Drives the built binary over real sockets. One test crate, so that it links once.
+//! Black-box tests, which run the built binary and connect to it over real sockets.
+//!
+//! Each module covers one feature, and `support` has the clients and servers that they share. They
+//! form one test crate so that the linker runs only once.
 #![allow(clippy::unwrap_used, clippy::panic, clippy::print_stderr, reason = "these are tests")]
 #![allow(clippy::disallowed_methods, reason = "the tests are the proxy's clients")]
 

@@ -1,4 +1,4 @@
-//! The programs that sandboxes really run.
+//! Tests the real curl, git and pip as clients of `serve`, configured through `https_proxy`.
 
 use std::process::{Command, Output};
 
@@ -6,7 +6,7 @@ use crate::support::package_server::PackageServer;
 use crate::support::*;
 
 #[test]
-fn curl_git_and_pip_work_until_the_origin_leaves_the_policy() {
+fn curl_git_and_pip_work_until_the_origin_is_removed_from_the_policy() {
     let programs =
         [&["curl", "--version"][..], &["git", "--version"], &["python3", "-m", "pip", "--version"]];
     if !programs.into_iter().all(requires_program) {
@@ -16,9 +16,9 @@ fn curl_git_and_pip_work_until_the_origin_leaves_the_policy() {
     package_server.add_repository();
     package_server.add_wheel();
     let proxy = Proxy::start(&allowing(package_server.origin.port, "tls"));
-    let fetch_all = |into: &str| -> [Output; 3] {
+    let fetch_all = |folder: &str| -> [Output; 3] {
         let pip = "python3 -m pip download --disable-pip-version-check --no-cache-dir --retries 0";
-        std::fs::create_dir(proxy.path(into)).unwrap();
+        std::fs::create_dir(proxy.path(folder)).unwrap();
         [
             format!("curl -fsSO {}", package_server.url("hello.txt")),
             format!("git clone {}", package_server.url("repo.git")),
@@ -26,7 +26,7 @@ fn curl_git_and_pip_work_until_the_origin_leaves_the_policy() {
         ]
         .map(|line| {
             let mut command = Command::new("sh");
-            command.args(["-c", &line]).current_dir(proxy.path(into)).env_clear();
+            command.args(["-c", &line]).current_dir(proxy.path(folder)).env_clear();
             command.envs(std::env::vars().filter(|(name, _)| ["PATH", "HOME"].contains(&&**name)));
             command.envs(
                 ["GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "PIP_CONFIG_FILE"]
@@ -46,11 +46,12 @@ fn curl_git_and_pip_work_until_the_origin_leaves_the_policy() {
     for file in ["hello.txt", "repo/hello.txt", "demo-1.0-py3-none-any.whl"] {
         assert!(proxy.path("allowed").join(file).exists(), "{file}");
     }
-    let passed = || proxy.metric("sandgate_selftest_runs_total", &[("result", "pass")]);
-    let (passed_before, connections) = (passed(), package_server.origin.connections());
+    let passed_selftests = || proxy.metric("sandgate_selftest_runs_total", &[("result", "pass")]);
+    let passed_before = passed_selftests();
+    let connections = package_server.origin.connections();
 
     proxy.apply("allow: []");
-    assert_eq!(passed(), passed_before + 2.0);
+    assert_eq!(passed_selftests(), passed_before + 2.0);
     assert!(fetch_all("denied").iter().all(|output| !output.status.success()));
     assert!(proxy.events("deny", 3).iter().all(|line| line["host"] == "good.test"));
     assert_eq!(proxy.metric("sandgate_denied_total", &[("reason", "not_listed")]), 3.0);

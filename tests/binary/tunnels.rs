@@ -1,4 +1,4 @@
-//! CONNECT, and what a tunnel may carry.
+//! Tests CONNECT tunnels: which protocols a rule lets them carry, and how they close.
 
 use std::io::{Read, Write};
 use std::net::TcpListener;
@@ -10,16 +10,15 @@ use serde_json::json;
 use crate::support::tls::{ACCESS_DENIED, TestCa, client_hello_in_records, hello};
 use crate::support::*;
 
-fn tunnelling(origin: Origin, protocol: &str) -> (Proxy, Origin) {
+fn start_proxy_for(origin: Origin, protocol: &str) -> (Proxy, Origin) {
     (Proxy::start(&allowing(origin.port, protocol)), origin)
 }
 
 #[test]
-fn real_tls_passes_and_is_logged_while_it_is_open() {
-    let authority = TestCa::new();
-    let (proxy, origin) =
-        tunnelling(authority.origin(&["good.test"], |s| origin::mirror(s)), "tls");
-    let mut stream = authority.client(proxy.tunnel(&origin.target()), "good.test");
+fn a_tls_tunnel_is_logged_and_counted_while_it_is_open() {
+    let ca = TestCa::new();
+    let (proxy, origin) = start_proxy_for(ca.origin(&["good.test"], |s| origin::mirror(s)), "tls");
+    let mut stream = ca.client(proxy.tunnel(&origin.target()), "good.test");
     stream.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
     let mut status = [0; 15];
     stream.read_exact(&mut status).unwrap();
@@ -34,14 +33,14 @@ fn real_tls_passes_and_is_logged_while_it_is_open() {
     assert!(proxy.metric("sandgate_bytes_total", &[("direction", "down")]) > 500.0);
     drop(stream);
     assert_eq!(proxy.event("close")["follows"], allow["id"]);
-    eventually("the gauge", || {
+    eventually("the count of open connections to reach 0", || {
         (proxy.metric("sandgate_open_connections", &[]) == 0.0).then_some(())
     });
 }
 
 #[test]
-fn only_the_target_of_a_connect_counts() {
-    let (proxy, origin) = tunnelling(Origin::echo(), "tcp");
+fn a_connect_is_authorized_by_its_target_and_not_its_host_header() {
+    let (proxy, origin) = start_proxy_for(Origin::echo(), "tcp");
     for rest in [
         "HTTP/1.0\r\n",
         "HTTP/1.1\r\nHost: good.test\r\n",
@@ -54,14 +53,14 @@ fn only_the_target_of_a_connect_counts() {
         );
         client.assert_echoes();
     }
-    let posing =
+    let misleading_host =
         format!("CONNECT bad.test:{} HTTP/1.1\r\nHost: {}\r\n\r\n", origin.port, origin.target());
-    proxy.request(&posing).assert_refused(403, "not_listed");
+    proxy.request(&misleading_host).assert_refused(403, "not_listed");
 }
 
 #[test]
 fn bytes_sent_with_the_connect_are_checked_and_then_delivered_once() {
-    let (proxy, origin) = tunnelling(Origin::echo(), "tls");
+    let (proxy, origin) = start_proxy_for(Origin::echo(), "tls");
     let send = |host: &str, name| {
         let mut client = proxy.client();
         let connect = format!("CONNECT {host}:{} HTTP/1.1\r\n\r\n", origin.port);
@@ -75,11 +74,15 @@ fn bytes_sent_with_the_connect_are_checked_and_then_delivered_once() {
 }
 
 #[test]
-fn a_long_hello_in_pieces_with_a_decoy_ech_passes() {
-    let (proxy, origin) = tunnelling(Origin::echo(), "tls");
-    let decoy_ech = [&[0, 0, 1, 0, 1, 42, 0, 32][..], &[1; 32], &[0, 144], &[2; 144]].concat();
-    let hello =
-        client_hello_in_records(Some("Good.Test."), &[(21, &[0; 1800]), (0xfe0d, &decoy_ech)], 300);
+fn a_long_fragmented_client_hello_with_grease_ech_is_allowed() {
+    let (proxy, origin) = start_proxy_for(Origin::echo(), "tls");
+    // Browsers send a dummy Encrypted Client Hello extension (0xfe0d). Extension 21 is padding.
+    let grease_ech = [&[0, 0, 1, 0, 1, 42, 0, 32][..], &[1; 32], &[0, 144], &[2; 144]].concat();
+    let hello = client_hello_in_records(
+        Some("Good.Test."),
+        &[(21, &[0; 1800]), (0xfe0d, &grease_ech)],
+        300,
+    );
     let mut client = proxy.tunnel(&origin.target());
     for piece in [&hello[..1], &hello[1..4]].into_iter().chain(hello[4..].chunks(450)) {
         client.send(piece);
@@ -90,14 +93,16 @@ fn a_long_hello_in_pieces_with_a_decoy_ech_passes() {
 
 #[test]
 fn a_tls_tunnel_carries_nothing_but_tls_for_its_host() {
-    let (proxy, origin) = tunnelling(Origin::echo(), "tls");
-    let answer =
+    let (proxy, origin) = start_proxy_for(Origin::echo(), "tls");
+    let response_to =
         |bytes: &[u8]| proxy.tunnel(&origin.target()).send(bytes).finish_sending().read_rest();
     let whole = hello(Some("good.test"));
-    assert_eq!(answer(&hello(Some("other.test"))), ACCESS_DENIED);
-    assert_eq!(answer(&hello(None)), ACCESS_DENIED);
-    assert_eq!(answer(&whole[..whole.len() - 1]), ACCESS_DENIED);
-    assert!(answer(b"GET / HTTP/1.1\r\nHost: good.test\r\n\r\n").starts_with(b"HTTP/1.1 403 "));
+    assert_eq!(response_to(&hello(Some("other.test"))), ACCESS_DENIED);
+    assert_eq!(response_to(&hello(None)), ACCESS_DENIED);
+    assert_eq!(response_to(&whole[..whole.len() - 1]), ACCESS_DENIED);
+    assert!(
+        response_to(b"GET / HTTP/1.1\r\nHost: good.test\r\n\r\n").starts_with(b"HTTP/1.1 403 ")
+    );
 
     let denials = proxy.events("deny", 4);
     let reasons: Vec<_> = denials.iter().map(|line| &line["reason"]).collect();
@@ -109,14 +114,14 @@ fn a_tls_tunnel_carries_nothing_but_tls_for_its_host() {
 
 #[test]
 fn a_client_that_closes_without_sending_is_not_denied() {
-    let (proxy, origin) = tunnelling(Origin::echo(), "tls");
+    let (proxy, origin) = start_proxy_for(Origin::echo(), "tls");
     drop(proxy.tunnel(&origin.target()));
     assert_fields(&proxy.event("close"), json!({"reason": "done", "bytes_up": 0}));
     assert_eq!(proxy.metric("sandgate_denied_total", &[]), 0.0);
 }
 
 #[test]
-fn an_address_rule_takes_any_server_name() {
+fn an_address_rule_allows_any_server_name() {
     let origin = Origin::echo();
     let proxy = Proxy::start(&format!("allow: [{}]", rule("127.0.0.1", origin.port, "tls")));
     for hello in [hello(Some("any.test")), hello(None)] {
@@ -126,9 +131,10 @@ fn an_address_rule_takes_any_server_name() {
 }
 
 #[test]
-fn on_tcp_the_server_may_speak_first_but_a_foreign_hello_is_still_denied() {
+fn a_tcp_rule_lets_the_server_send_first_but_denies_a_client_hello_for_another_host() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (proxy, origin) = tunnelling(Origin::on(listener, "SSH-2.0-test\r\n", origin::echo), "tcp");
+    let (proxy, origin) =
+        start_proxy_for(Origin::on(listener, "SSH-2.0-test\r\n", origin::echo), "tcp");
     let mut client = proxy.tunnel(&origin.target());
     assert_eq!(client.read_until("\n"), "SSH-2.0-test\r\n");
     proxy.event("allow");
@@ -144,7 +150,7 @@ fn on_tcp_the_server_may_speak_first_but_a_foreign_hello_is_still_denied() {
 
 #[test]
 fn every_request_in_an_http_tunnel_must_name_its_host() {
-    let (proxy, origin) = tunnelling(Origin::mirror(), "http");
+    let (proxy, origin) = start_proxy_for(Origin::mirror(), "http");
     for (request, reason) in [
         ("GET / HTTP/1.1\r\nHost: other.test\r\n\r\n", "host_mismatch"),
         ("GET / HTTP/1.0\r\n\r\n", "host_mismatch"),
@@ -159,9 +165,9 @@ fn every_request_in_an_http_tunnel_must_name_its_host() {
 
     let mut client = proxy.tunnel(&origin.target());
     for path in ["/one", "/two"] {
-        let reply =
+        let response =
             client.send(format!("GET {path} HTTP/1.1\r\nHost: good.test\r\n\r\n")).response();
-        assert!(reply.body.starts_with(&format!("GET {path} ")), "{reply:?}");
+        assert!(response.body.starts_with(&format!("GET {path} ")), "{response:?}");
     }
     client
         .send("GET / HTTP/1.1\r\nHost: other.test\r\n\r\n")
@@ -174,15 +180,15 @@ fn every_request_in_an_http_tunnel_must_name_its_host() {
 }
 
 #[test]
-fn a_reply_after_a_half_close_arrives_whole() {
+fn a_response_after_a_half_close_arrives_in_full() {
     let origin = Origin::start(|mut client| {
         let request = client.read_rest();
         client.send(request.repeat(1 << 20));
     });
-    let (proxy, origin) = tunnelling(origin, "tcp");
+    let (proxy, origin) = start_proxy_for(origin, "tcp");
     let mut client = proxy.tunnel(&origin.target());
     client.send("12345678").finish_sending();
-    // Not reading for a while makes the relay hold bytes back.
+    // The pause fills the socket buffers, so the relay has to handle backpressure.
     sleep(Duration::from_millis(200));
     assert!(client.read_rest() == b"12345678".repeat(1 << 20));
     assert_fields(
@@ -192,23 +198,25 @@ fn a_reply_after_a_half_close_arrives_whole() {
 }
 
 #[test]
-fn a_reset_is_logged_as_one() {
+fn a_reset_by_the_origin_is_logged_as_a_reset() {
     let origin = Origin::start(Client::reset);
-    let (proxy, origin) = tunnelling(origin, "tcp");
+    let (proxy, origin) = start_proxy_for(origin, "tcp");
     assert_eq!(proxy.tunnel(&origin.target()).send("x").read_rest(), b"");
     assert_fields(&proxy.event("close"), json!({"reason": "reset"}));
 }
 
 #[test]
-fn only_silence_ends_a_tunnel_and_a_half_closed_one_too() {
-    let (echo, mute) = (Origin::echo(), Origin::start(|_client| sleep(TIMEOUT)));
+fn the_idle_timeout_closes_only_idle_tunnels_including_half_closed_ones() {
+    let echo = Origin::echo();
+    let silent = Origin::start(|_client| sleep(TIMEOUT));
     let policy = format!(
         "allow: [{}, {}]",
         rule("good.test", echo.port, "tcp"),
-        rule("good.test", mute.port, "tcp")
+        rule("good.test", silent.port, "tcp")
     );
     let proxy = Proxy::with_flags(&policy, &["--idle-timeout", "2s"]);
-    let (mut busy, mut half_closed) = (proxy.tunnel(&echo.target()), proxy.tunnel(&mute.target()));
+    let mut busy = proxy.tunnel(&echo.target());
+    let mut half_closed = proxy.tunnel(&silent.target());
     half_closed.send("x").finish_sending();
     for _ in 0..30 {
         busy.assert_echoes();

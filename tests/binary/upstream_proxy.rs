@@ -1,4 +1,4 @@
-//! `--upstream-proxy`
+//! Tests `--upstream-proxy`, which sends allowed traffic through another HTTP proxy.
 
 use std::sync::mpsc;
 
@@ -7,15 +7,16 @@ use serde_json::json;
 use crate::support::origin::echo;
 use crate::support::*;
 
-/// `us@er:pass/word`
-const LOGIN: &str = "Proxy-Authorization: Basic dXNAZXI6cGFzcy93b3Jk";
+/// The header for the user `us@er` with the password `pass/word`.
+const AUTHORIZATION: &str = "Proxy-Authorization: Basic dXNAZXI6cGFzcy93b3Jk";
 
-/// A proxy behind a mock one, which gives every request the same reply and reports its head.
-fn chained(policy: &str, reply: &'static str) -> (Proxy, mpsc::Receiver<String>) {
-    let (report, heads) = mpsc::channel();
+/// Starts a proxy with a mock upstream proxy, which answers every request with `response`. The
+/// receiver gets the head of each request that reaches the mock.
+fn start_with_upstream(policy: &str, response: &'static str) -> (Proxy, mpsc::Receiver<String>) {
+    let (sender, heads) = mpsc::channel();
     let upstream = Origin::start(move |mut client| {
-        report.send(client.read_head()).unwrap();
-        client.send(reply);
+        sender.send(client.read_head()).unwrap();
+        client.send(response);
         echo(client);
     });
     let url = format!("http://us%40er:pass%2Fword@upstream.test:{}", upstream.port);
@@ -23,27 +24,29 @@ fn chained(policy: &str, reply: &'static str) -> (Proxy, mpsc::Receiver<String>)
 }
 
 #[test]
-fn a_tunnel_goes_by_name_with_the_credentials_and_keeps_a_banner() {
-    let policy = "allow: ['ssh.example.com:22', 'inward.test:22']";
-    let (proxy, heads) = chained(policy, "HTTP/1.0 200 OK\r\nVia: mock\r\n\r\nSSH-2.0\n");
+fn a_tunnel_is_requested_by_name_with_credentials_and_the_servers_banner_arrives() {
+    let policy = "allow: ['ssh.example.com:22', 'private.test:22']";
+    let (proxy, heads) =
+        start_with_upstream(policy, "HTTP/1.0 200 OK\r\nVia: mock\r\n\r\nSSH-2.0\n");
     proxy.connect("bad.example.com:22").assert_refused(403, "not_listed");
-    proxy.connect("inward.test:22").assert_refused(403, "private_address");
-    assert!(heads.try_recv().is_err(), "neither they nor a probe got to the upstream proxy");
+    proxy.connect("private.test:22").assert_refused(403, "private_address");
+    assert!(heads.try_recv().is_err(), "a denied request or a probe reached the upstream proxy");
 
     let mut tunnel = proxy.tunnel("ssh.example.com:22");
     assert_eq!(tunnel.read_until("\n"), "SSH-2.0\n");
     tunnel.assert_echoes();
     let head = heads.recv().unwrap();
     assert!(
-        head.starts_with("CONNECT ssh.example.com:22 HTTP/1.1\r\n") && head.contains(LOGIN),
+        head.starts_with("CONNECT ssh.example.com:22 HTTP/1.1\r\n") && head.contains(AUTHORIZATION),
         "{head}"
     );
     assert!(!(proxy.log() + &proxy.stderr() + &proxy.status().to_string()).contains("word"));
 }
 
 #[test]
-fn plain_http_is_handed_on_as_requests_even_from_a_tunnel() {
-    let (proxy, heads) = chained("allow: [web.example.com]", "HTTP/1.1 204 No Content\r\n\r\n");
+fn plain_http_is_forwarded_as_proxy_requests_even_from_a_tunnel() {
+    let (proxy, heads) =
+        start_with_upstream("allow: [web.example.com]", "HTTP/1.1 204 No Content\r\n\r\n");
     let rest =
         "HTTP/1.1\r\nHost: web.example.com\r\nMax-Forwards: 0\r\nProxy-Authorization: x\r\n\r\n";
     assert_eq!(proxy.request(&format!("TRACE http://web.example.com/a?b {rest}")).status, 204);
@@ -54,15 +57,15 @@ fn plain_http_is_handed_on_as_requests_even_from_a_tunnel() {
     for head in heads.iter().take(2) {
         assert!(head.starts_with("TRACE http://web.example.com/a?b HTTP/1.1"), "{head}");
         assert!(
-            head.contains(LOGIN) && !head.contains("Max-Forwards") && !head.contains(": x"),
+            head.contains(AUTHORIZATION) && !head.contains("Max-Forwards") && !head.contains(": x"),
             "{head}"
         );
     }
 }
 
 #[test]
-fn a_reload_never_lets_raw_bytes_reach_an_upstream_proxy_that_awaits_requests() {
-    let (proxy, heads) = chained("allow: [web.example.com]", "");
+fn a_reload_never_lets_raw_bytes_reach_an_upstream_proxy_that_expects_requests() {
+    let (proxy, heads) = start_with_upstream("allow: [web.example.com]", "");
     let mut tunnel = proxy.tunnel("web.example.com:80");
     proxy.apply("allow: [{host: web.example.com, protocol: tcp}]");
     tunnel.send("CONNECT bad.example.com:443 HTTP/1.1\r\n\r\n").read_rest();
@@ -70,13 +73,13 @@ fn a_reload_never_lets_raw_bytes_reach_an_upstream_proxy_that_awaits_requests() 
 }
 
 #[test]
-fn the_upstream_proxys_refusal_is_a_failure_and_no_denial() {
-    for (reply, error) in [
+fn a_refusal_by_the_upstream_proxy_is_an_error_and_not_a_denial() {
+    for (response, error) in [
         ("HTTP/1.1 407 Who?\r\nContent-Length: 0\r\n\r\n", "proxy_configuration_error"),
         ("HTTP/1.1 403 No\r\nContent-Length: 0\r\n\r\n", "destination_unavailable"),
         ("nonsense\r\n\r\n", "proxy_configuration_error"),
     ] {
-        let (proxy, _heads) = chained("allow: [web.example.com]", reply);
+        let (proxy, _heads) = start_with_upstream("allow: [web.example.com]", response);
         proxy.connect("web.example.com:443").assert_refused(502, error);
         assert_ne!(proxy.get("http://web.example.com/").status, 407);
     }
@@ -94,7 +97,7 @@ fn one_sandgate_chains_through_another_with_a_token() {
 }
 
 #[test]
-fn a_wrong_url_is_refused_without_being_shown() {
+fn an_invalid_url_is_rejected_without_printing_its_password() {
     let output = sandgate()
         .args(["serve", "--upstream-proxy", "socks5://u:hunter2@a.test"])
         .output()

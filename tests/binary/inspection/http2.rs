@@ -1,4 +1,4 @@
-//! HTTP/2, on either leg or both.
+//! Tests inspection when the client, the origin or both use HTTP/2.
 
 use std::convert::Infallible;
 use std::net::TcpStream;
@@ -18,17 +18,18 @@ use super::{INJECT, SECRET, World};
 use crate::support::tls::{TestCa, trusting};
 use crate::support::*;
 
-type Upload = StreamBody<stream::BoxStream<'static, Result<Frame<Bytes>, Infallible>>>;
+type RequestBody = StreamBody<stream::BoxStream<'static, Result<Frame<Bytes>, Infallible>>>;
 
-fn asynchronous(stream: TcpStream) -> tokio::net::TcpStream {
+fn into_tokio(stream: TcpStream) -> tokio::net::TcpStream {
     stream.set_nonblocking(true).unwrap();
     tokio::net::TcpStream::from_std(stream).unwrap()
 }
 
-/// As gRPC does, it answers each message as it comes, and ends with trailers.
+/// Starts an HTTP/2 origin that behaves like a gRPC server: it echoes each message as it arrives,
+/// and ends with trailers. Its `x-seen` header describes the request that it received.
 fn streaming_origin(ca: &TestCa) -> Origin {
     let acceptor = TlsAcceptor::from(ca.server(&["good.test"], &["h2"]));
-    let answer = async |request: Request<Incoming>| {
+    let respond = async |request: Request<Incoming>| {
         let (head, body) = request.into_parts();
         let mut trailers = HeaderMap::new();
         trailers.insert("grpc-status", 0.into());
@@ -54,25 +55,25 @@ fn streaming_origin(ca: &TestCa) -> Origin {
     Origin::start(move |client| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(async {
-            let stream = acceptor.accept(asynchronous(client.0.into_inner())).await.unwrap();
+            let stream = acceptor.accept(into_tokio(client.0.into_inner())).await.unwrap();
             let builder = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
-            let _ = builder.serve_connection(TokioIo::new(stream), service_fn(answer)).await;
+            let _ = builder.serve_connection(TokioIo::new(stream), service_fn(respond)).await;
         });
     })
 }
 
-async fn connect(world: &World) -> SendRequest<Upload> {
+async fn connect(world: &World) -> SendRequest<RequestBody> {
     let connector = TlsConnector::from(trusting(&world.proxy.path("ca/ca.pem"), &["h2"]));
-    let tunnel = asynchronous(world.proxy.tunnel(&world.origin.target()).0.into_inner());
+    let tunnel = into_tokio(world.proxy.tunnel(&world.origin.target()).0.into_inner());
     let stream = connector.connect("good.test".try_into().unwrap(), tunnel).await.unwrap();
     let (sender, connection) = handshake(TokioExecutor::new(), TokioIo::new(stream)).await.unwrap();
     tokio::spawn(connection);
     sender
 }
 
-/// The response, and the way to send the request's body.
-async fn call(
-    client: &mut SendRequest<Upload>,
+/// Starts a streaming POST. Returns the response, and a sender for the request's body.
+async fn start_post(
+    client: &mut SendRequest<RequestBody>,
     url: &str,
 ) -> (Response<Incoming>, mpsc::UnboundedSender<&'static str>) {
     let (messages, mut sent) = mpsc::unbounded_channel();
@@ -83,30 +84,30 @@ async fn call(
     (tokio::time::timeout(TIMEOUT, client.send_request(request)).await.unwrap().unwrap(), messages)
 }
 
-async fn next(response: &mut Response<Incoming>) -> hyper::Result<Frame<Bytes>> {
+async fn next_frame(response: &mut Response<Incoming>) -> hyper::Result<Frame<Bytes>> {
     tokio::time::timeout(TIMEOUT, response.frame()).await.unwrap().unwrap()
 }
 
 #[tokio::test]
-async fn streams_run_both_ways_side_by_side_with_trailers_and_each_is_judged() {
+async fn concurrent_bidirectional_streams_keep_their_trailers_and_each_is_authorized() {
     let world = World::new(&format!("paths: /api/*, {INJECT}"), streaming_origin);
     let mut client = connect(&world).await;
-    let mut calls = Vec::new();
+    let mut streams = Vec::new();
     for _ in 0..3 {
-        calls.push(call(&mut client, "https://good.test/api/talk").await);
+        streams.push(start_post(&mut client, "https://good.test/api/talk").await);
     }
     for (url, reason) in [
         ("https://good.test/other", "path_not_allowed"),
         ("https://front.test/api/talk", "host_mismatch"),
     ] {
-        let (refusal, _) = call(&mut client, url).await;
+        let (refusal, _) = start_post(&mut client, url).await;
         assert!(
             refusal.status() == 403
                 && refusal.headers()["proxy-status"].to_str().unwrap().contains(reason)
         );
         assert!(refusal.collect().await.unwrap().to_bytes().starts_with(b"Egress denied"));
     }
-    for (mut response, messages) in calls {
+    for (mut response, messages) in streams {
         let seen = format!(
             r#"HTTP/2.0 https://{}/api/talk te=Some("trailers") secret=true"#,
             world.origin.target()
@@ -114,7 +115,7 @@ async fn streams_run_both_ways_side_by_side_with_trailers_and_each_is_judged() {
         assert_eq!(response.headers()["x-seen"], seen);
         for message in ["ping", "keys"] {
             messages.send(message).unwrap();
-            assert_eq!(next(&mut response).await.unwrap().into_data().unwrap(), message);
+            assert_eq!(next_frame(&mut response).await.unwrap().into_data().unwrap(), message);
         }
         drop(messages);
         let trailers = response.collect().await.unwrap().trailers().cloned().unwrap();
@@ -125,15 +126,15 @@ async fn streams_run_both_ways_side_by_side_with_trailers_and_each_is_judged() {
 }
 
 #[tokio::test]
-async fn a_reload_cuts_one_stream_and_leaves_the_other() {
+async fn a_reload_resets_only_the_stream_that_it_denies() {
     let world = World::new("paths: [/a, /b]", streaming_origin);
     let mut client = connect(&world).await;
-    let (mut kept, messages) = call(&mut client, "https://good.test/a").await;
-    let (mut cut, _open) = call(&mut client, "https://good.test/b").await;
+    let (mut kept, messages) = start_post(&mut client, "https://good.test/a").await;
+    let (mut revoked, _open) = start_post(&mut client, "https://good.test/b").await;
     world.apply("paths: /a");
-    assert!(next(&mut cut).await.is_err());
+    assert!(next_frame(&mut revoked).await.is_err());
     messages.send("still").unwrap();
-    assert_eq!(next(&mut kept).await.unwrap().into_data().unwrap(), "still");
+    assert_eq!(next_frame(&mut kept).await.unwrap().into_data().unwrap(), "still");
 }
 
 #[tokio::test]
@@ -142,36 +143,37 @@ async fn streams_count_as_connections() {
     let limited = super::policy(world.origin.port, "methods: POST")
         + "profiles: {default: {limits: {connections: 2}}}";
     world.proxy.apply(&limited);
-    let (mut client, mut calls) = (connect(&world).await, Vec::new());
+    let mut client = connect(&world).await;
+    let mut streams = Vec::new();
     for status in [200, 200, 429] {
-        calls.push(call(&mut client, "https://good.test/").await);
-        assert_eq!(calls.last().unwrap().0.status(), status);
+        streams.push(start_post(&mut client, "https://good.test/").await);
+        assert_eq!(streams.last().unwrap().0.status(), status);
     }
 }
 
 #[tokio::test]
-async fn each_leg_negotiates_by_itself() {
-    let old_origin = World::mirroring("methods: [GET, POST]");
+async fn the_client_and_the_origin_may_use_different_http_versions() {
+    let with_http1_origin = World::mirroring("methods: [GET, POST]");
     let request =
         Request::get("https://good.test/x").header("cookie", "a=1").header("cookie", "b=2");
     let request = request.body(StreamBody::new(stream::empty().boxed())).unwrap();
-    let response = connect(&old_origin).await.send_request(request).await.unwrap();
-    let heard = String::from_utf8(response.collect().await.unwrap().to_bytes().into()).unwrap();
+    let response = connect(&with_http1_origin).await.send_request(request).await.unwrap();
+    let forwarded = String::from_utf8(response.collect().await.unwrap().to_bytes().into()).unwrap();
     for part in [
         "GET /x HTTP/1.1\r\n",
         "Cookie: a=1; b=2\r\n",
-        &format!("Host: {}\r\n", old_origin.origin.target()),
+        &format!("Host: {}\r\n", with_http1_origin.origin.target()),
     ] {
-        assert_contains(&heard, part);
+        assert_contains(&forwarded, part);
     }
 
-    let new_origin = World::new("methods: POST", streaming_origin);
-    let mut old_client = new_origin.client();
+    let with_http2_origin = World::new("methods: POST", streaming_origin);
+    let mut http1_client = with_http2_origin.client();
     for _ in 0..2 {
-        let head = old_client
+        let head = http1_client
             .send(super::request("POST /x", "Content-Length: 4\r\n") + "ping")
             .read_head();
         assert_contains(&head, "HTTP/2.0 https://good.test:");
-        assert_contains(&old_client.read_until("0\r\n\r\n"), "ping");
+        assert_contains(&http1_client.read_until("0\r\n\r\n"), "ping");
     }
 }

@@ -1,4 +1,5 @@
-//! Each request is judged.
+//! Tests the `methods` and `paths` of a rule, and TLS failures on either side of an inspected
+//! tunnel.
 
 use std::io::BufReader;
 
@@ -11,20 +12,20 @@ use crate::support::tls::{ACCESS_DENIED, TestCa, hello};
 use crate::support::*;
 
 #[test]
-fn methods_and_paths_are_judged_and_what_passes_goes_out_as_it_came() {
+fn methods_and_paths_are_enforced_and_an_allowed_path_is_forwarded_unchanged() {
     let world = World::mirroring("methods: [GET, POST], paths: /v1/**");
     let mut client = world.client();
     for path in ["/v1/@scope%2fpkg?token=hunter2", "/v1/a//b"] {
-        let reply = client
+        let response = client
             .send(request(&format!("GET {path}"), "X-HTTP-Method-Override: DELETE\r\n"))
             .response();
         assert!(
-            reply.body.starts_with(&format!("GET {path} HTTP/1.1"))
-                && !reply.body.contains("DELETE"),
-            "{reply:?}"
+            response.body.starts_with(&format!("GET {path} HTTP/1.1"))
+                && !response.body.contains("DELETE"),
+            "{response:?}"
         );
     }
-    assert_eq!(world.origin.connections(), 1, "the tunnel's own connection serves both");
+    assert_eq!(world.origin.connections(), 1, "both requests must use the tunnel's connection");
     let allowed = json!({"via": "inspect", "method": "GET", "path": "/v1/@scope%2fpkg"});
     assert_fields(&world.proxy.events("allow", 2)[0], allowed);
 
@@ -49,7 +50,7 @@ fn methods_and_paths_are_judged_and_what_passes_goes_out_as_it_came() {
 }
 
 #[test]
-fn plain_http_is_judged_too_with_no_ca_and_nothing_is_relayed_unread() {
+fn plain_http_is_inspected_without_a_ca_and_no_protocol_bypasses_inspection() {
     let origin = Origin::mirror();
     let with_deny = |protocol| {
         format!(
@@ -72,26 +73,26 @@ fn plain_http_is_judged_too_with_no_ca_and_nothing_is_relayed_unread() {
 
     let world = World::new("methods: GET", |_| Origin::echo());
     world.proxy.apply(&policy(world.origin.port, "methods: GET").replace("tls", "tcp"));
-    for opening in [b"SSH-2.0-x\r\n".to_vec(), hello(None), request("PUT /", "").into()] {
-        world.proxy.tunnel(&world.origin.target()).send(opening).read_rest();
+    for first_bytes in [b"SSH-2.0-x\r\n".to_vec(), hello(None), request("PUT /", "").into()] {
+        world.proxy.tunnel(&world.origin.target()).send(first_bytes).read_rest();
     }
     world.proxy.events("deny", 3);
     world.origin.assert_received_nothing();
 }
 
 #[test]
-fn a_reload_holds_for_the_next_request_and_cuts_a_tunnel_that_now_needs_inspection() {
+fn a_reload_applies_to_the_next_request_and_closes_a_tunnel_that_now_needs_inspection() {
     let world = World::mirroring("reason: plain");
     let tunnel = world.proxy.tunnel(&world.origin.target());
-    let mut unread = Client(BufReader::new(world.ca.client(tunnel, "good.test")));
+    let mut uninspected = Client(BufReader::new(world.ca.client(tunnel, "good.test")));
     assert_eq!(
-        unread.send(request("PUT /", "")).response().status,
+        uninspected.send(request("PUT /", "")).response().status,
         200,
-        "the origin's own certificate"
+        "without inspection, the client must see the origin's own certificate"
     );
 
     world.apply("methods: [GET, PUT]");
-    assert_eq!(unread.read_rest(), b"");
+    assert_eq!(uninspected.read_rest(), b"");
     assert_eq!(world.proxy.event("close")["reason"], "revoked");
     let mut client = world.client();
     assert_eq!(client.send(request("PUT /", "")).response().status, 200);
@@ -101,9 +102,10 @@ fn a_reload_holds_for_the_next_request_and_cuts_a_tunnel_that_now_needs_inspecti
 }
 
 #[test]
-fn an_origin_that_cannot_be_verified_hears_no_request() {
-    let deaf = |stream: &mut _| assert!(std::io::Read::read(stream, &mut [0]).is_err());
-    let wrong_name = World::new(super::INJECT, |ca| ca.origin(&["other.test"], deaf));
+fn an_origin_that_cannot_be_verified_receives_no_request() {
+    let expect_no_request =
+        |stream: &mut _| assert!(std::io::Read::read(stream, &mut [0]).is_err());
+    let wrong_name = World::new(super::INJECT, |ca| ca.origin(&["other.test"], expect_no_request));
     let wrong_root = World::new(super::INJECT, |_| {
         TestCa::new().origin(&["good.test"], |stream| mirror(stream))
     });
@@ -113,7 +115,7 @@ fn an_origin_that_cannot_be_verified_hears_no_request() {
 }
 
 #[test]
-fn a_client_that_does_not_trust_the_ca_shows_in_the_log() {
+fn a_client_that_does_not_trust_the_ca_is_logged() {
     let world = World::mirroring("methods: GET");
     let mut client = world.ca.client(world.proxy.tunnel(&world.origin.target()), "good.test");
     assert!(std::io::Write::write_all(&mut client, b"GET").is_err());
@@ -127,7 +129,7 @@ fn explain_and_tests_take_a_method_and_a_url() {
 tests: [{{allow: [a.test, 'POST https://a.test/v1/x'], deny: ['https://a.test/v1/x', 'POST https://a.test/']}}]",
         super::INJECT
     );
-    for (words, status, expected) in [
+    for (arguments, status, expected) in [
         ("check --strict p.yaml", 0, "4 tests passed"),
         ("explain a.test --policy p.yaml", 0, "give a method and a URL"),
         ("explain POST https://a.test/v1/x --policy p.yaml", 0, "authorization from secret key"),
@@ -138,7 +140,7 @@ tests: [{{allow: [a.test, 'POST https://a.test/v1/x'], deny: ['https://a.test/v1
             r#""reason":"method_not_allowed""#,
         ),
     ] {
-        let (found, output) = run(&[("p.yaml", policy.as_bytes())], words);
-        assert!(found == status && output.contains(expected), "{words}: {output}");
+        let (exit_status, output) = run(&[("p.yaml", policy.as_bytes())], arguments);
+        assert!(exit_status == status && output.contains(expected), "{arguments}: {output}");
     }
 }
