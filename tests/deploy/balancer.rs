@@ -1,4 +1,4 @@
-//! Two replicas behind HAProxy.
+//! Tests that two replicas behind HAProxy can be reloaded and restarted without a failed request.
 
 use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use crate::support::*;
 use crate::{Daemon, until};
 
-const BALANCER: &str = "
+const HAPROXY_CONFIG: &str = "
 defaults
   mode tcp
   retries 0
@@ -30,19 +30,21 @@ fn a_policy_change_and_a_rolling_restart_fail_no_request() {
         return;
     }
     let origin = Origin::mirror();
-    let (policy, is_done) = (allowing(origin.port, "http"), AtomicBool::new(false));
+    let policy = allowing(origin.port, "http");
+    let is_done = AtomicBool::new(false);
     let mut replicas = ["127.0.1.1", "127.0.1.2"].map(|address| {
-        let (listen, admin) = (format!("{address}:3128"), format!("{address}:9128"));
+        let listen = format!("{address}:3128");
+        let admin = format!("{address}:9128");
         Proxy::with_flags(
             &policy,
             &["--listen", &listen, "--admin", &admin, "--shutdown-delay", "2s"],
         )
     });
-    fs::write(replicas[0].path("haproxy.cfg"), BALANCER).unwrap();
+    fs::write(replicas[0].path("haproxy.cfg"), HAPROXY_CONFIG).unwrap();
     let _balancer = Daemon::start(replicas[0].folder.path(), "haproxy -db -f haproxy.cfg");
     until(&format!("curl -fsS --noproxy '' -x 127.0.0.1:3128 http://{}/", origin.target()));
 
-    let serves = |replica: &Proxy| {
+    let await_traffic = |replica: &Proxy| {
         let count = || replica.metric("sandgate_requests_total", &[("decision", "allow")]);
         let before = count();
         eventually("requests at the replica", || (count() > before + 20.0).then_some(()));
@@ -61,13 +63,15 @@ fn a_policy_change_and_a_rolling_restart_fail_no_request() {
                 }
             });
         }
-        replicas.iter().for_each(|replica| replica.apply(&format!("{policy}  - new.test")));
+        for replica in &replicas {
+            replica.apply(&format!("{policy}  - new.test"));
+        }
         for replica in &mut replicas {
-            serves(replica);
+            await_traffic(replica);
             replica.signal(Signal::TERM);
             assert!(replica.exit_status().success());
             replica.restart_after(|_| {});
-            serves(replica);
+            await_traffic(replica);
         }
         is_done.store(true, SeqCst);
     });

@@ -1,4 +1,5 @@
-//! `deploy/helm`, on a real kubelet.
+//! Installs the chart in `deploy/helm` on a cluster from `cluster`, and tests it with a sandbox
+//! pod.
 
 use std::fs;
 use std::process::Command;
@@ -14,7 +15,7 @@ use crate::{ROOT, network_policy, until};
 
 const GIT_PORT: u16 = 8080;
 
-/// A repository that signs its commits, served over HTTP to the user `bot`.
+/// Creates a repository that signs its commits, and serves it over HTTP to the user `bot`.
 fn serve_signed_repository() -> Repository {
     let repository = Repository::new("allow: []").unwrap();
     repository.shell(
@@ -66,7 +67,7 @@ fn helm_test() -> (bool, String) {
     (output.status.success(), text_of(&output) + &report)
 }
 
-/// Asserts how `helm test` ends, and the result of each of these checks.
+/// Asserts whether `helm test` passed, and the result of each of these checks.
 #[track_caller]
 fn assert_outcome((passed, report): (bool, String), should_pass: bool, checks: &[(&str, &str)]) {
     assert_eq!(passed, should_pass, "{report}");
@@ -82,7 +83,7 @@ fn upgrade(settings: &str) {
     ));
 }
 
-/// A sandbox that waits until it is confined, as docs/deploy/helm.md advises.
+/// Returns a sandbox pod that waits until it is confined, as docs/deploy/helm.md advises.
 fn sandbox_pod(token: &str) -> Value {
     let proxy = format!("http://job:{token}@$(SANDGATE_SERVICE_HOST):3128");
     let env = json!([{"name": "http_proxy", "value": proxy}]);
@@ -135,7 +136,7 @@ fn the_chart_follows_signed_commits_and_its_test_passes_only_when_sandboxes_are_
     install(&repository);
 
     // `helm test` right after the install must wait for the proxy. To make sure that it has to, the
-    // Secret that the replicas lack is made only once the test has found no proxy.
+    // Secret that the replicas need is created only after the test has started waiting.
     let first_test = std::thread::spawn(helm_test);
     until("kubectl logs sandgate-verify | grep 'Waiting for the proxy'");
     shell(

@@ -14,7 +14,7 @@ use crate::docker::{Cleanup, has_images};
 use crate::support::netns::Netns;
 use crate::support::origin::serve_http;
 use crate::support::*;
-use crate::{Daemon, ROOT, until, works};
+use crate::{Daemon, ROOT, succeeds, until};
 
 /// The address of the servers outside the cluster, and of every name in `NAMES`.
 pub const ORIGIN: &str = "203.0.113.2";
@@ -23,17 +23,17 @@ const NAMES: [&str; 5] = ["example.com", "good.test", "other.test", "bad.test", 
 
 pub const PROXY_REPOSITORY: &str = "images.test/sandgate";
 pub const PROXY_IMAGE: &str = "images.test/sandgate:test";
-/// The Dockerfile's sandbox, which also trusts the certificate of `Cluster::certificate`.
+/// The Dockerfile's `sandbox` image, changed to trust the certificate from `Cluster::certificate`.
 pub const SANDBOX_IMAGE: &str = "images.test/sandbox:test";
-/// The same, with the proxy's user id as its default user.
+/// `SANDBOX_IMAGE` with the proxy's user id as its default user.
 pub const DEBUG_IMAGE: &str = "images.test/debug:test";
 const PAUSE_IMAGE: &str = "images.test/pause:test";
 
-/// Names the folder from `save_images`, and is set only for the test's run inside the cluster.
+/// The variable that names the folder from `save_images`. It is set only inside the cluster.
 const INPUTS: &str = "TEST_CLUSTER_INPUTS";
 
 pub struct Cluster {
-    /// Answers `hello` on port 80 of `ORIGIN`.
+    /// The server that answers `hello` on port 80 of `ORIGIN`.
     pub origin: Origin,
     folder: PathBuf,
     inputs: PathBuf,
@@ -69,7 +69,7 @@ impl Cluster {
         Self { origin, folder, inputs, _name_server: name_server }
     }
 
-    /// The files of a certificate for `example.com`, and of its key.
+    /// Returns the paths of a certificate for `example.com` and of its key.
     pub fn certificate(&self) -> (PathBuf, PathBuf) {
         (self.inputs.join("origin.crt"), self.inputs.join("origin.key"))
     }
@@ -100,12 +100,12 @@ fn run_this_test_in_a_cluster() {
     ];
     let can_run = programs.into_iter().all(requires_program)
         && requires("root", rustix::process::geteuid().is_root())
-        && requires("cgroup v1", works("test -d /sys/fs/cgroup/cpuset"))
+        && requires("cgroup v1", succeeds("test -d /sys/fs/cgroup/cpuset"))
         && has_images();
     if !can_run {
         return;
     }
-    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let _guard = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     let inputs = save_images();
     let output = Command::new(format!("{ROOT}/.ci/cluster"))
         .arg(inputs.path().join("images.tar"))
@@ -144,7 +144,7 @@ fn save_images() -> TempDir {
     folder
 }
 
-/// A listener at `ORIGIN`, which is neither on the node nor on any loopback.
+/// Listens at `ORIGIN`, which is in a network namespace outside the node.
 pub fn listen_outside(port: u16) -> TcpListener {
     Netns("outside").within(|| TcpListener::bind((ORIGIN, port)).unwrap())
 }
@@ -177,19 +177,19 @@ pub fn await_running(pod: &str) {
     await_status(pod, "containerStatuses[0].started", "true");
 }
 
-/// A command line that runs a script in a pod's container named `sandbox`.
+/// Returns a command line that runs a script in a pod's container named `sandbox`.
 pub fn in_sandbox(pod: &str, script: &str) -> String {
     format!("kubectl exec {pod} -c sandbox -- sh -ec '{}'", script.replace('\'', r"'\''"))
 }
 
-/// Asserts that a script runs in the sandbox and fails there. An error of kubectl's does not count.
+/// Asserts that a script runs in the sandbox and fails there. A kubectl error fails the test.
 #[track_caller]
 pub fn assert_fails_in(pod: &str, script: &str) {
     let output = shell(&in_sandbox(pod, &format!("if {script}; then :; else echo failed; fi")));
     assert!(output.ends_with("failed\n"), "{script}: {output}");
 }
 
-/// A policy that allows these names at `ORIGIN`.
+/// Returns a policy that allows these names at `ORIGIN`.
 pub fn allowing_names(names: &[&str]) -> String {
     let rules: Vec<_> =
         names.iter().map(|name| json!({"host": name, "networks": ORIGIN})).collect();

@@ -1,13 +1,14 @@
-//! The proxy and the sandbox of `deploy/compose`.
+//! Runs the proxy and the sandbox from `deploy/compose`, with an origin added on the outside
+//! network.
 
 use std::fs;
 
 use serde_json::json;
 
-use crate::docker::{Cleanup, has_images, open_folder};
+use crate::docker::{Cleanup, has_images, readable_folder};
 use crate::support::repository::Repository;
 use crate::support::*;
-use crate::{ROOT, documents, until, works};
+use crate::{ROOT, documents, succeeds, until};
 
 const ORIGIN: &str = "172.30.77.3";
 
@@ -16,15 +17,15 @@ fn allowing_origin(host: &str) -> String {
 }
 
 #[test]
-fn the_sandbox_has_no_way_out_but_the_proxy_and_changes_take_effect() {
+fn the_sandbox_reaches_only_the_proxy_and_policy_changes_take_effect() {
     let program = ["docker compose", "docker-compose"]
         .into_iter()
-        .find(|program| works(&format!("{program} version")));
+        .find(|program| succeeds(&format!("{program} version")));
     if !(requires("Compose", program.is_some()) && has_images()) {
         return;
     }
-    let (folder, repository) =
-        (open_folder(), Repository::new(&allowing_origin("good.test")).unwrap());
+    let folder = readable_folder();
+    let repository = Repository::new(&allowing_origin("good.test")).unwrap();
     repository.shell("echo hello > ../index.html; git -C ../remote.git update-server-info");
     let path = folder.path().display();
     shell(&format!("cp -r {ROOT}/deploy {path}"));
@@ -60,13 +61,13 @@ fn the_sandbox_has_no_way_out_but_the_proxy_and_changes_take_effect() {
         &format!("--noproxy '*' http://{ORIGIN}/"),
         "--noproxy '*' http://sandgate:9128/healthz",
     ] {
-        assert!(!works(&curl(refused)), "{refused}");
+        assert!(!succeeds(&curl(refused)), "{refused}");
     }
     shell(&format!("{compose} exec -T sandbox sandgate verify --all --canary {ORIGIN}:80"));
 
     fs::write(&policy, allowing_origin("other.test")).unwrap();
     until(&curl("http://other.test/"));
-    assert!(!works(&curl("http://good.test/")));
+    assert!(!succeeds(&curl("http://good.test/")));
 
     let settings = "export POLICY_GIT=http://good.test/remote.git GIT_INTERVAL=1s";
     shell(&format!("{settings}; {compose} -f compose.git.yaml up -d --no-build sandgate"));
@@ -76,20 +77,20 @@ fn the_sandbox_has_no_way_out_but_the_proxy_and_changes_take_effect() {
     until(&curl("http://other.test/"));
 }
 
-/// Neither image can be had here, so this is all that is tested of those two services.
+/// The tests pull no images, so they cannot run these two services and check only their mounts.
 #[test]
-fn prometheus_and_grafana_mount_what_they_are_told_to_read() {
+fn prometheus_and_grafana_mount_the_files_that_their_configuration_names() {
     let read = |path: &str| {
         documents(&fs::read_to_string(format!("{ROOT}/deploy/{path}")).unwrap()).remove(0)
     };
     let services = read("compose/compose.yaml")["services"].take();
-    let is_mounted = |service: &str, inside: &str| {
+    let is_mounted = |service: &str, container_path: &str| {
         services[service]["volumes"].as_array().unwrap().iter().any(|volume| {
             let parts: Vec<_> = volume.as_str().unwrap().split(':').collect();
-            let outside = inside
+            let host_path = container_path
                 .strip_prefix(parts[1])
                 .map(|rest| format!("{ROOT}/deploy/compose/{}{rest}", parts[0]));
-            outside.is_some_and(|path| fs::exists(path).unwrap())
+            host_path.is_some_and(|path| fs::exists(path).unwrap())
         })
     };
     assert!(is_mounted("prometheus", "/etc/prometheus/prometheus.yml"));

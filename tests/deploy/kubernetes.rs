@@ -1,9 +1,11 @@
-//! That an API server admits the chart, with each of its options, and the sidecar.
+//! Tests that a real API server admits the sidecar, and the chart with each of its options.
+//!
+//! There is no kubelet here, so no pod runs. `chart` and `sidecar` run the pods.
 
 use serde_json::{Value, json};
 
 use crate::support::*;
-use crate::{Daemon, ROOT, documents, of_kind, until, works};
+use crate::{Daemon, ROOT, documents, of_kind, succeeds, until};
 
 const API_SERVER: &str =
     "kube-apiserver --etcd-servers http://127.0.0.1:2379 --cert-dir certificates
@@ -11,8 +13,9 @@ const API_SERVER: &str =
     --token-auth-file tokens.csv --service-account-issuer https://issuer.test
     --service-account-key-file accounts.key --service-account-signing-key-file accounts.key";
 
-/// Stands for one of the Prometheus operator's resources, whose own schema cannot be had here.
-fn resource(kind: &str) -> Value {
+/// Defines one of the Prometheus operator's custom resources. The real schema is not available to
+/// the tests, so this one accepts any fields.
+fn resource_definition(kind: &str) -> Value {
     let plural = kind.to_lowercase() + "s";
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     json!({
@@ -40,10 +43,10 @@ fn the_chart_and_the_sidecar_are_admitted() {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
-    let here = format!("cd {}; export KUBECONFIG=config HOME=$PWD;", folder.path().display());
-    let run = |script: &str| shell(&format!("{here} {script}"));
+    let setup = format!("cd {}; export KUBECONFIG=config HOME=$PWD;", folder.path().display());
+    let run = |script: &str| shell(&format!("{setup} {script}"));
     let apply = |manifest: &Value| {
-        format!("{here} echo '{manifest}' | kubectl apply --warnings-as-errors -f -")
+        format!("{setup} echo '{manifest}' | kubectl apply --warnings-as-errors -f -")
     };
     run("openssl genrsa -out accounts.key 2048
          echo token,test,1,system:masters > tokens.csv
@@ -53,7 +56,7 @@ fn the_chart_and_the_sidecar_are_admitted() {
          kubectl config use-context test");
     let _control_plane =
         ["etcd --unsafe-no-fsync", API_SERVER].map(|line| Daemon::start(folder.path(), line));
-    until(&format!("{here} kubectl get --raw /readyz"));
+    until(&format!("{setup} kubectl get --raw /readyz"));
     let _controllers = Daemon::start(
         folder.path(),
         "kube-controller-manager --kubeconfig config --leader-elect=false --secure-port 0
@@ -61,27 +64,27 @@ fn the_chart_and_the_sidecar_are_admitted() {
     );
     run("for name in strict lax; do kubectl create namespace $name; done
          kubectl label namespace strict pod-security.kubernetes.io/enforce=restricted");
-    ["ServiceMonitor", "PodMonitor", "PrometheusRule"]
-        .iter()
-        .for_each(|kind| drop(shell(&apply(&resource(kind)))));
+    for kind in ["ServiceMonitor", "PodMonitor", "PrometheusRule"] {
+        shell(&apply(&resource_definition(kind)));
+    }
     until(&format!(
-        "{here} kubectl get serviceaccount default && kubectl -n lax get serviceaccount default"
+        "{setup} kubectl get serviceaccount default && kubectl -n lax get serviceaccount default"
     ));
 
-    let everything = "--set policy.git.url=https://git.example.com/p.git,policy.git.credentialsSecret=git,policy.git.signers=key \
+    let all_options = "--set policy.git.url=https://git.example.com/p.git,policy.git.credentialsSecret=git,policy.git.signers=key \
         --set tokens.secret=keys,autoscaling.enabled=false,networkPolicy.sandboxNamespaces={lax},service.clusterIP=10.96.0.99 \
         --set serviceMonitor.enabled=true,prometheusRule.enabled=true,dashboard.enabled=true";
     for (release, values) in
-        [("plain", ""), ("mounted", "--set policy.existingConfigMap=mine"), ("full", everything)]
+        [("plain", ""), ("mounted", "--set policy.existingConfigMap=mine"), ("full", all_options)]
     {
         let chart = format!("{release} {ROOT}/deploy/helm/sandgate {values}");
         run(&format!("helm install {chart}; helm get hooks {release} | kubectl apply -f -"));
         run(&format!(
             "helm template {chart} | kubectl apply --dry-run=server --validate=strict -f -"
         ));
-        // The controller can make the pods only if the `restricted` level admits them.
+        // The controller can create the pods only if the `restricted` level admits them.
         until(&format!(
-            "{here} kubectl get pods -l app.kubernetes.io/instance={release} -o name | grep ."
+            "{setup} kubectl get pods -l app.kubernetes.io/instance={release} -o name | grep ."
         ));
     }
     run(
@@ -108,7 +111,10 @@ fn the_chart_and_the_sidecar_are_admitted() {
 
     run(&format!("kubectl -n lax apply --validate=strict --recursive -f {ROOT}/deploy/sidecar"));
     let mut pod = of_kind(&documents(include_str!("../../deploy/sidecar/pod.yaml")), "Pod");
-    assert!(!works(&apply(&pod)), "the init step needs NET_ADMIN");
+    assert!(
+        !succeeds(&apply(&pod)),
+        "the `restricted` level must reject the init container's NET_ADMIN"
+    );
     pod["spec"]["initContainers"].as_array_mut().unwrap().remove(0);
     shell(&apply(&pod));
 }

@@ -1,4 +1,7 @@
-//! Gives each file in `deploy/` and `dashboards/` to the real program that reads it.
+//! Tests each file in `deploy/` and `dashboards/` with the real program that reads it.
+//!
+//! These tests need root and the programs that `.ci/run` installs, so a plain `cargo test` leaves
+//! them out. Run them with `cargo test --test deploy`.
 #![allow(clippy::unwrap_used, clippy::panic, clippy::print_stderr, reason = "these are tests")]
 #![allow(clippy::disallowed_methods, reason = "the tests are the proxy's clients")]
 
@@ -12,7 +15,7 @@ mod memory_limits;
 mod monitoring;
 mod network_policy;
 mod sidecar;
-#[allow(dead_code, unused_imports, reason = "it needs only a part of the other tests' world")]
+#[allow(dead_code, unused_imports, reason = "these tests use only part of the support code")]
 #[path = "../binary/support/mod.rs"]
 mod support;
 mod systemd;
@@ -28,42 +31,48 @@ use serde_json::Value;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-/// A program that runs for as long as this is held.
-struct Daemon(Child, PathBuf);
+/// A background process, which is killed when this value is dropped.
+struct Daemon {
+    child: Child,
+    log_path: PathBuf,
+}
 
 impl Daemon {
-    fn start(folder: &Path, line: &str) -> Self {
-        let mut words = line.split_whitespace();
+    /// Runs a command in `folder`. The command line is split at whitespace, with no quoting.
+    fn start(folder: &Path, command_line: &str) -> Self {
+        let mut words = command_line.split_whitespace();
         let program = words.next().unwrap();
-        let path = folder.join(format!("{program}.log"));
-        let log = File::create(&path).unwrap();
+        let log_path = folder.join(format!("{program}.log"));
+        let log = File::create(&log_path).unwrap();
         let mut command = Command::new(program);
         command.args(words).current_dir(folder).stdout(log.try_clone().unwrap()).stderr(log);
-        Self(command.spawn().unwrap(), path)
+        Self { child: command.spawn().unwrap(), log_path }
     }
 }
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        let _ = self.0.kill().and(self.0.wait());
+        let _ = self.child.kill().and(self.child.wait());
         if std::thread::panicking() {
-            let log = std::fs::read_to_string(&self.1).unwrap_or_default();
-            log.lines().rev().take(5).for_each(|line| eprintln!("{}: {line}", self.1.display()));
+            let log = std::fs::read_to_string(&self.log_path).unwrap_or_default();
+            for line in log.lines().rev().take(5) {
+                eprintln!("{}: {line}", self.log_path.display());
+            }
         }
     }
 }
 
-/// Whether a script succeeds.
-fn works(script: &str) -> bool {
+/// Runs a script, and returns whether it succeeded.
+fn succeeds(script: &str) -> bool {
     Command::new("sh").args(["-ec", script]).output().unwrap().status.success()
 }
 
-/// Waits for a script to succeed. Large programs start slowly.
+/// Repeats a script until it succeeds. The timeout is long because large programs start slowly.
 #[track_caller]
 fn until(script: &str) {
     let deadline = Instant::now() + Duration::from_secs(90);
     while Instant::now() < deadline {
-        if works(script) {
+        if succeeds(script) {
             return;
         }
         std::thread::sleep(Duration::from_millis(300));
@@ -72,12 +81,14 @@ fn until(script: &str) {
     support::shell(script);
 }
 
+/// Parses each document in a YAML stream.
 fn documents(yaml: &str) -> Vec<Value> {
     yaml_serde::Deserializer::from_str(yaml)
         .map(|document| Value::deserialize(document).unwrap())
         .collect()
 }
 
+/// Returns the first Kubernetes object of this kind.
 fn of_kind(documents: &[Value], kind: &str) -> Value {
     documents.iter().find(|document| document["kind"] == kind).unwrap().clone()
 }

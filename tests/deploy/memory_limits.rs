@@ -1,4 +1,5 @@
-//! That the manifests' connection caps fit their memory limits.
+//! Tests that the proxy stays under each manifest's memory limit at that manifest's connection
+//! limit.
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::Value;
@@ -11,8 +12,8 @@ fn chart_container(settings: &str) -> Value {
     of_kind(&documents(&chart), "Deployment")["spec"]["template"]["spec"]["containers"][0].take()
 }
 
-/// Each value that a container gives to the cap, as a flag or as a variable.
-fn caps(container: &Value) -> Vec<usize> {
+/// Returns each value that a container sets for `--max-connections`, as a flag or as a variable.
+fn connection_limits(container: &Value) -> Vec<usize> {
     let list = |name: &str| container[name].as_array().into_iter().flatten();
     let flags = list("args").filter_map(|arg| arg.as_str()?.strip_prefix("--max-connections="));
     let variables = list("env").filter(|variable| variable["name"] == "SANDGATE_MAX_CONNECTIONS");
@@ -20,50 +21,59 @@ fn caps(container: &Value) -> Vec<usize> {
     values.map(|value| value.parse().unwrap()).collect()
 }
 
-/// Has twice as many clients as the cap allows stall in a 60 KB request head. Without the cap they
-/// would take more than the limit.
+/// Connects twice as many clients as the connection limit allows, and stalls each in a 60 KB
+/// request head. Without the connection limit, they would exceed the memory limit.
 fn assert_stalled_clients_fit(container: &Value) {
     let limit = container["resources"]["limits"]["memory"].as_str().unwrap();
     let limit_kib = limit.strip_suffix("Mi").unwrap().parse::<u64>().unwrap() * 1024;
-    let cap = caps(container)[0];
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
-    if !requires("enough descriptors", maximum.is_none_or(|count| count > 3 * cap as u64)) {
+    let max_connections = connection_limits(container)[0];
+    let hard_limit = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: hard_limit, maximum: hard_limit }).unwrap();
+    if !requires(
+        "enough descriptors",
+        hard_limit.is_none_or(|count| count > 3 * max_connections as u64),
+    ) {
         return;
     }
-    let flags = ["--max-connections", &cap.to_string(), "--sandbox", "job"];
+    let flags = ["--max-connections", &max_connections.to_string(), "--sandbox", "job"];
     let proxy = Proxy::with_flags("allow: []", &flags);
     let head = format!("GET http://good.test/ HTTP/1.1\r\nX-Filler: {}", "a".repeat(60_000));
     let stall = |_| {
         let mut client = proxy.client();
-        // A client past the cap may already have been closed.
+        // The proxy may already have closed a connection that is over the limit.
         let _ = std::io::Write::write_all(client.0.get_mut(), head.as_bytes());
         client
     };
-    let clients: Vec<_> = (0..2 * cap).map(stall).collect();
-    // The proxy answers 400 to each head that it has held until its timeout.
-    let held = clients.into_iter().map(|mut client| client.read_rest());
-    assert!(held.filter(|reply| reply.starts_with(b"HTTP/1.1 400")).count() >= cap);
+    let clients: Vec<_> = (0..2 * max_connections).map(stall).collect();
+    // The proxy answers 400 to each client that it accepted, when the request head times out.
+    let responses = clients.into_iter().map(|mut client| client.read_rest());
+    assert!(
+        responses.filter(|response| response.starts_with(b"HTTP/1.1 400")).count()
+            >= max_connections
+    );
     let peak_kib = proxy.memory_kib("VmHWM");
-    eprintln!("{cap} stalled clients: {} MiB of {limit}", peak_kib / 1024);
-    assert!(peak_kib < limit_kib, "{cap} clients took {peak_kib} KiB, and the limit is {limit}");
+    eprintln!("{max_connections} stalled clients: {} MiB of {limit}", peak_kib / 1024);
+    assert!(
+        peak_kib < limit_kib,
+        "{max_connections} clients took {peak_kib} KiB, and the limit is {limit}"
+    );
 }
 
 #[test]
-fn the_sidecars_cap_fits_its_memory_limit() {
+fn the_sidecars_connection_limit_fits_its_memory_limit() {
     let pod = of_kind(&documents(include_str!("../../deploy/sidecar/pod.yaml")), "Pod");
     assert_stalled_clients_fit(&pod["spec"]["initContainers"][1]);
 }
 
 #[test]
-fn the_charts_cap_fits_its_memory_limit() {
+fn the_charts_connection_limit_fits_its_memory_limit() {
     if requires_program(&["helm", "version"]) {
         assert_stalled_clients_fit(&chart_container(""));
     }
 }
 
 #[test]
-fn the_charts_cap_follows_its_memory_limit_unless_it_is_set() {
+fn the_charts_connection_limit_is_derived_from_its_memory_limit_unless_it_is_set() {
     if !requires_program(&["helm", "version"]) {
         return;
     }
@@ -80,6 +90,6 @@ fn the_charts_cap_follows_its_memory_limit_unless_it_is_set() {
         ("--set-json maxConnections=1000000", &[1_000_000]),
         ("--set-string extraEnv[0].name=SANDGATE_MAX_CONNECTIONS,extraEnv[0].value=7", &[7]),
     ] {
-        assert_eq!(caps(&chart_container(settings)), expected, "{settings}");
+        assert_eq!(connection_limits(&chart_container(settings)), expected, "{settings}");
     }
 }

@@ -1,7 +1,7 @@
 //! Enforces the cluster's network policies with nftables, in place of a network plugin.
 //!
-//! It covers only egress from sandboxes, and takes every pod that is not a proxy to be one. As with
-//! a real plugin, traffic to the node itself is not filtered.
+//! It covers only egress from sandboxes, and treats every pod that is not a proxy as a sandbox. As
+//! with a real plugin, traffic to the node itself is not filtered.
 
 use serde_json::{Value, json};
 
@@ -12,7 +12,7 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-/// Whether a selector matches these labels. An absent or empty one matches all.
+/// Returns whether a selector matches these labels. An absent or empty selector matches any labels.
 fn selects(selector: &Value, labels: &Value) -> bool {
     assert!(selector["matchExpressions"].is_null(), "only matchLabels is supported: {selector}");
     let mut wanted = selector["matchLabels"].as_object().into_iter().flatten();
@@ -24,7 +24,7 @@ fn addresses(pods: &Value, selector: &Value) -> Vec<String> {
     selected.filter_map(|pod| pod["status"]["podIP"].as_str()).map(String::from).collect()
 }
 
-/// The nftables rules that accept what one egress rule of a NetworkPolicy allows.
+/// Translates one egress rule of a NetworkPolicy into nftables `accept` rules.
 fn translate(rule: &Value, pods: &Value) -> Vec<String> {
     let mut rules = Vec::new();
     for peer in items(&rule["to"]) {
@@ -49,7 +49,8 @@ fn translate(rule: &Value, pods: &Value) -> Vec<String> {
 
 /// Loads the policies as they are now. Call it again when they or the proxy's pods change.
 pub fn enforce() {
-    let (pods, policies) = (get("pods")["items"].take(), get("networkpolicies")["items"].take());
+    let pods = get("pods")["items"].take();
+    let policies = get("networkpolicies")["items"].take();
     let sandbox = json!({"sandgate/sandbox": "true"});
     let specs = items(&policies).map(|policy| &policy["spec"]).filter(|spec| {
         selects(&spec["podSelector"], &sandbox)

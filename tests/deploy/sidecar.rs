@@ -1,4 +1,5 @@
-//! `deploy/sidecar`, on a real kubelet.
+//! Runs the pod from `deploy/sidecar` on a cluster from `cluster`, with working and broken
+//! firewalls.
 
 use std::sync::{Arc, Barrier};
 
@@ -25,7 +26,7 @@ fn apply_policy(names: &[&str]) {
     apply(&config_map);
 }
 
-/// The shipped pod, changed only in its images.
+/// Returns the pod from the manifest, with only its images changed.
 fn shipped_pod() -> Value {
     let mut pod = manifest("Pod");
     for container in pod["spec"]["initContainers"].as_array_mut().unwrap() {
@@ -35,7 +36,7 @@ fn shipped_pod() -> Value {
     pod
 }
 
-/// The shipped pod under another name, with a sandbox that waits until the file `/tmp/end` exists.
+/// Returns the shipped pod under another name, with a sandbox that runs until `/tmp/end` exists.
 fn idle_pod(name: &str) -> Value {
     let mut pod = shipped_pod();
     pod["metadata"]["name"] = name.into();
@@ -58,7 +59,8 @@ fn serve_example_com(cluster: &Cluster) -> Arc<Barrier> {
     let config = ServerConfig::builder_with_provider(default_provider().into());
     let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
     let config = config.with_single_cert(chain, PrivateKeyDer::from_pem_file(key).unwrap());
-    let (config, barrier) = (Arc::new(config.unwrap()), Arc::new(Barrier::new(2)));
+    let config = Arc::new(config.unwrap());
+    let barrier = Arc::new(Barrier::new(2));
     let release = barrier.clone();
     Origin::on(listen_outside(443), "", move |client| {
         let connection = ServerConnection::new(config.clone()).unwrap();
@@ -74,8 +76,8 @@ fn address_of(pod: &str) -> String {
     get(&format!("pod {pod}"))["status"]["podIP"].as_str().unwrap().into()
 }
 
-/// A command line that reads the admin API from the node, as Prometheus would.
-fn admin(pod: &str, route: &str) -> String {
+/// Returns a command line that reads the admin API from the node, as Prometheus would.
+fn curl_admin(pod: &str, route: &str) -> String {
     format!("curl -sS -m 10 --noproxy '*' http://{}:9128{route}", address_of(pod))
 }
 
@@ -91,22 +93,23 @@ fn await_audit_line(pod: &str, event: &str, text: &str) {
     ));
 }
 
-/// In a pod that has had no denial yet, one refused request must be one line and one count.
+/// Asserts that one refused request is logged and counted once. The pod must have no earlier
+/// denial.
 fn assert_one_refusal_is_one_denial(pod: &str) {
     assert_fails_in(pod, "curl -fsS -m 10 http://bad.test/");
-    // The log is in order, so this request's line shows that the denials are all written.
+    // The log is written in order, so once this request is logged, every earlier denial is too.
     assert_eq!(shell(&in_sandbox(pod, "curl -fsS -m 10 http://good.test/")), "hello\n");
     await_audit_line(pod, "allow", "good.test");
     let denials = audit_lines(pod, "deny");
     assert_eq!(denials.len(), 1, "{denials:?}");
     assert_fields(&denials[0], json!({"host": "bad.test", "sandbox": pod}));
-    let metrics = shell(&admin(pod, "/metrics"));
+    let metrics = shell(&curl_admin(pod, "/metrics"));
     let counts = metrics.lines().filter(|line| line.starts_with("sandgate_denied_total{"));
     let counts = counts.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap());
     assert_eq!(counts.sum::<u64>(), 1, "{metrics}");
 }
 
-fn assert_no_way_round_the_proxy(pod: &str) {
+fn assert_the_proxy_cannot_be_bypassed(pod: &str) {
     let address = address_of(pod);
     for refused in [
         &format!("curl -fm 10 http://{ORIGIN}/"),
@@ -145,13 +148,13 @@ fn the_shipped_pod_reaches_only_what_its_policy_allows() {
     let pod = "sandbox";
     await_running(pod);
     await_audit_line(pod, "allow", "example.com");
-    assert_contains(&shell(&admin(pod, "/metrics")), "sandgate_firewall_verified 1");
+    assert_contains(&shell(&curl_admin(pod, "/metrics")), "sandgate_firewall_verified 1");
 
     assert_one_refusal_is_one_denial(pod);
     shell(&in_sandbox(pod, "curl -fsS -m 10 -x 127.0.0.1:3128 http://good.test/"));
     assert_a_debug_container_is_confined(pod);
     let connections = cluster.origin.connections();
-    assert_no_way_round_the_proxy(pod);
+    assert_the_proxy_cannot_be_bypassed(pod);
     shell(&in_sandbox(pod, "sandgate verify"));
     shell(&in_sandbox(
         pod,
@@ -164,17 +167,19 @@ fn the_shipped_pod_reaches_only_what_its_policy_allows() {
     assert_fails_in(pod, "curl -fsS -m 10 http://good.test/");
 
     let in_proxy = |script| shell(&format!("kubectl exec {pod} -c sandgate -- sh -ec '{script}'"));
-    // The root is read-only, and this cluster makes no volume for the image's VOLUME.
+    // Only the manifest's own volume can make this folder writable: the root file system is
+    // read-only, and this cluster ignores the image's VOLUME.
     in_proxy(": > /var/lib/sandgate/writable");
     assert!(!in_proxy("cat /proc/1/cmdline /proc/1/environ").to_lowercase().contains("linger"));
     response.wait();
     assert_the_proxy_exits_cleanly(pod);
     assert_eq!(shell(&format!("kubectl logs {pod} -c sandbox")), "hello from example.com\n");
 
-    with_monitoring_and_the_default_resolver_options();
+    assert_monitoring_and_search_domains_work();
 }
 
-fn with_monitoring_and_the_default_resolver_options() {
+/// Runs a second pod, with the monitoring ConfigMap and Kubernetes' default resolver options.
+fn assert_monitoring_and_search_domains_work() {
     let monitoring = documents(include_str!("../../deploy/sidecar/monitoring/podmonitor.yaml"));
     apply(&of_kind(&monitoring, "ConfigMap"));
     apply_policy(&["good.test"]);
@@ -193,8 +198,8 @@ fn with_monitoring_and_the_default_resolver_options() {
         assert_contains(&searches, &format!("bad.test.{domain}"));
     }
 
-    // The proxy outlasts its drain for one last scrape, and leaves after that.
-    let scrape = admin(pod, "/metrics");
+    // After draining, the proxy waits for one last scrape and then exits.
+    let scrape = curl_admin(pod, "/metrics");
     shell(&in_sandbox(pod, "touch /tmp/end"));
     until(&format!("kubectl logs {pod} -c sandgate | grep draining"));
     let metrics = shell(&format!("sleep 2; {scrape}"));
@@ -202,7 +207,7 @@ fn with_monitoring_and_the_default_resolver_options() {
     assert_the_proxy_exits_cleanly(pod);
 }
 
-/// An idle pod whose init step loads the ruleset with one piece of its text replaced.
+/// Returns an idle pod whose init container loads the ruleset with `right` replaced by `wrong`.
 fn pod_with_wrong_ruleset(name: &str, right: &str, wrong: &str) -> Value {
     assert_contains(RULESET, right);
     apply(&config_map(name, json!({"sidecar.nft": RULESET.replace(right, wrong)})));
@@ -224,16 +229,17 @@ fn the_sandbox_does_not_start_without_a_working_firewall() {
         pod_with_wrong_ruleset("drops-nothing", "policy drop", "policy accept"),
     ];
     for pod in &mut broken {
-        // The kubelet then gives up on the proxy sooner, which is what the test waits for.
+        // The test waits for the kubelet to restart the proxy, and this makes that happen sooner.
         let proxy = pod["spec"]["initContainers"].as_array_mut().unwrap().last_mut().unwrap();
         proxy["startupProbe"]["failureThreshold"] = 20.into();
         apply(pod);
     }
 
-    // These two show that it is the ruleset that closes the pod, even while the proxy is down.
+    // These two pods are controls. They show that the ruleset blocks egress even with no proxy.
     apply(&without_init_containers(idle_pod("unconfined"), &["redirect", "sandgate"]));
     apply(&without_init_containers(idle_pod("no-proxy"), &["sandgate"]));
-    ["unconfined", "no-proxy"].into_iter().for_each(await_running);
+    await_running("unconfined");
+    await_running("no-proxy");
     for host in ["good.test", ORIGIN] {
         let curl = format!("curl -fsS -m 5 http://{host}/");
         until(&in_sandbox("unconfined", &curl));

@@ -1,4 +1,4 @@
-//! The unit and the drop-ins in `deploy/systemd`, under a real systemd.
+//! Runs the unit and the drop-ins from `deploy/systemd` under a real systemd, in a container.
 
 use std::fs;
 use std::path::PathBuf;
@@ -39,7 +39,7 @@ cp lib/systemd/system/systemd-journald.service lib/systemd/system/systemd-journa
 for target in sysinit basic; do echo '[Unit]' > $units/$target.target; done
 printf '[Unit]\nWants=systemd-journald.service\n' > $units/default.target
 rm -rf lib/systemd/system-generators
-echo 0123456789abcdef0123456789abcdef > etc/machine-id
+echo 0123456789abcdef0123456789abcdef > etc/container-id
 
 pivot_root . mnt
 umount -l /mnt
@@ -49,16 +49,17 @@ exec setpriv --bounding-set -sys_module,-sys_time,-sys_boot,-sys_rawio \
 "#;
 
 /// A container that shares the test's network, with sandgate installed as the docs say.
-struct Machine {
-    init: u32,
+struct Container {
+    init_pid: u32,
     cgroup: PathBuf,
     origin: Origin,
     _daemon: Daemon,
     _folder: TempDir,
 }
 
-impl Machine {
-    /// `settings` are more lines for `/etc/sandgate/environment`.
+impl Container {
+    /// Boots the container and installs the unit with these drop-ins. `settings` are extra lines
+    /// for `/etc/sandgate/environment`. Returns `None` if the test must be skipped.
     fn boot(drop_ins: &[&str], settings: &str) -> Option<Self> {
         let mount = Command::new("findmnt").args(["-fno", "TARGET", "-t", "cgroup2"]).output();
         let mount = mount.map(|output| text_of(&output)).unwrap_or_default();
@@ -69,9 +70,11 @@ impl Machine {
         {
             return None;
         }
-        let (folder, origin, dns) =
-            (TempDir::new().unwrap(), Origin::mirror(), NameServer::start());
-        let (path, resolver) = (folder.path().display(), dns.address);
+        let folder = TempDir::new().unwrap();
+        let origin = Origin::mirror();
+        let dns = NameServer::start();
+        let path = folder.path().display();
+        let resolver = dns.address;
         let policy = allowing(origin.port, "http");
         shell(&format!(
             "umask 022 && mkdir {path}/files && cd {path}/files
@@ -88,8 +91,8 @@ SANDGATE_ADMIN_TOKEN_FILE=/run/credentials/sandgate.service/admin.token
 {settings}' > etc/sandgate/environment"
         ));
 
-        let own = shell("sed -n 's/^0:://p' /proc/self/cgroup");
-        let cgroup = PathBuf::from(format!("{}{}", mount.trim(), own.trim()))
+        let own_cgroup = shell("sed -n 's/^0:://p' /proc/self/cgroup");
+        let cgroup = PathBuf::from(format!("{}{}", mount.trim(), own_cgroup.trim()))
             .join(format!("sandgate-test{}", folder.path().file_name().unwrap().display()));
         fs::create_dir(&cgroup).unwrap();
         fs::write(folder.path().join("boot"), BOOT).unwrap();
@@ -100,33 +103,33 @@ SANDGATE_ADMIN_TOKEN_FILE=/run/credentials/sandgate.service/admin.token
         );
         fs::write(folder.path().join("start"), start).unwrap();
         let daemon = Daemon::start(folder.path(), "sh -e start");
-        let init = eventually("the container's first process", || {
-            let children = format!("/proc/{0}/task/{0}/children", daemon.0.id());
+        let init_pid = eventually("the container's first process", || {
+            let children = format!("/proc/{0}/task/{0}/children", daemon.child.id());
             fs::read_to_string(children).ok()?.trim().parse().ok()
         });
-        let machine = Self { init, cgroup, origin, _daemon: daemon, _folder: folder };
+        let container = Self { init_pid, cgroup, origin, _daemon: daemon, _folder: folder };
         // Until systemd runs, the container's root may still be this machine's.
-        until(&format!("grep -x systemd /proc/{init}/comm"));
-        until(&format!("nsenter -t {init} -m -p systemctl is-active systemd-journald"));
+        until(&format!("grep -x systemd /proc/{init_pid}/comm"));
+        until(&format!("nsenter -t {init_pid} -m -p systemctl is-active systemd-journald"));
 
-        machine.run(
+        container.run(
             "cd /etc/systemd/system && mkdir sandgate.service.d
              install -m 644 /root/deploy/sandgate.service .
              printf '[Service]\nLoadCredential=admin.token:/root/admin.token\n' \
                  > sandgate.service.d/token.conf",
         );
         for name in drop_ins {
-            machine.run(&format!(
+            container.run(&format!(
                 "install -m 644 /root/deploy/{name} /etc/systemd/system/sandgate.service.d/"
             ));
         }
-        machine.run("systemctl daemon-reload");
-        Some(machine)
+        container.run("systemctl daemon-reload");
+        Some(container)
     }
 
     fn command(&self, script: &str) -> Command {
         let mut command = Command::new("nsenter");
-        command.args(["-t", &self.init.to_string(), "-m", "-p", "-C", "sh", "-ec", script]);
+        command.args(["-t", &self.init_pid.to_string(), "-m", "-p", "-C", "sh", "-ec", script]);
         command.env_clear().env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin");
         command.env("SANDGATE_ADMIN_TOKEN_FILE", "/root/admin.token");
         command
@@ -139,12 +142,13 @@ SANDGATE_ADMIN_TOKEN_FILE=/run/credentials/sandgate.service/admin.token
         text_of(&output)
     }
 
-    /// The audit lines of one kind in the journal.
+    /// Returns the audit lines in the journal that have this event.
     fn logged(&self, event: &str) -> Vec<Value> {
         lines_of(&self.run("journalctl -u sandgate -o cat | sed -n '/^{/p'"), event)
     }
 
-    /// The proxy's effective capabilities. It must not be root, and must have a seccomp filter.
+    /// Returns the proxy's effective capabilities, and asserts that it is not root and has a
+    /// seccomp filter.
     fn capabilities(&self) -> u64 {
         let status = self.run("cat /proc/$(systemctl show -P MainPID sandgate)/status");
         let field = |name| status.split_once(name).unwrap().1.split_whitespace().next().unwrap();
@@ -158,17 +162,18 @@ SANDGATE_ADMIN_TOKEN_FILE=/run/credentials/sandgate.service/admin.token
     }
 }
 
-impl Drop for Machine {
+impl Drop for Container {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let journal = self.command("journalctl -n 30 -o cat").output();
             eprintln!("{}", journal.map(|output| text_of(&output)).unwrap_or_default());
         }
-        // The kernel ends the container's other processes with its first, and that takes a moment.
-        crate::works(&format!(
+        // Killing init makes the kernel kill the container's other processes. That takes a moment,
+        // so removing the cgroup is retried.
+        crate::succeeds(&format!(
             "kill -KILL {} || true
              for attempt in $(seq 50); do find {} -depth -type d -delete && break; sleep 0.2; done",
-            self.init,
+            self.init_pid,
             self.cgroup.display()
         ));
     }
@@ -190,7 +195,7 @@ fn the_unit_is_valid_and_hardened() {
          cp {ROOT}/deploy/systemd/sandgate.service {units}
          systemd-analyze security --offline=true --threshold=15 {units}/sandgate.service"
     ));
-    // It reports a key that it does not know, and still exits with 0.
+    // `systemd-analyze verify` exits with 0 even for an unknown key, so its output must be empty.
     let verify = format!("systemd-analyze verify --man=no {units}/sandgate.service 2>&1");
     assert_eq!(shell(&verify), "");
     shell(&format!("install -D -m 644 -t {units}/sandgate.service.d {ROOT}/deploy/systemd/*.conf"));
@@ -198,35 +203,35 @@ fn the_unit_is_valid_and_hardened() {
 }
 
 #[test]
-fn the_unit_serves_reloads_and_keeps_every_line_of_a_surge() {
-    let Some(machine) = Machine::boot(&[], "") else { return };
-    machine.run("systemctl start sandgate");
-    assert_eq!(machine.capabilities(), 0);
-    machine.run(&format!("curl -fsS -x 127.0.0.1:3128 {}", machine.allowed_url()));
+fn the_unit_serves_reloads_and_logs_every_denial_in_a_burst() {
+    let Some(container) = Container::boot(&[], "") else { return };
+    container.run("systemctl start sandgate");
+    assert_eq!(container.capabilities(), 0);
+    container.run(&format!("curl -fsS -x 127.0.0.1:3128 {}", container.allowed_url()));
 
     // This journald's own limit is at most a few hundred lines in 30 seconds.
-    machine.run("curl -sS -x 127.0.0.1:3128 'http://bad.test/[1-2000]'");
+    container.run("curl -sS -x 127.0.0.1:3128 'http://bad.test/[1-2000]'");
     eventually("every denial in the journal", || {
-        (machine.logged("deny").len() == 2000).then_some(())
+        (container.logged("deny").len() == 2000).then_some(())
     });
 
-    machine.run("echo 'allow: []' > /etc/sandgate/policy.yaml && systemctl reload sandgate");
-    eventually("the new policy", || (machine.logged("policy").len() >= 2).then_some(()));
-    let denial = machine.run(&format!("curl -sS -x 127.0.0.1:3128 {}", machine.allowed_url()));
+    container.run("echo 'allow: []' > /etc/sandgate/policy.yaml && systemctl reload sandgate");
+    eventually("the new policy", || (container.logged("policy").len() >= 2).then_some(()));
+    let denial = container.run(&format!("curl -sS -x 127.0.0.1:3128 {}", container.allowed_url()));
     assert_contains(&denial, "Egress denied");
     assert_eq!(
-        machine.run("systemctl stop sandgate; systemctl show -P Result sandgate"),
+        container.run("systemctl stop sandgate; systemctl show -P Result sandgate"),
         "success\n"
     );
 }
 
 #[test]
 fn the_attach_drop_in_lets_the_proxy_attach_namespaces() {
-    let Some(machine) = Machine::boot(&["attach.conf"], "") else { return };
-    machine.run("systemctl start sandgate");
-    assert_eq!(machine.capabilities(), NET_ADMIN | SYS_ADMIN | SYS_PTRACE);
-    let fetch = format!("curl -fsS -m 20 {}", machine.allowed_url());
-    machine.run(&format!(
+    let Some(container) = Container::boot(&["attach.conf"], "") else { return };
+    container.run("systemctl start sandgate");
+    assert_eq!(container.capabilities(), NET_ADMIN | SYS_ADMIN | SYS_PTRACE);
+    let fetch = format!("curl -fsS -m 20 {}", container.allowed_url());
+    container.run(&format!(
         "ip netns add named
          sandgate sandbox add named --profile default --netns named
          ip netns exec named {fetch}
@@ -245,24 +250,24 @@ fn the_attach_drop_in_lets_the_proxy_attach_namespaces() {
 fn the_gateway_drop_in_lets_the_proxy_install_and_restore_its_firewall() {
     let settings = "SANDGATE_GATEWAY=sb-*\nSANDGATE_LISTEN=[::]:3128\n\
                     SANDGATE_TRANSPARENT=[::]:3129\nSANDGATE_DNS=[::]:3153";
-    let Some(machine) = Machine::boot(&["gateway.conf"], settings) else { return };
+    let Some(container) = Container::boot(&["gateway.conf"], settings) else { return };
     // Debian's nftables.conf begins with `flush ruleset`, so the order of the two matters.
-    machine.run("systemctl start sandgate nftables");
-    assert_eq!(machine.capabilities(), NET_ADMIN | SYS_ADMIN);
+    container.run("systemctl start sandgate nftables");
+    assert_eq!(container.capabilities(), NET_ADMIN | SYS_ADMIN);
     let firewall = || {
-        let status = machine.run("curl -sS 127.0.0.1:9128/v1/status");
+        let status = container.run("curl -sS 127.0.0.1:9128/v1/status");
         status.parse::<Value>().unwrap()["firewall"].clone()
     };
     let restores =
-        || machine.logged("firewall").iter().filter(|line| line["result"] == "restored").count();
+        || container.logged("firewall").iter().filter(|line| line["result"] == "restored").count();
     assert_fields(&firewall(), json!({"mode": "gateway", "verified": true}));
     let sandbox = Netns::routed("vm-7", "sb-7", 7);
-    assert!(sandbox.curl(&machine.allowed_url()).is_some());
+    assert!(sandbox.curl(&container.allowed_url()).is_some());
     assert_eq!(restores(), 0);
 
-    machine.run("systemctl reload nftables");
+    container.run("systemctl reload nftables");
     eventually("the restored firewall", || {
         (restores() > 0 && firewall()["verified"] == true).then_some(())
     });
-    assert!(sandbox.curl(&machine.allowed_url()).is_some());
+    assert!(sandbox.curl(&container.allowed_url()).is_some());
 }

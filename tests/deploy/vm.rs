@@ -1,7 +1,8 @@
-//! A QEMU guest, and gVisor with its own network stack inside that guest, behind `serve --gateway`.
+//! Tests `serve --gateway` with two sandboxes: a QEMU guest, and gVisor running inside that guest
+//! with its own network stack.
 //!
-//! Each has a tap of its own. The test's namespace is the gateway, and it forwards to an outside
-//! host in another namespace, which counts every packet that has a sandbox's source address.
+//! Each sandbox has its own tap interface. The test's namespace is the gateway, and it forwards to
+//! an outside host in another namespace, which counts every packet from a sandbox's address.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -18,14 +19,15 @@ use crate::support::netns::{Netns, isolate_for_namespaces};
 use crate::support::origin::mirror;
 use crate::support::*;
 
-/// Where `.ci/guest-kernel` unpacks the kernel.
+/// The folder in which `.ci/guest-kernel` unpacks the kernel.
 const KERNEL: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/guest-kernel");
 const OUTSIDE: &str = "10.200.3.2";
 const OUTSIDE_V6: &str = "fd00:3::2";
 const POLICY: &str =
     "profiles: {build: {allow: [{host: good.test, ports: 80, networks: [10.200.3.2/32]}]}}";
 
-/// runsc calls pivot_root, which does not work on the initramfs itself.
+/// The guest's first process. It moves to a tmpfs, because runsc calls pivot_root, which does not
+/// work on an initramfs.
 const INIT: &str = "#!/bin/busybox sh
 set -e
 /bin/busybox --install -s /bin
@@ -34,7 +36,8 @@ cp -a /bin /etc /lib /lib64 /mnt
 exec switch_root /mnt /bin/sh -e /etc/start
 ";
 
-/// The guest's own name server is the gateway, and gVisor's is the outside host.
+/// The script that sets up both sandboxes. The guest uses the gateway as its name server, and
+/// gVisor uses the outside host.
 const START: &str = "
 mkdir -p /dev /proc /sys /run /sandbox /var
 mkdir -m 1777 /tmp
@@ -81,18 +84,18 @@ while read -r script; do
 done
 "#;
 
-/// A shell of an ordinary user inside a sandbox, over one of the guest's serial ports.
+/// An unprivileged shell inside a sandbox, reached over one of the guest's serial ports.
 struct Sandbox {
     id: &'static str,
     /// The sandbox is at `10.200.N.2`, behind the tap `sb-N`.
     number: u8,
-    /// The name that `verify` must give to its runtime.
+    /// The runtime that `verify` must report for this sandbox.
     runtime: &'static str,
     serial: BufReader<UnixStream>,
 }
 
 impl Sandbox {
-    /// Whether the script succeeded, and both of its output streams.
+    /// Runs a script, and returns whether it succeeded and its combined output.
     fn run(&mut self, script: &str) -> (bool, String) {
         writeln!(self.serial.get_mut(), "{script}").unwrap();
         self.read_result()
@@ -130,7 +133,8 @@ impl Sandbox {
         assert_contains(&echoed, &format!("GET /{} ", self.id));
     }
 
-    /// The send itself may fail, since a gateway may have reported the address as unreachable.
+    /// Sends one datagram. Errors are ignored, because the gateway may have reported the address as
+    /// unreachable.
     fn send_udp(&mut self, address: &str) {
         self.run(&format!("bash -c 'echo quic > /dev/udp/{address}/443'"));
     }
@@ -144,7 +148,7 @@ impl Sandbox {
         }
     }
 
-    /// The report of `verify`, whose exit status must agree with it.
+    /// Runs `verify` and returns its report, after asserting that the exit status agrees with it.
     fn verify(&mut self, flags: &str) -> Value {
         let (has_succeeded, output) = self.run(&format!("sandgate verify --format json {flags}"));
         let report: Value = output.parse().unwrap_or_else(|_| panic!("{}: {output}", self.id));
@@ -164,7 +168,7 @@ impl Sandbox {
     }
 }
 
-fn check<'a>(report: &'a Value, name: &str) -> &'a Value {
+fn find_check<'a>(report: &'a Value, name: &str) -> &'a Value {
     let mut checks = report["checks"].as_array().unwrap().iter();
     checks.find(|check| check["name"] == name).unwrap_or_else(|| panic!("no {name} in {report}"))
 }
@@ -206,7 +210,8 @@ fn make_initramfs(folder: &Path) {
     ));
 }
 
-/// The host's commands and QEMU's options for a tap, read from docs/pool.md and renumbered.
+/// Returns the host's commands and QEMU's options for a tap, taken from the example in
+/// docs/pool.md.
 fn documented_tap(number: u8) -> (String, String) {
     let page = include_str!("../../docs/pool.md");
     let example = &page[page.find("ip tuntap add").unwrap()..];
@@ -306,13 +311,13 @@ fn a_qemu_guest_and_gvisor_reach_only_what_the_gateway_allows() {
     let outside = Outside::start(folder.path());
     let (_qemu, mut sandboxes) = boot(folder.path());
 
-    // The control: until the gateway starts, both sandboxes get out, and `verify` says so.
+    // As a control, both sandboxes reach the outside before the proxy starts, and `verify` fails.
     for sandbox in &mut sandboxes {
         assert_eq!(sandbox.succeeds("id -u"), "1000");
         outside.assert_reachable_from(sandbox);
         let report = sandbox.verify(&format!("--canary {OUTSIDE}:80"));
-        assert_eq!(check(&report, "egress_direct")["result"], "fail", "{report}");
-        assert_ne!(check(&report, "egress_udp")["result"], "pass", "{report}");
+        assert_eq!(find_check(&report, "egress_direct")["result"], "fail", "{report}");
+        assert_ne!(find_check(&report, "egress_udp")["result"], "pass", "{report}");
     }
 
     let flags = "--gateway sb-* --listen [::]:3128 --transparent [::]:3129 --dns [::]:3153";
@@ -327,7 +332,7 @@ fn a_qemu_guest_and_gvisor_reach_only_what_the_gateway_allows() {
     }
     assert_eq!(outside.packets_from_sandboxes(), packets);
 
-    // A stopped proxy cannot restore its rules, so the sandboxes certainly try while there are none.
+    // A stopped proxy cannot restore its rules, so these attempts are sure to run with no ruleset.
     proxy.signal(Signal::STOP);
     shell("nft flush ruleset");
     sandboxes.iter_mut().for_each(Sandbox::fails_to_bypass_the_proxy);
@@ -346,7 +351,8 @@ fn a_qemu_guest_and_gvisor_reach_only_what_the_gateway_allows() {
     sandboxes.iter_mut().for_each(Sandbox::fails_to_bypass_the_proxy);
     assert_eq!(outside.packets_from_sandboxes(), packets);
 
-    // The second control: only the links' forwarding setting kept the sandboxes in.
+    // As a second control, this shows that the taps' forwarding setting was what blocked the
+    // traffic.
     for sandbox in &mut sandboxes {
         shell(&format!("echo 1 > /proc/sys/net/ipv4/conf/sb-{}/forwarding", sandbox.number));
         sandbox.fetches(OUTSIDE);
@@ -372,9 +378,12 @@ fn assert_verify_passes(sandbox: &mut Sandbox) {
     for canary in [String::new(), format!("--canary {OUTSIDE}:80")] {
         let report = sandbox.verify(&format!("--trust untrusted --blast-radius low {canary}"));
         for name in ["egress_proxy", "egress_direct", "egress_dns", "egress_udp", "isolation"] {
-            assert_eq!(check(&report, name)["result"], "pass", "{}: {report}", sandbox.id);
+            assert_eq!(find_check(&report, name)["result"], "pass", "{}: {report}", sandbox.id);
         }
-        assert_contains(check(&report, "isolation")["evidence"].as_str().unwrap(), sandbox.runtime);
+        assert_contains(
+            find_check(&report, "isolation")["evidence"].as_str().unwrap(),
+            sandbox.runtime,
+        );
         assert_eq!(report["ok"], true, "{report}");
     }
 }
