@@ -1,11 +1,12 @@
-# The first builds sandgate, and the second uses the one that is installed.
+# `sandgate-check` builds sandgate from source. `sandgate-check-system` uses the installed binary.
 - id: sandgate-check
   name: sandgate check
   description: Load, lint and test an egress policy.
   language: rust
   entry: sandgate check
   args: [--strict, policy]
-  # A folder is one policy, so it is checked whole, and also when a file is deleted from it.
+  # The files in a folder form one policy, so the hook checks the whole folder. It always runs,
+  # because deleting a file also changes the policy.
   pass_filenames: false
   always_run: true
 - id: sandgate-check-system

@@ -1,6 +1,7 @@
-# A sandbox whose only way out is sandgate, with Prometheus and Grafana. See docs/deploy/docker.md.
+# Runs sandgate, Prometheus, Grafana, and a sandbox whose only way out is sandgate.
+# See docs/deploy/docker.md.
 #
-#   docker compose up -d --build    # then http://localhost:3000
+#   docker compose up -d --build    # Grafana is then at http://localhost:3000
 
 services:
   sandgate:
@@ -8,13 +9,16 @@ services:
     image: sandgate
     command: [serve, --policy, /etc/sandgate/policy]
     environment:
-      SANDGATE_ADMIN: 172.30.77.2:9128 # on the network that the sandbox is not on
+      # This address is on the `outside` network, so the sandbox cannot reach the admin API.
+      SANDGATE_ADMIN: 172.30.77.2:9128
     volumes:
-      - ./policy:/etc/sandgate/policy:ro # the folder, since a mounted file misses an editor's rename
+      # Mount the folder and not the file. A mounted file keeps its old content when an editor
+      # replaces it by a rename.
+      - ./policy:/etc/sandgate/policy:ro
     networks:
       sandboxes:
       outside: {ipv4_address: 172.30.77.2}
-    init: true # reaps the helpers of a git that has timed out
+    init: true # This reaps the child processes that git leaves behind when it times out.
     read_only: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
@@ -32,7 +36,8 @@ services:
       HTTPS_PROXY: *proxy
       HOME: /tmp
     networks: [sandboxes]
-    dns: 127.0.0.1 # before version 26, Docker passes queries on even from an internal network
+    # Before version 26, Docker forwards DNS queries even from an internal network. This stops that.
+    dns: 127.0.0.1
     depends_on:
       sandgate: {condition: service_healthy}
     init: true
@@ -65,7 +70,9 @@ networks:
   sandboxes:
     internal: true
     driver_opts:
-      com.docker.network.bridge.inhibit_ipv4: "true" # or the host's own services would be on it
+      # Without this, the host has an address on this network, and the sandbox can reach its
+      # services.
+      com.docker.network.bridge.inhibit_ipv4: "true"
   outside:
     ipam:
       config: [{subnet: 172.30.77.0/24, ip_range: 172.30.77.128/25}]

@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f deploy/docker/Dockerfile -t sandgate .
 
-# Both must be Debian, and of one release.
+# Both base images must use the same Debian release.
 ARG BUILD_IMAGE=rust:1-bookworm
 ARG RUNTIME_IMAGE=debian:bookworm-slim
 
@@ -8,7 +8,7 @@ FROM ${BUILD_IMAGE} AS build
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY src src
-# The manifest names its benchmarks and tests, which are not built here.
+# Cargo.toml lists benchmarks and tests whose files are not copied, so sed removes those sections.
 RUN sed -i '/^\[\[\(bench\|test\)\]\]/,/^$/d' Cargo.toml \
     && cargo build --release --locked \
     && mv target/release/sandgate /sandgate \
@@ -20,7 +20,7 @@ RUN apt-get update \
 COPY deploy/docker/gather.sh /
 RUN /gather.sh /image
 
-# A sandbox to try things in, for the Compose file.
+# This is the example sandbox for the Compose file and the sidecar manifest.
 FROM ${RUNTIME_IMAGE} AS sandbox
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates curl \
@@ -35,7 +35,7 @@ COPY deploy/nftables /usr/share/sandgate
 COPY --from=build /sandgate /usr/bin/
 USER 65532:65532
 ENV PATH=/usr/bin:/usr/sbin HOME=/home/sandgate SANDGATE_LISTEN=[::]:3128 SANDGATE_STATE_DIR=/var/lib/sandgate
-# The one place that is written to, so the root can be read-only.
+# The proxy writes only to this folder, so the root file system can be read-only.
 VOLUME /var/lib/sandgate
 EXPOSE 3128
 HEALTHCHECK --interval=5s --timeout=3s --start-period=30s CMD ["sandgate", "health"]

@@ -8,7 +8,7 @@ programs=(
     /usr/bin/ssh /usr/bin/ssh-keygen /usr/bin/gpg  # SSH remotes, and --git-verify
     /usr/bin/sh /usr/bin/cat                       # git runs credential helpers in a shell
     /usr/bin/sleep                                 # the chart's test waits for the proxy
-    /usr/sbin/nft                                  # the sidecar's init step
+    /usr/sbin/nft                                  # the sidecar's init container
 )
 
 mkdir -p "$image"/{etc,home/sandgate,tmp,usr/{bin,lib,lib64,sbin},var/lib/dpkg/status.d}
@@ -23,7 +23,7 @@ ln -s git-remote-http "$image/usr/lib/git-core/git-remote-https"
 ln -s /usr/bin/git "$image/usr/lib/git-core/git"
 ln -s git "$image/usr/bin/git-upload-pack"
 
-# So that scanners know what is in the image, and the licences travel with it.
+# Each package's dpkg status is copied for vulnerability scanners, and its licence for distribution.
 for file in "${programs[@]}" "${libraries[@]}"; do
     real=$(realpath "$file")
     dpkg --search "$real" 2>/dev/null || dpkg --search "${real#/usr}"

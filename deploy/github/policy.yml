@@ -1,6 +1,6 @@
-# Checks the egress policy in a pull request, and comments with what the change opens and closes.
-# Copy it to .github/workflows/, and set the repository variables SANDGATE_REPOSITORY (a Git URL)
-# and SANDGATE_COMMIT.
+# Checks the egress policy in a pull request, and posts a comment that lists the access it changes.
+# Copy this file to .github/workflows/. Set the repository variables SANDGATE_REPOSITORY and
+# SANDGATE_COMMIT to the Git URL and the commit from which to install sandgate.
 name: Egress policy
 
 on:
@@ -24,7 +24,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
-          fetch-depth: 2 # the merge, and the branch that it goes into
+          fetch-depth: 2 # This fetches the merge commit and its parent on the base branch.
           persist-credentials: false
 
       - id: cache
@@ -52,21 +52,23 @@ jobs:
             old="$RUNNER_TEMP/nothing.yaml"
             echo 'allow: []' > "$old"
           fi
-          # Status 1 only says that access changes.
+          # Exit status 1 means that the policies differ, which is not an error.
           sandgate diff "$old" "$POLICY" --format markdown > "$RUNNER_TEMP/diff.md" || [ $? -eq 1 ]
           cat "$RUNNER_TEMP/diff.md" >> "$GITHUB_STEP_SUMMARY"
 
       - name: Comment
-        # A fork's token cannot comment. Its diff is in the job's summary.
+        # The token for a pull request from a fork cannot comment. The diff is still in the job
+        # summary.
         if: github.event.pull_request.head.repo.full_name == github.repository
         env:
           GH_TOKEN: ${{ github.token }}
           NUMBER: ${{ github.event.number }}
           MARKER: "<!-- sandgate-policy-diff -->"
-          AUTHOR: github-actions[bot] # whom the token comments as
+          AUTHOR: github-actions[bot] # Comments made with the token have this author.
         run: |
           { echo "$MARKER"; cat "$RUNNER_TEMP/diff.md"; } > "$RUNNER_TEMP/comment.md"
-          # Other workflows comment as the same author, and anyone can quote the marker.
+          # Our comment must match both the author and the marker, because other workflows have the
+          # same author and anyone can quote the marker.
           issues="repos/$GITHUB_REPOSITORY/issues"
           ours=$(gh api --paginate "$issues/$NUMBER/comments" \
             --jq '.[] | select(.user.login == env.AUTHOR and (.body | startswith(env.MARKER))) | .id')

@@ -1,4 +1,4 @@
-# One sandbox with sandgate beside it. See docs/deploy/sidecar.md.
+# A pod with one sandbox, and sandgate as its sidecar. See docs/deploy/sidecar.md.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -19,7 +19,8 @@ spec:
   enableServiceLinks: false
   terminationGracePeriodSeconds: 60
   dnsConfig:
-    options: [{name: ndots, value: "1"}] # or each name is first tried under every search domain
+    # With the default of 5, most names are first looked up under every search domain.
+    options: [{name: ndots, value: "1"}]
   securityContext:
     runAsNonRoot: true
     # A container that names no user, such as one from `kubectl debug`, gets this one. Otherwise it
@@ -29,7 +30,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
 
   initContainers:
-    # Your own init containers go after these two, or they run unconfined.
+    # Put your own init containers after these two. One that comes before them runs unconfined.
     - name: redirect
       image: sandgate
       command: [nft, -f, /usr/share/sandgate/sidecar.nft]
@@ -42,21 +43,26 @@ spec:
 
     - name: sandgate
       image: sandgate
-      restartPolicy: Always # a native sidecar: it starts before the sandbox, and stops after it
+      # This makes the proxy a native sidecar, which starts before the sandbox and stops after it.
+      restartPolicy: Always
       args:
         - serve
-        - --sidecar # not ready until its probes have passed through the rules above
+        # The proxy stays unready until its self-test passes through the firewall loaded above.
+        - --sidecar
         - --policy=/etc/sandgate/policy
         - --listen=127.0.0.1:3128
         - --transparent=[::]:3129
         - --dns=[::]:3153
         - --admin=[::]:9128
         - --drain=5s
-        - --max-connections=1024 # what the memory limit holds: 64 MiB, and 192 KiB for each
+        # Change this together with the memory limit: allow 64 MiB, plus 192 KiB for each
+        # connection.
+        - --max-connections=1024
       env:
         - name: SANDGATE_SANDBOX
           valueFrom: {fieldRef: {fieldPath: metadata.name}}
-        # Set only once monitoring/podmonitor.yaml is applied, since nothing scrapes the pod before.
+        # This is set only if monitoring/podmonitor.yaml is applied. Otherwise there is no scrape to
+        # wait for.
         - name: SANDGATE_LINGER
           valueFrom: {configMapKeyRef: {name: sandgate-monitoring, key: linger, optional: true}}
       ports:
@@ -74,7 +80,7 @@ spec:
         requests: {cpu: 50m, memory: 32Mi}
         limits: {memory: 256Mi}
       securityContext:
-        runAsUser: 65532 # the one user whose traffic is not redirected
+        runAsUser: 65532 # The firewall redirects the traffic of every user except this one.
         runAsGroup: 65532
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true
@@ -88,7 +94,8 @@ spec:
       image: sandgate-sandbox
       command: [curl, -sS, "https://example.com/"]
       securityContext:
-        # All three keep it from becoming the proxy's user. Leave none out.
+        # Keep all three settings. They stop the sandbox from becoming the proxy's user, whose
+        # traffic bypasses the firewall.
         runAsUser: 1000
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
@@ -97,4 +104,4 @@ spec:
     - name: policy
       configMap: {name: sandgate-policy}
     - name: state
-      emptyDir: {} # CRI-O makes no volume for the image's VOLUME
+      emptyDir: {} # This is needed because CRI-O ignores the image's VOLUME.

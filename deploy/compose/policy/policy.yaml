@@ -1,4 +1,4 @@
-# Edit this while it runs: a change is tested and in force within a second.
+# You can edit this file while the proxy runs. It tests and applies a change within a second.
 
 allow:
   - example.com

@@ -1,46 +1,56 @@
 image:
   # Build deploy/docker/Dockerfile, and push it where the cluster can pull it.
   repository: sandgate
-  tag: "" # the chart's appVersion
+  tag: "" # The default is the chart's appVersion.
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# The first of these that is set: git.url, existingConfigMap, inline.
+# The policy comes from the first of these that is set: git.url, existingConfigMap, inline.
 policy:
   inline: |
     allow: []
-  existingConfigMap: "" # each of its *.yaml keys is a file of the policy
+  # The name of your own ConfigMap. Each of its *.yaml keys is one file of the policy.
+  existingConfigMap: ""
   git:
     # Keep a password out of this value: use credentialsSecret, or $(NAME) with a variable in extraEnv.
     url: ""
     ref: HEAD
     path: .
     interval: 30s
-    # A Secret with `username` and `password`, or with `ssh-privatekey` and `known_hosts`.
+    # The name of a Secret with `username` and `password`, or with `ssh-privatekey` and
+    # `known_hosts`.
     credentialsSecret: ""
-    # Public keys, SSH or armoured OpenPGP, one of which must have signed each commit.
+    # SSH or ASCII-armoured OpenPGP public keys. If set, the proxy applies a commit only if one of
+    # these keys signed it.
     signers: ""
 
-# A Secret whose keys sign tokens. With it, a client that no profile's `clients` holds needs one.
 tokens:
+  # The name of a Secret with the keys that sign tokens. If set, a client must send a token unless
+  # its address is in a profile's `clients`.
   secret: ""
+  # The entries of that Secret to use as signing keys.
   keys: [current]
 
-# The pods whose only way out is to be the proxy. It takes a network plugin that enforces this.
+# Blocks all egress from sandbox pods except to the proxy. This works only if the cluster's network
+# plugin enforces NetworkPolicy.
 networkPolicy:
   enabled: true
+  # The labels that mark a pod as a sandbox.
   sandboxLabels: {sandgate/sandbox: "true"}
-  sandboxNamespaces: [] # beside the release's own
-  # Who may reach the admin port. A sandbox never may.
+  # The namespaces that have sandboxes, in addition to the release's own.
+  sandboxNamespaces: []
+  # The peers that may reach the admin port. The sandboxes' own NetworkPolicy never allows that
+  # port.
   adminFrom:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
 
 service:
-  # Sandboxes have no DNS, so those in other namespaces need an address that is known.
+  # A fixed address for the Service. Sandboxes in other namespaces need one, because they have no
+  # DNS.
   clusterIP: ""
 
-replicas: 2 # without the autoscaler
+replicas: 2 # This applies only if autoscaling is disabled.
 autoscaling:
   enabled: true
   minReplicas: 2
@@ -51,18 +61,22 @@ disruptionBudget:
   maxUnavailable: 1
 
 shutdown:
-  delaySeconds: 5 # still accepting, while the Service learns that the pod is going
+  # How long a terminating pod keeps accepting connections, while the Service stops routing to it.
+  delaySeconds: 5
+  # How long the pod then waits for open connections to finish.
   drainSeconds: 30
 
 resources:
   requests: {cpu: 250m, memory: 64Mi}
   limits: {memory: 512Mi}
 
-# Maximum client connections for each replica. One sandbox may use half of them. By default this is
-# what resources.limits.memory holds, at 192 KiB each after 64 MiB for the rest: 2,389 for 512Mi.
+# Maximum client connections for each replica. One sandbox may use half of them. The default is
+# derived from resources.limits.memory: 64 MiB is reserved, and each connection gets 192 KiB of the
+# rest. For 512Mi, that gives 2,389.
 maxConnections: ""
 
-# The volume that keeps the last good commit. This one outlasts a container, but not its pod.
+# The volume that stores the last good Git commit. An emptyDir survives a container restart, but is
+# deleted with its pod.
 stateVolume:
   emptyDir: {}
 
@@ -72,15 +86,17 @@ dashboard:
   enabled: false
   labels: {grafana_dashboard: "1"}
 
+# Settings for `helm test`.
 test:
-  # An HTTP server, as ADDRESS:PORT, that a sandbox must not reach. By default, the admin port.
+  # An HTTP server, as ADDRESS:PORT, that a sandbox must not reach. The default is the admin port.
   canary: ""
   # A name that the cluster's name server resolves, and that a sandbox must not be able to resolve.
   canaryName: ""
   # Ports of the test pod's own node that it must not reach, such as the kubelet's 10250. A
   # NetworkPolicy does not close these: see docs/deploy/helm.md.
   portsOnNode: []
-  profile: default # of the test's token, if tokens are on
+  # The profile in the test pod's token, if tokens.secret is set.
+  profile: default
 
 extraArgs: []
 extraEnv: []

@@ -1,4 +1,4 @@
-# For clusters that have the Prometheus operator. Apply it before the pods start.
+# This file is for clusters that have the Prometheus operator. Apply it before the pods start.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -9,7 +9,8 @@ spec:
   podMetricsEndpoints:
     - {port: sandgate-admin, interval: 10s}
 ---
-# When its sandbox has ended, a sidecar waits this long for one last scrape to read its denials.
+# After its sandbox ends, a sidecar waits up to this long for one last scrape to collect its
+# denials.
 apiVersion: v1
 kind: ConfigMap
 metadata:

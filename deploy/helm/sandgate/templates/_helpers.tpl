@@ -20,7 +20,7 @@ labels:
   {{- include "sandgate.labels" . | nindent 2 }}
 {{- end }}
 
-{{/* The variable in which the pods of this namespace find the Service's address. */}}
+{{/* The environment variable that holds the Service's address in the pods of this namespace. */}}
 {{- define "sandgate.hostVariable" -}}
 {{ include "sandgate.name" . | upper | replace "-" "_" }}_SERVICE_HOST
 {{- end }}
@@ -47,7 +47,7 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
-{{/* The bytes in a Kubernetes quantity, such as 512Mi, 1.5G or 5e8. */}}
+{{/* Converts a Kubernetes quantity, such as 512Mi, 1.5G or 5e8, to bytes. */}}
 {{- define "sandgate.bytes" -}}
 {{- $units := dict "" 1 "m" 0.001 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "P" 1e15 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 "Pi" 1125899906842624 }}
 {{- $unit := regexFind "[A-Za-z]*$" (toString .) }}
@@ -58,8 +58,9 @@ securityContext:
 {{- end }}
 
 {{/*
-The connection cap, or nothing if extraEnv sets it or there is no memory limit to follow. The rest
-of the process gets 64 MiB, or half of a small limit. 32768 is the proxy's own highest default.
+The value for --max-connections. It is empty if extraEnv sets it, or if neither maxConnections nor a
+memory limit is set. Of the memory limit, 64 MiB is reserved (or half, if that is less), and each
+connection gets 192 KiB of the rest. The result is at most 32768, the proxy's own highest default.
 */}}
 {{- define "sandgate.maxConnections" -}}
 {{- $inExtraEnv := false }}

@@ -14,15 +14,15 @@ spec:
       {{- include "sandgate.selector" . | nindent 6 }}
   template:
     metadata:
-      # No checksum of the policy: a change reloads, and restarts nothing.
+      # There is no checksum of the policy here, because the proxy reloads it without a restart.
       annotations: {{ toJson .Values.podAnnotations }}
       labels:
         {{- include "sandgate.labels" . | nindent 8 }}
     spec:
       {{- include "sandgate.pod" . | nindent 6 }}
-      # A Service named sandgate would set SANDGATE_* variables, which are flags.
+      # A Service named sandgate would set SANDGATE_* variables, which the proxy reads as flags.
       enableServiceLinks: false
-      # So that the pause container reaps the helpers of a git that has timed out.
+      # This lets the pause container reap the child processes that git leaves when it times out.
       shareProcessNamespace: true
       terminationGracePeriodSeconds: {{ add .Values.shutdown.delaySeconds .Values.shutdown.drainSeconds 5 }}
       containers:
@@ -53,7 +53,8 @@ spec:
             {{- end }}
           env:
             {{- with include "sandgate.maxConnections" . }}
-            # A variable, so that --max-connections in extraArgs overrides it.
+            # This is a variable and not a flag, so that --max-connections in extraArgs overrides
+            # it.
             - {name: SANDGATE_MAX_CONNECTIONS, value: {{ quote . }}}
             {{- end }}
             {{- if $git.credentialsSecret }}

@@ -24,7 +24,8 @@ spec:
     {{- end }}
 {{- range $namespaces }}
 ---
-# Not even DNS, which would carry data out. The proxy resolves names for them.
+# Sandboxes may reach only the proxy, which resolves names for them. DNS is blocked too, because
+# queries can carry data out.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -1,4 +1,5 @@
-# A pod that is labelled as a sandbox, and tests that it is confined.
+# `helm test` runs this pod. It has the sandbox labels, and uses `sandgate verify` to test that it
+# is confined.
 apiVersion: v1
 kind: Pod
 metadata:
