@@ -8,6 +8,7 @@
 mod caller;
 mod context;
 mod denial;
+mod denial_lines;
 mod dns_client;
 mod dns_query;
 pub mod fake_ip;

@@ -107,15 +107,9 @@ pub(super) fn deny(
         details;
     let recorder = &caller.services.recorder;
     recorder.note_outcome(Outcome::Deny(reason));
-    if let Some(metrics) = binding.metrics() {
-        metrics.count_denial(subject.via, reason);
-    }
     // git gets a 407 before every clone, and its host is not the cause of that.
-    if let (Some(metrics), Some(host)) = (recorder.metrics(), subject.host)
-        && reason != Reason::CredentialRequired
-    {
-        metrics.count_denied_host(&binding.profile_or_default().name, host);
-    }
+    let host = subject.host.filter(|_| reason != Reason::CredentialRequired);
+    count_denials(caller, binding, subject.via, reason, host, 1);
     let limit = exceeded.map(|exceeded| exceeded.limit);
     let id = recorder.log(Event::Deny {
         subject,
@@ -143,6 +137,28 @@ pub(super) fn deny(
         retry_after: exceeded.and_then(|exceeded| exceeded.retry_after),
         _recorded: (),
     })
+}
+
+/// Records denials of which only the number is known.
+pub(super) fn deny_unseen(caller: &Caller, binding: &ProfileBinding, via: Via, count: u64) {
+    let reason = Reason::LimitExceeded;
+    count_denials(caller, binding, via, reason, None, count);
+    caller.services.recorder.log_unseen(&caller.sandbox.id, binding.profile_name(), reason, count);
+}
+
+fn count_denials(
+    caller: &Caller,
+    binding: &ProfileBinding,
+    via: Via,
+    reason: Reason,
+    host: Option<&Host>,
+    count: u64,
+) {
+    if let (Some(metrics), Some(profile)) = (caller.services.recorder.metrics(), binding.metrics())
+    {
+        profile.count_denials(via, reason, count);
+        metrics.count_denied_host(&binding.profile_or_default().name, host, count);
+    }
 }
 
 /// Records that an allowed attempt has failed.

@@ -7,11 +7,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use futures_util::future::Either;
 use tokio::sync::watch;
 
 use super::caller::{Caller, ListenerId, ProfileBinding, Services};
 use super::context::{Attempt, AuthzContext};
 use super::denial::{self, DenialDetails, Refusal};
+use super::denial_lines::DenialLines;
 use super::dns_client::DnsClient;
 use super::dns_query::{self, DnsVerdict};
 use super::limiter::{Capacity, ConnectionGuard, Limiter, Side};
@@ -25,7 +27,7 @@ use super::snapshot::{DrainState, Readiness, Snapshot, SnapshotWatcher};
 use super::token::TokenKey;
 use super::upstream_proxy::UpstreamProxy;
 use crate::model::{Content, Name, Reason, RequestError, Via};
-use crate::policy::Policy;
+use crate::policy::{Checkpoint, Policy};
 use crate::telemetry::{AuditLog, Metrics};
 
 #[derive(Clone)]
@@ -108,7 +110,15 @@ impl Gate {
         &self,
         attempt: Attempt,
     ) -> impl Future<Output = Result<Permit, Box<Refusal>>> + use<> {
-        permit::authorize(attempt)
+        let caller = &attempt.caller;
+        if !caller.services.recorder.is_backlogged(&caller.sandbox.id) {
+            return Either::Left(permit::authorize(attempt));
+        }
+        Either::Right(Box::pin(async {
+            let context = AuthzContext::new(attempt).await;
+            context.require(context.verdict_at(Checkpoint::Name, None))?;
+            Err(context.deny(Reason::AuditUnavailable, None))
+        }))
     }
 
     /// Judges a DNS query. A query that repeats a lookup is judged but not recorded again.
@@ -140,6 +150,16 @@ impl Gate {
         context.deny(verdict.reason().unwrap_or(Reason::ProtocolMismatch), verdict.rule());
     }
 
+    /// Counts datagrams or DNS queries that the kernel or a flood limit dropped unread as the
+    /// caller's denials. They appear in its `deny_summary` lines. This takes constant time.
+    #[allow(dead_code)]
+    pub fn deny_dropped(&self, caller: &Caller, via: Via, count: u64) {
+        if count > 0 {
+            let binding = ProfileBinding::current(caller, &mut caller.watch());
+            denial::deny_unseen(caller, &binding, via, count);
+        }
+    }
+
     /// Returns the caller's own recent denials, for `http://sandgate.internal/denials`.
     pub async fn recent_denials(
         &self,
@@ -159,12 +179,18 @@ impl Gate {
         let audit = Arc::new(audit);
         let metrics = Arc::new(metrics);
         let resolver = Arc::new(NetworkResolver::new(dns, upstream_proxy));
-        let recorder =
-            AuditRecorder { audit: audit.clone(), metrics: metrics.clone(), is_audit_required };
+        let snapshot = watch::Sender::new(Arc::new(Snapshot::starting()));
+        let recorder = AuditRecorder {
+            audit: audit.clone(),
+            metrics: metrics.clone(),
+            is_audit_required,
+            snapshot: snapshot.clone(),
+            denial_lines: DenialLines::default(),
+        };
         let services = Arc::new(Services {
             resolver: resolver.clone(),
             recorder: Arc::new(recorder),
-            snapshot: watch::Sender::new(Arc::new(Snapshot::starting())),
+            snapshot,
             limiter: Limiter::new(capacity),
             idle_timeout,
         });

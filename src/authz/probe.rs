@@ -23,7 +23,7 @@ use super::resolver::{HopKind, NextHop, Resolver, Route};
 use super::sandbox::Sandbox;
 use super::snapshot::Snapshot;
 use super::upstream_proxy::UpstreamProxy;
-use crate::model::{Address, Failure, Name, Target};
+use crate::model::{Address, Failure, Name, Reason, Target};
 use crate::policy::{Outcome, Policy};
 use crate::telemetry::{Event, EventId, Metrics};
 
@@ -133,6 +133,8 @@ impl Recorder for Probe {
         EventId::random()
     }
 
+    fn log_unseen(&self, _: &str, _: &str, _: Reason, _: u64) {}
+
     fn note_outcome(&self, outcome: Outcome) {
         *self.outcome.lock() = Some(outcome);
     }
@@ -143,6 +145,10 @@ impl Recorder for Probe {
 
     fn is_available(&self) -> bool {
         true
+    }
+
+    fn is_backlogged(&self, _: &str) -> bool {
+        false
     }
 }
 

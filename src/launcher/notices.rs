@@ -29,11 +29,17 @@ impl DenialNotices {
     /// Prints a notice if the event is a new denial. While the terminal is in raw mode the notice
     /// is queued instead, because it would corrupt the display of a full-screen program.
     pub fn record(&self, event: &Event<'_>) {
-        let Event::Deny { subject, reason, rule, detail, .. } = event else { return };
-        let notice = match (subject.host, detail) {
-            (_, Some(detail)) => format!("denied a request ({reason}): {detail}"),
-            (Some(host), None) => describe_denial(subject, host, *reason, *rule),
-            (None, None) => format!("denied a request ({reason})"),
+        let notice = match event {
+            Event::Deny { subject, reason, rule, detail, .. } => match (subject.host, detail) {
+                (_, Some(detail)) => format!("denied a request ({reason}): {detail}"),
+                (Some(host), None) => describe_denial(subject, host, *reason, *rule),
+                (None, None) => format!("denied a request ({reason})"),
+            },
+            // A denial past `denial_lines` still arrives as `Deny`, so this is only what was never read.
+            Event::DenySummary(_) => {
+                "dropped DNS queries or UDP datagrams that the command sent too fast (limit_exceeded)".into()
+            }
+            _ => return,
         };
         if self.enqueue(notice) && !is_terminal_raw() {
             self.flush();

@@ -168,11 +168,15 @@ fn read_profile(reader: &mut Reader, name: &Node, body: &Node) -> Result<Profile
 }
 
 fn read_limits(reader: &mut Reader, node: &Node) -> Result<Limits, Problem> {
-    let [connections, rate, upload] = reader.keys(node, ["connections", "rate", "upload"])?;
+    let [connections, rate, upload, denial_lines] =
+        reader.keys(node, ["connections", "rate", "upload", "denial_lines"])?;
     Ok(Limits {
         connections: reader.optional(connections, "a number", parse_count),
         rate: reader.optional(rate, "a rate, such as 100/s", Quota::parse_rate),
         upload: reader.optional(upload, "a quota, such as 1GiB/h", Quota::parse_upload),
+        denial_lines: reader
+            .optional(denial_lines, "a rate, such as 1000/h", Quota::parse_denial_lines)
+            .unwrap_or(Limits::default().denial_lines),
     })
 }
 

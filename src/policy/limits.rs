@@ -1,4 +1,5 @@
-//! A profile's `limits`: how many connections, requests and uploaded bytes each sandbox may use.
+//! A profile's `limits`: how many connections, requests and uploaded bytes each sandbox may use,
+//! and how many of its denials get an audit line.
 //!
 //! This file only parses and formats them. `authz` enforces them.
 
@@ -10,13 +11,17 @@ use bytesize::ByteSize;
 use crate::model::Limit;
 
 const MAX_PERIOD: Duration = Duration::from_secs(31 * 24 * 3600);
+const DEFAULT_DENIAL_LINES: Quota = Quota { amount: 100_000, period: Duration::from_secs(3600) };
+const UNLIMITED: &str = "unlimited";
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     /// The maximum number of tunnels and requests open at once.
     pub connections: Option<u64>,
     pub rate: Option<Quota>,
     pub upload: Option<Quota>,
+    /// Denials past this are written as summaries. It is the only limit that is set by default.
+    pub denial_lines: Option<Quota>,
 }
 
 /// A limit of `amount` requests or bytes in any window of length `period`.
@@ -34,9 +39,25 @@ pub enum LimitError {
     Rate,
     #[error("write a size above zero and a period of up to 31 days, such as 1GiB/h or 50MB/10m")]
     Upload,
+    #[error(
+        "write `unlimited`, or a number above zero and a period of up to 31 days, such as 1000/h"
+    )]
+    DenialLines,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let denial_lines = Some(DEFAULT_DENIAL_LINES);
+        Self { connections: None, rate: None, upload: None, denial_lines }
+    }
 }
 
 impl Limits {
+    /// Formats `denial_lines` as a policy file would have it.
+    pub fn format_denial_lines(&self) -> String {
+        self.denial_lines.map_or(UNLIMITED.into(), |quota| quota.format(quota.amount))
+    }
+
     /// Formats one limit as a policy file would have it, or returns `None` if it is not set.
     pub fn format_limit(&self, limit: Limit) -> Option<String> {
         match limit {
@@ -56,6 +77,14 @@ impl Quota {
     pub fn parse_upload(text: &str) -> Result<Self, LimitError> {
         Self::parse(text, |size| size.parse().ok().map(|ByteSize(bytes)| bytes))
             .ok_or(LimitError::Upload)
+    }
+
+    /// Returns `None` for `unlimited`.
+    pub fn parse_denial_lines(text: &str) -> Result<Option<Self>, LimitError> {
+        if text == UNLIMITED {
+            return Ok(None);
+        }
+        Self::parse_rate(text).map(Some).map_err(|_| LimitError::DenialLines)
     }
 
     fn parse(text: &str, parse_amount: impl Fn(&str) -> Option<u64>) -> Option<Self> {

@@ -2,24 +2,32 @@
 //!
 //! `event` defines the lines. They are written as JSON, or by `terminal` in a readable form if the
 //! output is a terminal. `reader` parses a JSON log, for the commands that learn from one.
+//! `summary` counts the events that get no line of their own.
 
 pub mod event;
 pub mod reader;
+mod summary;
 pub mod terminal;
 
 use std::cell::RefCell;
 use std::fs::{File, OpenOptions};
+use std::hash::BuildHasher;
 use std::io::{self, IsTerminal, Write};
+use std::mem;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::quality::RandomState;
+use parking_lot::Mutex;
 use prometheus::IntCounter;
 
-use self::event::{Event, EventId, LogLine};
-use super::background_writer::BackgroundWriter;
+use self::event::{DenySummary, Event, EventId, LogLine, Subject};
+use self::summary::{Summaries, Tally};
+use super::background_writer::{BackgroundWriter, Reporter, Sender};
+use crate::model::Reason;
 
 /// A callback that gets each event as it is recorded. It must not block.
 pub type EventObserver = Arc<dyn Fn(&Event<'_>) + Send + Sync>;
@@ -34,6 +42,14 @@ struct Output {
     format: Format,
     /// The path to reopen after a rotation, or `None` for standard output.
     path: Option<PathBuf>,
+    summaries: Arc<Mutex<Summaries>>,
+    hasher: RandomState,
+    dropped: IntCounter,
+}
+
+struct LogReporter {
+    format: Format,
+    summaries: Arc<Mutex<Summaries>>,
 }
 
 #[derive(Clone, Copy)]
@@ -55,6 +71,8 @@ impl AuditLog {
     }
 
     /// Queues one line, and returns its id. This never waits for the disk.
+    ///
+    /// If the line's sandbox has used its share of the queue, the event is counted in a summary.
     pub fn record(&self, event: Event<'_>) -> EventId {
         // Each thread reuses one buffer, to avoid an allocation for each line.
         thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
@@ -63,13 +81,38 @@ impl AuditLog {
             BUFFER.with_borrow_mut(|buffer| {
                 buffer.clear();
                 output.format.write(buffer, &line);
-                output.writer.push(buffer);
+                output.push(&line.event, buffer);
             });
         }
         if let Some(observer) = &self.observer {
             observer(&line.event);
         }
         line.id
+    }
+
+    /// Counts an event in its sandbox's next summary, and writes no line for it.
+    pub fn summarize(&self, event: Event<'_>) -> EventId {
+        if let (Some(output), Some(Subject { sandbox, profile, .. })) =
+            (&self.output, event.subject())
+        {
+            output.tally(sandbox, profile, |tally| tally.add(&event));
+        }
+        if let Some(observer) = &self.observer {
+            observer(&event);
+        }
+        EventId::random()
+    }
+
+    /// Counts denials of which only the number is known in the sandbox's next summary.
+    pub fn summarize_unseen(&self, sandbox: &str, profile: &str, reason: Reason, count: u64) {
+        if let Some(output) = &self.output {
+            output.tally(sandbox, profile, |tally| tally.add_denials(reason, count));
+        }
+        if let Some(observer) = &self.observer {
+            let reasons = [(reason, count)].into();
+            let summary = DenySummary { sandbox, profile, count, reasons, ..Default::default() };
+            observer(&Event::DenySummary(&summary));
+        }
     }
 
     /// Counts events that were lost before they reached `record`, so that the log reports them.
@@ -79,7 +122,14 @@ impl AuditLog {
         }
     }
 
-    /// Returns whether lines are being lost, or a write has stalled.
+    /// Returns whether the sandbox's lines about allowed traffic are about to be dropped, because
+    /// it causes them faster than they can be written.
+    pub fn is_backlogged(&self, sandbox: &str) -> bool {
+        (self.output.as_ref())
+            .is_some_and(|output| output.writer.is_backlogged(output.hasher.hash_one(sandbox)))
+    }
+
+    /// Returns whether the file cannot be written, or a write has stalled.
     pub fn is_failing(&self) -> bool {
         self.output.as_ref().is_some_and(|output| output.writer.is_failing())
     }
@@ -93,7 +143,7 @@ impl AuditLog {
         Ok(())
     }
 
-    /// Waits until all lines are written, or the timeout passes.
+    /// Waits until all lines and summaries are written, or the timeout passes.
     pub fn flush(&self, timeout: Duration) {
         if let Some(output) = &self.output {
             output.writer.flush(timeout);
@@ -114,10 +164,58 @@ impl Output {
         } else {
             Format::Json
         };
-        let writer = BackgroundWriter::start(file, dropped, move |lines, out| {
-            format.write(out, &LogLine::new(Event::Dropped { lines }));
-        })?;
-        Ok(Self { writer, format, path })
+        let summaries = Arc::<Mutex<Summaries>>::default();
+        let reporter = LogReporter { format, summaries: summaries.clone() };
+        let writer = BackgroundWriter::start(file, dropped.clone(), reporter)?;
+        Ok(Self { writer, format, path, summaries, hasher: RandomState::default(), dropped })
+    }
+
+    fn push(&self, event: &Event<'_>, line: &[u8]) {
+        let Some(Subject { sandbox, profile, .. }) = event.subject() else {
+            if !self.writer.push(Sender::Proxy, line) {
+                self.writer.count_lost(1);
+            }
+            return;
+        };
+        let key = self.hasher.hash_one(sandbox);
+        let sender = if event.is_refusal() { Sender::Refusals(key) } else { Sender::Traffic(key) };
+        if !self.writer.push(sender, line) {
+            self.tally(sandbox, profile, |tally| tally.add(event));
+            if !event.is_refusal() {
+                self.dropped.inc();
+            }
+        }
+    }
+
+    fn tally(&self, sandbox: &str, profile: &str, add: impl FnOnce(&mut Tally)) {
+        let mut summaries = self.summaries.lock();
+        if summaries.is_empty() {
+            self.writer.request_summary();
+        }
+        add(summaries.tally(sandbox, profile));
+    }
+}
+
+impl LogReporter {
+    fn line(&self, event: Event<'_>) -> Vec<u8> {
+        let mut line = Vec::new();
+        self.format.write(&mut line, &LogLine::new(event));
+        line
+    }
+}
+
+impl Reporter for LogReporter {
+    fn loss_line(&self, lines: u64) -> Vec<u8> {
+        self.line(Event::Dropped { lines, sandbox: None, profile: None })
+    }
+
+    fn write_summaries(&self, write: &mut dyn FnMut(&[u8]) -> bool) -> bool {
+        // The lock is not held during a write, which can block.
+        let mut taken = mem::take(&mut *self.summaries.lock());
+        taken.write(|event| write(&self.line(event)));
+        let has_unwritten = !taken.is_empty();
+        self.summaries.lock().merge(taken);
+        has_unwritten
     }
 }
 

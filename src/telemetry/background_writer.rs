@@ -1,8 +1,8 @@
 //! Writes lines on a separate thread, so that a slow or broken file never delays a request.
 //!
-//! The queue is bounded. Lines that do not fit in it, or that cannot be written, are dropped and
-//! counted, and the count is written when the file works again. The audit log and the console each
-//! have one writer.
+//! The queue is bounded. Each [`Sender`] has a share of it, so none can take the room of another.
+//! Lines that cannot be written are dropped and counted, and the count is written when the file
+//! works again. The audit log and the console each have one writer.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Seek, Write};
@@ -14,8 +14,16 @@ use std::{mem, thread};
 use parking_lot::{Condvar, Mutex};
 use prometheus::IntCounter;
 
-/// The size of the queue, which is about 30,000 audit lines.
-const MAX_QUEUED_BYTES: usize = 8 << 20;
+use super::fair_share::FairShare;
+
+/// The room for the proxy's own lines, which no traffic can use.
+const MAX_OWN_BYTES: usize = 8 << 20;
+/// A batch is written in parts of about this size, so that a slow reader does not look stalled.
+const PART_BYTES: usize = 16 << 10;
+/// A burst must not keep a buffer larger than this allocated.
+const KEPT_BYTES: usize = 256 << 10;
+/// The time between `request_summary` and the summary.
+const SUMMARY_DELAY: Duration = Duration::from_secs(1);
 /// The thread waits this long after a write, so that under load one system call writes many lines.
 const BATCH_INTERVAL: Duration = Duration::from_millis(5);
 /// The interval at which an idle thread tries again to report lost lines.
@@ -24,6 +32,27 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 const STALL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct BackgroundWriter(Arc<Shared>);
+
+/// Whose share of the queue a line uses. The number is a hash that identifies a sandbox.
+#[derive(Clone, Copy)]
+pub enum Sender {
+    Proxy,
+    Traffic(u64),
+    /// Refusals have their own room, so that a flood of them costs no line about allowed traffic.
+    Refusals(u64),
+}
+
+/// The lines that the thread itself produces. They need no room in the queue.
+pub trait Reporter: Send + 'static {
+    /// Formats the line that says how many others were lost.
+    fn loss_line(&self, count: u64) -> Vec<u8>;
+
+    /// Passes each summary to `write`, which returns whether it was written. Returns whether any
+    /// are left for the next time.
+    fn write_summaries(&self, _write: &mut dyn FnMut(&[u8]) -> bool) -> bool {
+        false
+    }
+}
 
 struct Shared {
     queue: Mutex<Queue>,
@@ -39,10 +68,15 @@ struct Shared {
 #[derive(Default)]
 struct Queue {
     bytes: Vec<u8>,
+    own_bytes: usize,
+    traffic: FairShare,
+    refusals: FairShare,
+    summary_due: Option<Instant>,
     /// The number of lost lines that have not been reported in the file yet.
     unreported: u64,
     /// The file to use from the next batch on, after a rotation.
     next_file: Option<File>,
+    /// When the current part of a batch was started.
     writing_since: Option<Instant>,
     is_flushing: bool,
 }
@@ -55,12 +89,7 @@ struct LineFile {
 }
 
 impl BackgroundWriter {
-    /// Starts the thread. `report_loss` formats the line that says how many others were lost.
-    pub fn start(
-        file: File,
-        dropped: IntCounter,
-        report_loss: impl Fn(u64, &mut Vec<u8>) + Send + 'static,
-    ) -> io::Result<Self> {
+    pub fn start(file: File, dropped: IntCounter, reporter: impl Reporter) -> io::Result<Self> {
         let shared = Arc::new(Shared {
             queue: Mutex::default(),
             has_work: Condvar::new(),
@@ -71,29 +100,46 @@ impl BackgroundWriter {
         let handle = Self(shared.clone());
         let writer = LineFile { file, unfinished_line: Vec::new() };
         thread::Builder::new().name("log-writer".into()).spawn(move || {
-            let _ = catch_unwind(AssertUnwindSafe(|| shared.run(writer, report_loss)));
+            let _ = catch_unwind(AssertUnwindSafe(|| shared.run(writer, &reporter)));
             // `run` ends only by a panic, and the proxy must not keep running without its log.
             std::process::exit(1)
         })?;
         Ok(handle)
     }
 
-    /// Queues text that ends in a newline, or drops it if the queue is full.
-    pub fn push(&self, line: &[u8]) {
+    /// Queues text that ends in a newline. Returns false if the sender has used its share.
+    #[must_use]
+    pub fn push(&self, sender: Sender, line: &[u8]) -> bool {
         let mut queue = self.0.queue.lock();
-        if queue.bytes.len() + line.len() > MAX_QUEUED_BYTES {
-            queue.unreported += 1;
-            self.0.dropped.inc();
-        } else {
+        let has_room = match sender {
+            Sender::Traffic(sandbox) => queue.traffic.try_add(sandbox, line.len()),
+            Sender::Refusals(sandbox) => queue.refusals.try_add(sandbox, line.len()),
+            Sender::Proxy if queue.own_bytes >= MAX_OWN_BYTES => false,
+            Sender::Proxy => {
+                queue.own_bytes += line.len();
+                true
+            }
+        };
+        if has_room {
             queue.bytes.extend_from_slice(line);
             self.0.has_work.notify_one();
         }
+        has_room
+    }
+
+    /// Returns whether a sandbox has nearly used its share for lines about allowed traffic.
+    pub fn is_backlogged(&self, sandbox: u64) -> bool {
+        self.0.queue.lock().traffic.is_nearly_used(sandbox)
+    }
+
+    /// Makes the thread call [`Reporter::write_summaries`] in about a second, or at a flush.
+    pub fn request_summary(&self) {
+        self.0.request_summary();
     }
 
     /// Counts lines that were lost before they reached the queue.
     pub fn count_lost(&self, lines: u64) {
-        self.0.queue.lock().unreported += lines;
-        self.0.dropped.inc_by(lines);
+        self.0.count_lost(lines);
     }
 
     /// Returns whether lines are being lost, or a write has stalled.
@@ -110,36 +156,53 @@ impl BackgroundWriter {
 
     /// Waits until the queue is written, or the timeout passes.
     pub fn flush(&self, timeout: Duration) {
-        let is_busy = |queue: &mut Queue| queue.writing_since.is_some() || !queue.bytes.is_empty();
+        let is_busy = |queue: &mut Queue| queue.writing_since.is_some() || queue.has_work();
         let mut queue = self.0.queue.lock();
         queue.is_flushing = true;
+        queue.summary_due = queue.summary_due.map(|_| Instant::now());
+        self.0.has_work.notify_one();
         self.0.flush_requested.notify_one();
         self.0.batch_written.wait_while_for(&mut queue, is_busy, timeout);
         queue.is_flushing = false;
     }
 }
 
+impl Queue {
+    fn has_work(&self) -> bool {
+        !self.bytes.is_empty() || self.next_file.is_some() || self.is_summary_due()
+    }
+
+    fn is_summary_due(&self) -> bool {
+        self.summary_due.is_some_and(|due| due <= Instant::now())
+    }
+}
+
 impl Shared {
-    fn run(&self, mut writer: LineFile, report_loss: impl Fn(u64, &mut Vec<u8>)) {
+    fn run(&self, mut writer: LineFile, reporter: &impl Reporter) {
         let mut batch = Vec::new();
         loop {
             let mut reported = self.next_batch(&mut batch, &mut writer);
-            if reported > 0 {
-                let mut report = Vec::new();
-                report_loss(reported, &mut report);
-                let is_report_lost = writer.write(&report) > 0;
-                if is_report_lost {
-                    reported = 0;
+            if reported > 0 && self.write(&mut writer, &reporter.loss_line(reported)) > 0 {
+                reported = 0;
+            }
+            let mut rest = &batch[..];
+            loop {
+                let (part, later) = split_part(rest);
+                let lost = self.write(&mut writer, part);
+                if lost > 0 {
+                    self.count_lost(lost);
+                }
+                self.write_summaries_if_due(&mut writer, reporter);
+                rest = later;
+                if rest.is_empty() {
+                    break;
                 }
             }
-            let lost = writer.write(&batch);
-            self.dropped.inc_by(lost);
             batch.clear();
-            // A burst must not keep a large buffer allocated.
-            batch.shrink_to(MAX_QUEUED_BYTES / 32);
+            batch.shrink_to(KEPT_BYTES);
 
             let mut queue = self.queue.lock();
-            queue.unreported = queue.unreported - reported + lost;
+            queue.unreported -= reported;
             queue.writing_since = None;
             self.batch_written.notify_all();
             self.flush_requested.wait_while_for(
@@ -153,18 +216,58 @@ impl Shared {
     /// Waits for work and moves the queue into `batch`. Returns the number of lost lines to report.
     fn next_batch(&self, batch: &mut Vec<u8>, writer: &mut LineFile) -> u64 {
         let mut queue = self.queue.lock();
-        let is_idle = |queue: &mut Queue| queue.bytes.is_empty() && queue.next_file.is_none();
-        if queue.unreported == 0 {
-            self.has_work.wait_while(&mut queue, is_idle);
-        } else {
-            self.has_work.wait_while_for(&mut queue, is_idle, RETRY_INTERVAL);
+        let retry = Instant::now() + RETRY_INTERVAL;
+        while !queue.has_work() {
+            let retry = (queue.unreported > 0).then_some(retry);
+            match retry.into_iter().chain(queue.summary_due).min() {
+                None => self.has_work.wait(&mut queue),
+                Some(deadline) if self.has_work.wait_until(&mut queue, deadline).timed_out() => {
+                    break;
+                }
+                Some(_) => {}
+            }
         }
         if let Some(file) = queue.next_file.take() {
             *writer = LineFile { file, unfinished_line: Vec::new() };
         }
         mem::swap(&mut queue.bytes, batch);
+        queue.own_bytes = 0;
+        queue.traffic.clear();
+        queue.refusals.clear();
         queue.writing_since = Some(Instant::now());
         queue.unreported
+    }
+
+    /// Writes whole lines, and returns how many were lost.
+    fn write(&self, writer: &mut LineFile, lines: &[u8]) -> u64 {
+        let lost = writer.write(lines);
+        self.queue.lock().writing_since = Some(Instant::now());
+        lost
+    }
+
+    fn write_summaries_if_due(&self, writer: &mut LineFile, reporter: &impl Reporter) {
+        let due = self.queue.lock().summary_due.take_if(|due| *due <= Instant::now());
+        if due.is_none() {
+            return;
+        }
+        if reporter.write_summaries(&mut |line| self.write(writer, line) == 0) {
+            self.request_summary();
+        }
+        // The delay starts now, so that a slow reader still gets the queued lines too.
+        let mut queue = self.queue.lock();
+        if !queue.is_flushing {
+            queue.summary_due = queue.summary_due.map(|_| Instant::now() + SUMMARY_DELAY);
+        }
+    }
+
+    fn request_summary(&self) {
+        self.queue.lock().summary_due.get_or_insert_with(|| Instant::now() + SUMMARY_DELAY);
+        self.has_work.notify_one();
+    }
+
+    fn count_lost(&self, lines: u64) {
+        self.queue.lock().unreported += lines;
+        self.dropped.inc_by(lines);
     }
 }
 
@@ -193,6 +296,12 @@ impl LineFile {
         let end = self.file.seek(io::SeekFrom::Current(-(count as i64)))?;
         self.file.set_len(end)
     }
+}
+
+/// Splits after the first line that ends beyond `PART_BYTES`.
+fn split_part(lines: &[u8]) -> (&[u8], &[u8]) {
+    let end = lines.get(PART_BYTES..).and_then(|rest| memchr::memchr(b'\n', rest));
+    lines.split_at(end.map_or(lines.len(), |end| PART_BYTES + end + 1))
 }
 
 /// Returns the number of bytes that were written.

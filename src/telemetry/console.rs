@@ -1,6 +1,6 @@
 //! Prints notices, warnings and errors on standard error.
 //!
-//! Short commands write directly. A running proxy calls `detach`, after which a thread writes.
+//! Short commands write directly. A running proxy calls `write_in_background`, after which a thread writes.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -12,7 +12,7 @@ use anstream::{AutoStream, ColorChoice};
 use anstyle::AnsiColor;
 use prometheus::IntCounter;
 
-use super::background_writer::BackgroundWriter;
+use super::background_writer::{BackgroundWriter, Reporter, Sender};
 
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -47,7 +47,8 @@ pub fn print(text: impl Display) {
         text = anstream::adapter::strip_str(&text).to_string();
     }
     match WRITER.get() {
-        Some(writer) => writer.push(text.as_bytes()),
+        Some(writer) if writer.push(Sender::Proxy, text.as_bytes()) => {}
+        Some(writer) => writer.count_lost(1),
         None => drop(io::stderr().write_all(text.as_bytes())),
     }
 }
@@ -63,8 +64,13 @@ fn start_writer() -> Option<BackgroundWriter> {
     let file = io::stderr().as_fd().try_clone_to_owned().ok()?.into();
     // The writer requires a counter. This one is not registered, so it is never exported.
     let dropped = IntCounter::new("dropped", "Diagnostics that were lost.").ok()?;
-    let report = |count, out: &mut Vec<u8>| {
-        let _ = writeln!(out, "sandgate: {count} lines could not be written to standard error");
-    };
-    BackgroundWriter::start(file, dropped, report).ok()
+    BackgroundWriter::start(file, dropped, LossReporter).ok()
+}
+
+struct LossReporter;
+
+impl Reporter for LossReporter {
+    fn loss_line(&self, count: u64) -> Vec<u8> {
+        format!("sandgate: {count} lines could not be written to standard error\n").into()
+    }
 }

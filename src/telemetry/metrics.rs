@@ -214,8 +214,8 @@ impl Metrics {
         new.profiles().iter().map(|profile| Arc::new(self.add_profile(profile))).collect()
     }
 
-    pub fn count_denied_host(&self, profile: &Arc<str>, host: &Host) {
-        self.denied_hosts_table.lock().count(profile, host, Instant::now());
+    pub fn count_denied_host(&self, profile: &Arc<str>, host: Option<&Host>, count: u64) {
+        self.denied_hosts_table.lock().count(profile, host, count, Instant::now());
     }
 
     pub fn count_reload(&self, result: PolicyResult) {
@@ -355,9 +355,9 @@ impl ProfileMetrics {
         self.requests[via as usize][decision as usize].inc();
     }
 
-    pub fn count_denial(&self, via: Via, reason: Reason) {
-        self.count(via, Decision::Deny);
-        self.denied[reason as usize].inc();
+    pub fn count_denials(&self, via: Via, reason: Reason, count: u64) {
+        self.requests[via as usize][Decision::Deny as usize].inc_by(count);
+        self.denied[reason as usize].inc_by(count);
     }
 }
 

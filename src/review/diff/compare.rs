@@ -9,7 +9,7 @@ use std::time::SystemTime;
 
 use super::change::{Change, Diff};
 use super::describe::{Description, Direction};
-use super::equivalence::{contains_equivalent, raised_limits};
+use super::equivalence::{contains_equivalent, logs_fewer_denials, raised_limits};
 use super::search::Search;
 use crate::policy::{Mode, Policy, Profile, Rule, RuleSet};
 use crate::review::address_ranges::RangeBoundaries;
@@ -131,6 +131,9 @@ impl<'a> Comparison<'a> {
         }
         for limit in raised_limits(&search.from.limits, limits) {
             changes.push(direction.describe_limit(limit, search.from, to).into_change(to));
+        }
+        if logs_fewer_denials(&search.from.limits, limits) {
+            changes.push(direction.describe_denial_lines(search.from, to).into_change(to));
         }
         changes
     }

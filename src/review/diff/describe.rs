@@ -192,6 +192,17 @@ impl Direction {
         }
     }
 
+    pub fn describe_denial_lines(self, from: &Profile, to: &Profile) -> Description {
+        let (old, new) =
+            self.old_and_new(from.limits.format_denial_lines(), to.limits.format_denial_lines());
+        let amount = self.pick("fewer", "more");
+        Description {
+            kind: Kind::Limit,
+            subject: "denial_lines".into(),
+            text: format!("the limit changes from {old} to {new}, so {amount} denials get a line"),
+        }
+    }
+
     /// Describes clients that move between profiles, as a change to the profile that they join.
     pub fn describe_move(self, clients: IpNet, from: &Profile, to: &Profile) -> Change {
         let (old, new) = self.old_and_new(from, to);

@@ -15,7 +15,7 @@ pub fn contains_equivalent(set: &RuleSet, rule: &Rule) -> bool {
 
 /// Returns the limits under which `to` lets more through than `from`. An absent limit is infinite.
 pub fn raised_limits(from: &Limits, to: &Limits) -> Vec<Limit> {
-    let Limits { connections, rate, upload } = *from;
+    let Limits { connections, rate, upload, denial_lines: _ } = *from;
     let mut raised = Vec::new();
     if connections.is_some_and(|old| to.connections.is_none_or(|new| new > old)) {
         raised.push(Limit::Connections);
@@ -27,6 +27,12 @@ pub fn raised_limits(from: &Limits, to: &Limits) -> Vec<Limit> {
         raised.push(Limit::Upload);
     }
     raised
+}
+
+/// Returns whether `to` gives some denials no line of their own that have one under `from`. This
+/// limit is compared the other way round, because lowering it hides what a sandbox does.
+pub fn logs_fewer_denials(from: &Limits, to: &Limits) -> bool {
+    is_quota_raised(to.denial_lines, from.denial_lines)
 }
 
 /// A quota is raised if it allows a larger burst or a higher sustained rate.

@@ -3,6 +3,7 @@
 //! The names of the events, their fields and their values are a stable interface, which
 //! `docs/observability.md` describes. Renaming one here changes the log's format.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
@@ -85,6 +86,8 @@ pub enum Event<'a> {
         bytes_down: u64,
         duration_ms: u128,
     },
+    #[serde(rename = "deny_summary")]
+    DenySummary(&'a DenySummary<'a>),
     Policy(&'a PolicyChange),
     Selftest(&'a SelftestRun),
     Sandbox(SandboxChange<'a>),
@@ -93,10 +96,47 @@ pub enum Event<'a> {
         #[serde(skip_serializing_if = "Option::is_none")]
         detail: Option<&'a str>,
     },
-    /// This many lines were lost, and the log can be written again.
+    /// This many lines were lost. They were one sandbox's if they did not fit its share of the queue.
     Dropped {
         lines: u64,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        sandbox: Option<&'a str>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        profile: Option<&'a str>,
     },
+}
+
+/// The refusals of one sandbox that got no line of their own, since its previous summary.
+#[derive(Default, Serialize)]
+pub struct DenySummary<'a> {
+    pub sandbox: &'a str,
+    pub profile: &'a str,
+    /// The number of denials.
+    pub count: u64,
+    pub reasons: BTreeMap<Reason, u64>,
+    /// The most frequent destinations of the denials, in descending order.
+    pub hosts: Vec<HostCount<'a>>,
+    pub dns_searches: u64,
+    pub errors: u64,
+}
+
+#[derive(Serialize)]
+pub struct HostCount<'a> {
+    #[serde(flatten)]
+    pub destination: &'a Destination,
+    /// The destination was denied at least this often.
+    pub count: u64,
+}
+
+/// What a summary keeps of a denial.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize)]
+pub struct Destination {
+    pub host: Host,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transport: Option<&'static str>,
+    pub reason: Reason,
 }
 
 /// The fields that all events about traffic share: the client, and what it asked for. A malformed
@@ -230,6 +270,31 @@ pub enum Stage {
 impl<'a> LogLine<'a> {
     pub fn new(event: Event<'a>) -> Self {
         Self { v: FORMAT_VERSION, time: Time(SystemTime::now()), id: EventId::random(), event }
+    }
+}
+
+impl<'a> Event<'a> {
+    /// Returns the subject of an event about traffic.
+    pub fn subject(&self) -> Option<&Subject<'a>> {
+        match self {
+            Self::Allow { subject, .. }
+            | Self::Observe { subject, .. }
+            | Self::Deny { subject, .. }
+            | Self::DnsSearch { subject, .. }
+            | Self::Error { subject, .. }
+            | Self::Close { subject, .. } => Some(subject),
+            Self::DenySummary(_)
+            | Self::Policy(_)
+            | Self::Selftest(_)
+            | Self::Sandbox(_)
+            | Self::Firewall { .. }
+            | Self::Dropped { .. } => None,
+        }
+    }
+
+    /// Returns whether this is one of the events that a `deny_summary` line can stand for.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self, Self::Deny { .. } | Self::DnsSearch { .. } | Self::Error { .. })
     }
 }
 

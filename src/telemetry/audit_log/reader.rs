@@ -133,6 +133,7 @@ impl<'a> Event<'a> {
             Self::DnsSearch { .. }
             | Self::Error { .. }
             | Self::Close { .. }
+            | Self::DenySummary(_)
             | Self::Policy(_)
             | Self::Selftest(_)
             | Self::Sandbox(_)

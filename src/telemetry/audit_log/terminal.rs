@@ -4,7 +4,9 @@ use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
 
-use super::event::{Event, LogLine, PolicyChange, SandboxChange, SelftestRun, Subject};
+use super::event::{
+    DenySummary, Event, LogLine, PolicyChange, SandboxChange, SelftestRun, Subject,
+};
 
 /// The parts of a line after its time.
 struct Description {
@@ -69,7 +71,11 @@ fn describe(event: &Event<'_>) -> Description {
         Event::Firewall { result, detail: Some(detail) } => {
             ("firewall", Red, format!("{result}: {detail}"))
         }
-        Event::Dropped { lines } => ("dropped", Red, format!("{lines} lines were lost")),
+        Event::DenySummary(summary) => ("summary", Red, describe_summary(summary)),
+        Event::Dropped { lines, sandbox: Some(sandbox), .. } => {
+            ("dropped", Red, format!("{lines} lines of {sandbox} were lost"))
+        }
+        Event::Dropped { lines, .. } => ("dropped", Red, format!("{lines} lines were lost")),
     };
     Description { label, colour, text }
 }
@@ -80,6 +86,20 @@ fn traffic_columns(subject: &Subject<'_>, outcome: &str) -> String {
     let method = subject.method.unwrap_or_default();
     let path = subject.path.unwrap_or_default();
     format!("{sandbox:15} {profile:10} {via:11} {target:32} {outcome:16} {method} {path}")
+}
+
+fn describe_summary(summary: &DenySummary<'_>) -> String {
+    let DenySummary { sandbox, profile, count, hosts, dns_searches, errors, .. } = summary;
+    let mut text = format!("{sandbox:15} {profile:10} {count} more denials");
+    for (count, kind) in [(dns_searches, "searches"), (errors, "errors")] {
+        if *count > 0 {
+            text += &format!(", {count} {kind}");
+        }
+    }
+    for host in hosts {
+        text += &format!("; {} ({})", host.destination.host, host.count);
+    }
+    text
 }
 
 fn describe_selftest(test: &SelftestRun) -> String {

@@ -25,10 +25,10 @@ struct Series {
 }
 
 impl DeniedHosts {
-    pub fn count(&mut self, profile: &Arc<str>, host: &Host, now: Instant) {
+    pub fn count(&mut self, profile: &Arc<str>, host: Option<&Host>, count: u64, now: Instant) {
         let largest = self.profiles.values().map(HashMap::len).max().unwrap_or(0);
         let hosts = self.profiles.entry(profile.clone()).or_default();
-        let own_key = Some(host.clone());
+        let own_key = host.cloned();
         // A profile below its fair share takes a series from the one that has the most.
         let may_add = self.series_count < MAX_SERIES || hosts.len() + 1 < largest;
         let key = if may_add || hosts.contains_key(&own_key) { own_key } else { None };
@@ -36,7 +36,7 @@ impl DeniedHosts {
             self.series_count += 1;
             Series { count: 0, last_seen: now }
         });
-        series.count += 1;
+        series.count += count;
         series.last_seen = now;
         if self.series_count > MAX_SERIES {
             self.evict();
@@ -77,7 +77,7 @@ mod tests {
 
     fn flood(table: &mut DeniedHosts, profile: &str, hosts: usize, now: Instant) {
         for number in 0..hosts {
-            table.count(&profile.into(), &format!("h{number}.test").parse().unwrap(), now);
+            table.count(&profile.into(), Some(&format!("h{number}.test").parse().unwrap()), 1, now);
         }
     }
 

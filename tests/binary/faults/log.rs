@@ -95,24 +95,25 @@ fn a_file_size_limit_does_not_kill_the_proxy() {
 }
 
 #[test]
-fn a_stalled_reader_costs_bounded_memory_and_gets_a_count_of_lost_lines() {
+fn a_stalled_reader_costs_bounded_memory_and_gets_a_summary_of_the_other_denials() {
     let origin = Origin::echo();
     let (proxy, reader) =
         start_with_piped_log(&allowing(origin.port, "tcp"), &["--audit-required"]);
     let memory = proxy.memory_kib("VmHWM");
     deny_many(&proxy, 20_000, &"x".repeat(500));
-    assert!(dropped(&proxy) > 0 && proxy.memory_kib("VmHWM") < memory + 32 * 1024);
+    assert!(proxy.memory_kib("VmHWM") < memory + 32 * 1024);
+    eventually("a stall", || (proxy.admin_get("/readyz").status == 503).then_some(()));
     proxy.connect(&origin.target()).assert_refused(503, "audit_unavailable");
 
     let mut counted = 0;
     for line in BufReader::new(reader).lines() {
         let line: serde_json::Value = line.unwrap().parse().unwrap();
-        counted += line["lines"].as_u64().unwrap_or((line["event"] == "deny").into());
+        counted += line["count"].as_u64().unwrap_or((line["event"] == "deny").into());
         if counted == 20_001 {
             break;
         }
     }
-    assert_eq!(counted, 20_001);
+    assert_eq!((counted, dropped(&proxy)), (20_001, 0));
 }
 
 #[test]
