@@ -149,11 +149,6 @@ impl NamePattern {
         self.scope != NameScope::Exact || self.labels.contains('*')
     }
 
-    /// Returns the labels that contain a `*`, from right to left.
-    pub(super) fn globs(&self) -> impl Iterator<Item = &str> {
-        self.labels.rsplit('.').filter(|label| label.contains('*'))
-    }
-
     /// Matches one name, and compiles the pattern's globs to do so. This suits `review`, which
     /// compares patterns. Traffic goes through `RuleSet`, which compiles each glob once.
     pub fn matches(&self, name: &Name) -> bool {

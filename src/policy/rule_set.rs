@@ -2,7 +2,9 @@
 //!
 //! Name rules are grouped by their fixed suffix, which is `example.com` for `example.com`,
 //! `*.example.com` and `logs-*.example.com` alike. A lookup tries each suffix of the name, so its
-//! cost follows the number of labels in the name.
+//! cost follows the number of labels in the name. Rules with globs form a tree below their suffix,
+//! with one level for each further label, so `app1.*.example.com` is found without reading
+//! `app2.*.example.com`.
 
 use std::borrow::Cow;
 use std::net::IpAddr;
@@ -28,7 +30,7 @@ pub struct RuleSet {
     /// Whether any rule has `methods`, `paths` or `inject`.
     pub has_inspection: bool,
     rules: Vec<Rule>,
-    by_suffix: HashMap<Box<str>, SuffixGroup>,
+    by_suffix: HashMap<Box<str>, Node>,
     by_range: PrefixMap<Vec<RuleIndex>>,
     /// The rules whose pattern is `*`.
     match_all: Vec<RuleIndex>,
@@ -37,20 +39,19 @@ pub struct RuleSet {
     glob_indexes: HashMap<Box<str>, GlobIndex>,
 }
 
-/// The name rules that have one fixed suffix.
+/// A position in the tree: a fixed suffix, and the labels that lead left from it.
 #[derive(Debug, Default)]
-struct SuffixGroup {
-    without_glob: Vec<RuleIndex>,
-    /// The other rules, each with the glob just left of the suffix. The list is sorted.
-    by_glob: Vec<(GlobIndex, RuleIndex)>,
+struct Node {
+    /// The rules whose pattern has no further label.
+    rules: Vec<RuleIndex>,
+    /// Most nodes have no children, and the box keeps those small.
+    children: Option<Box<Children>>,
 }
 
-impl SuffixGroup {
-    fn with_glob(&self, glob: GlobIndex) -> impl Iterator<Item = RuleIndex> {
-        let start = self.by_glob.partition_point(|&(other, _)| other < glob);
-        let entries = self.by_glob[start..].iter().take_while(move |&&(other, _)| other == glob);
-        entries.map(|&(_, rule)| rule)
-    }
+#[derive(Debug, Default)]
+struct Children {
+    by_label: HashMap<Box<str>, Node>,
+    by_glob: HashMap<GlobIndex, Node>,
 }
 
 impl RuleSet {
@@ -62,22 +63,23 @@ impl RuleSet {
                 Pattern::Any => set.match_all.push(index),
                 Pattern::Range(range) => set.by_range.entry(*range).or_default().push(index),
                 Pattern::NamePattern(names) => {
-                    for glob in names.globs() {
-                        set.glob_indexes.entry(glob.into()).or_insert_with(|| {
-                            globs.push(glob);
-                            globs.len() - 1
-                        });
+                    let suffix = names.fixed_suffix();
+                    let mut node = set.by_suffix.entry(suffix.into()).or_default();
+                    for label in labels_before(&names.labels, suffix) {
+                        let children = node.children.get_or_insert_default();
+                        node = if label.contains('*') {
+                            let glob = set.glob_indexes.entry(label.into()).or_insert_with(|| {
+                                globs.push(label);
+                                globs.len() - 1
+                            });
+                            children.by_glob.entry(*glob).or_default()
+                        } else {
+                            children.by_label.entry(label.into()).or_default()
+                        };
                     }
-                    let group = set.by_suffix.entry(names.fixed_suffix().into()).or_default();
-                    match names.globs().next() {
-                        Some(glob) => group.by_glob.push((set.glob_indexes[glob], index)),
-                        None => group.without_glob.push(index),
-                    }
+                    node.rules.push(index);
                 }
             }
-        }
-        for group in set.by_suffix.values_mut() {
-            group.by_glob.sort_unstable();
         }
         set.globs = LabelGlobs::new(&globs);
         set.owner = owner.map(Into::into);
@@ -114,13 +116,22 @@ impl RuleSet {
         match &rule.pattern {
             Pattern::Any => any_in(&self.match_all),
             Pattern::Range(range) => self.by_range.get(range).is_some_and(any_in),
-            Pattern::NamePattern(names) => {
-                let Some(group) = self.by_suffix.get(names.fixed_suffix()) else { return false };
-                let Some(glob) = names.globs().next() else { return any_in(&group.without_glob) };
-                let glob = self.glob_indexes.get(glob);
-                glob.is_some_and(|&glob| group.with_glob(glob).any(is_equivalent))
-            }
+            Pattern::NamePattern(names) => self.node_of(names).is_some_and(|it| any_in(&it.rules)),
         }
+    }
+
+    /// Returns the node that holds the rules with exactly this pattern's labels.
+    fn node_of(&self, names: &NamePattern) -> Option<&Node> {
+        let suffix = names.fixed_suffix();
+        let mut node = self.by_suffix.get(suffix)?;
+        for label in labels_before(&names.labels, suffix) {
+            let children = node.children.as_ref()?;
+            node = match self.glob_indexes.get(label) {
+                Some(glob) => children.by_glob.get(glob)?,
+                None => children.by_label.get(label)?,
+            };
+        }
+        Some(node)
     }
 
     fn matching_name<'s>(&'s self, name: &Name) -> impl Iterator<Item = &'s Rule> {
@@ -135,31 +146,31 @@ impl RuleSet {
             if let Some(matches) = crate::fault_injection::forced_match() {
                 return matches;
             }
-            matches!(&rule.pattern, Pattern::NamePattern(names) if self.names_match(names, name))
+            // The globs have matched on the way through the tree, which leaves the pattern's scope.
+            matches!(&rule.pattern, Pattern::NamePattern(names) if names.matches_using(name, |_, _| true))
         })
     }
 
-    /// Returns the rules with this fixed suffix that might match the name, in their written order.
-    /// It allocates only if some of them have globs.
+    /// Returns the rules with this fixed suffix whose labels match the end of the name, in their
+    /// written order. It allocates only if some rules with this suffix have globs.
     fn candidates(&self, name: &Name, suffix: &str) -> Cow<'_, [RuleIndex]> {
-        let Some(group) = self.by_suffix.get(suffix) else { return Cow::default() };
-        let mut indexes = Cow::from(&group.without_glob);
-        if !group.by_glob.is_empty()
-            && let Some(label) = label_before(name, suffix)
-        {
-            for glob in self.globs.matching(label) {
-                indexes.to_mut().extend(group.with_glob(glob));
+        let Some(root) = self.by_suffix.get(suffix) else { return Cow::default() };
+        let Some(children) = &root.children else { return Cow::from(&root.rules) };
+        let mut indexes = root.rules.clone();
+        let mut level = vec![&**children];
+        for label in labels_before(name.as_str(), suffix) {
+            let needs_globs = level.iter().any(|children| !children.by_glob.is_empty());
+            let globs = if needs_globs { self.globs.matching(label) } else { Vec::new() };
+            for children in std::mem::take(&mut level) {
+                let by_glob = globs.iter().filter_map(|glob| children.by_glob.get(glob));
+                for node in by_glob.chain(children.by_label.get(label)) {
+                    indexes.extend(&node.rules);
+                    level.extend(node.children.as_deref());
+                }
             }
-            indexes.to_mut().sort_unstable();
         }
-        indexes
-    }
-
-    fn names_match(&self, names: &NamePattern, name: &Name) -> bool {
-        names.matches_using(name, |glob, label| {
-            let index = self.glob_indexes.get(glob);
-            index.is_some_and(|index| self.globs.matching(label).contains(index))
-        })
+        indexes.sort_unstable();
+        indexes.into()
     }
 
     fn rules_at<'s>(&'s self, indexes: &'s [RuleIndex]) -> impl Iterator<Item = &'s Rule> {
@@ -167,7 +178,32 @@ impl RuleSet {
     }
 }
 
-/// Returns the label just left of a suffix of the name: `b` for `a.b.c` and the suffix `c`.
-fn label_before<'n>(name: &'n Name, suffix: &str) -> Option<&'n str> {
-    name.as_str().strip_suffix(suffix)?.split_terminator('.').next_back()
+/// Returns the labels left of a suffix, from right to left: `b` and `a` for `a.b.c` and `c`.
+fn labels_before<'n>(name: &'n str, suffix: &str) -> impl Iterator<Item = &'n str> {
+    name.strip_suffix(suffix).unwrap_or_default().split_terminator('.').rev()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::{Policy, Source};
+
+    #[test]
+    fn a_lookup_reads_only_the_rules_that_match_whatever_the_shape_of_the_globs() {
+        for (shape, name, suffix) in [
+            ("appN-*.a.test", "app17-x.a.test", "a.test"),
+            ("*-appN.a.test", "x-app17.a.test", "a.test"),
+            ("a*bN.a.test", "axb17.a.test", "a.test"),
+            ("appN.*.a.test", "app17.x.a.test", "a.test"),
+            ("appN-*.eu.b*.a.test", "app17-x.eu.bx.a.test", "a.test"),
+            ("appN.a.*", "app17.a.test", ""),
+        ] {
+            let rules: Vec<_> = (0..40).map(|n| shape.replace('N', &n.to_string())).collect();
+            let source = Source::new("p.yaml", &format!("deny: {rules:?}"));
+            let policy = Policy::compile(vec![source], "test").unwrap();
+            let list = &policy.profiles()[0].deny[0];
+            assert_eq!(*list.candidates(&Name::symbolic(name), suffix), [17], "{shape}");
+            assert!(list.rules().iter().all(|rule| list.has_equivalent(rule)), "{shape}");
+        }
+    }
 }
