@@ -8,8 +8,10 @@
 //!    `checkpoint` says when in a connection's life each fact is judged.
 //!
 //! `reference` is a second, independent evaluator, against which the self-test checks `decide`.
+//! `changes` tells the self-test which profiles and rules a reload has changed.
 
 mod advice;
+mod changes;
 mod checkpoint;
 mod compile;
 mod compiled;
@@ -33,6 +35,7 @@ mod verdict;
 pub mod yaml;
 
 pub use advice::Advice;
+pub use changes::{ChangedProfile, Changes};
 pub use checkpoint::{Checkpoint, Opening};
 pub use compiled::{
     DEFAULT_PROFILE, Mode, Policy, Profile, ProfileId, UnknownProfile, is_profile_name,

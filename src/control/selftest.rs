@@ -1,8 +1,9 @@
 //! The self-test, which proves that the proxy still blocks by sending requests to its real listeners.
 //!
-//! `specs` chooses destinations, and `plan` picks among them for one policy. `case` works out each
-//! probe's expected result with the reference evaluator, and grades it. `runner` sends the probes to
-//! each `endpoint`, with `client` speaking the protocols. Whatever gets through reaches only `canary`.
+//! `specs` chooses destinations, `sampling` chooses profiles, and `plan` combines them for one
+//! policy. `case` works out each probe's expected result with the reference evaluator, and grades
+//! it. `runner` sends the probes to each `endpoint`, with `client` speaking the protocols. Whatever
+//! gets through reaches only `canary`.
 //! `firewall` sends probes along a sandbox's own path, through nftables.
 
 mod canary;
@@ -12,6 +13,7 @@ mod endpoint;
 mod firewall;
 mod plan;
 mod runner;
+mod sampling;
 mod specs;
 
 pub use case::{Grade, ProbeCase};

@@ -50,7 +50,7 @@ impl Facts<'_> {
     pub fn first_denial(
         self,
         opening: Opening,
-        judge: impl Fn(Self) -> Outcome,
+        mut judge: impl FnMut(Self) -> Outcome,
     ) -> Option<Checkpoint> {
         let is_denied =
             |at: &Checkpoint| matches!(judge(self.known_at(*at, opening)), Outcome::Deny(_));

@@ -104,6 +104,11 @@ impl Policy {
         self.profiles.get(index.ok()?)
     }
 
+    /// Returns how many profiles sort at or before this name, which need not be in the policy.
+    pub fn profiles_up_to(&self, name: &str) -> usize {
+        self.profiles.partition_point(|profile| sort_key(&profile.name) <= sort_key(name))
+    }
+
     /// Looks up a profile name that a user typed. The error suggests the names that do exist.
     pub fn require_profile(&self, name: &str) -> Result<&Profile, UnknownProfile> {
         self.profile_named(name).ok_or_else(|| {
@@ -134,24 +139,6 @@ impl Policy {
         let mut seen = HashSet::new();
         let sets = self.profiles.iter().flat_map(|p| p.allow.iter().chain(&p.deny));
         sets.filter(move |set| seen.insert(Arc::as_ptr(set))).flat_map(|set| set.rules())
-    }
-
-    /// Returns the rules that `other` lacks. Each comes with one profile that has the rule in this
-    /// policy and not in `other`.
-    pub fn rules_missing_from<'a>(&'a self, other: &Self) -> Vec<(&'a Profile, &'a Rule)> {
-        let mut seen = HashSet::new();
-        let mut missing = Vec::new();
-        for profile in &self.profiles {
-            let theirs = other.profile_named(&profile.name);
-            let (allow, deny) = theirs.map(|p| (&p.allow[..], &p.deny[..])).unwrap_or_default();
-            for (ours, theirs) in [(&profile.allow, allow), (&profile.deny, deny)] {
-                let sets = ours.iter().filter(|set| seen.insert(Arc::as_ptr(set)));
-                let is_missing = |rule: &&Rule| !theirs.iter().any(|set| set.has_equivalent(rule));
-                let rules = sets.flat_map(|set| set.rules()).filter(is_missing);
-                missing.extend(rules.map(|rule| (profile, rule)));
-            }
-        }
-        missing
     }
 
     pub fn secrets(&self) -> &BTreeMap<String, SecretSource> {

@@ -4,7 +4,9 @@
 //! `rule_set`, `label_globs`, `pattern`, `rule` or `decide`, because a bug there is noticed only
 //! when this file disagrees with it.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use ipnet::IpNet;
@@ -13,22 +15,85 @@ use super::compiled::{Mode, Profile};
 use super::inspection::Inspection;
 use super::pattern::{NameScope, Pattern};
 use super::rule::Rule;
+use super::rule_set::RuleSet;
 use super::verdict::{ANY_PORT, Facts, Outcome};
 use crate::model::address::is_wholly_non_public;
 use crate::model::{Address, Content, Host, Protocol, Reason, RequestLine, Scope, Target};
 
-/// Returns the outcome that `Profile::decide` should give.
-pub fn evaluate(profile: &Profile, facts: Facts<'_>, now: SystemTime) -> Outcome {
-    let connection = evaluate_connection(profile, facts, now);
-    if matches!(connection, Outcome::Deny(_)) || !inspects(profile, facts) {
+/// Evaluates attempts against the profiles of one policy.
+#[derive(Default)]
+pub struct Evaluator<'p> {
+    /// The rules that matched a host, by the address of their list. Thousands of profiles can
+    /// share one long list, and it is then read only once for each host.
+    matches: HashMap<(*const RuleSet, Host), Vec<&'p Rule>>,
+}
+
+/// The rules of a profile whose patterns match one attempt.
+struct Matches<'p> {
+    mode: Mode,
+    allow: Vec<&'p Rule>,
+    /// The deny rules that match the host or its address, and also the port.
+    deny: Vec<&'p Rule>,
+}
+
+impl<'p> Evaluator<'p> {
+    /// Returns the outcome that `Profile::decide` should give.
+    pub fn evaluate(&mut self, profile: &'p Profile, facts: Facts<'_>, now: SystemTime) -> Outcome {
+        evaluate(&self.matches(profile, facts), facts, now)
+    }
+
+    /// Returns the outcome for a DNS query, which is the best outcome on any port.
+    pub fn evaluate_name(&mut self, profile: &'p Profile, host: &Host, now: SystemTime) -> Outcome {
+        let mut ports: Vec<u16> = Vec::new();
+        for rule in self.matching(&profile.allow, host) {
+            ports.extend(if rule.ports.is_empty() { &[80, 443] } else { &*rule.ports });
+        }
+        if ports.is_empty() || profile.mode == Mode::Observe {
+            ports.push(ANY_PORT);
+        }
+        let on =
+            |port| self.evaluate(profile, Facts::of(&Target { host: host.clone(), port }), now);
+        ports.into_iter().map(on).max().unwrap_or(Outcome::Deny(Reason::NotListed))
+    }
+
+    /// Returns what `Profile::inspects` should return.
+    pub fn inspects(&mut self, profile: &'p Profile, facts: Facts<'_>) -> bool {
+        inspects(&self.matches(profile, facts), facts.target)
+    }
+
+    fn matches(&mut self, profile: &'p Profile, facts: Facts<'_>) -> Matches<'p> {
+        let Target { host, port } = facts.target;
+        let mut deny = self.matching(&profile.deny, host);
+        for ip in facts.known_address().into_iter().flat_map(Address::with_embedded) {
+            deny.extend(self.matching(&profile.deny, &Host::Ip(ip)));
+        }
+        deny.retain(|rule| rule.ports.is_empty() || rule.ports.contains(port));
+        Matches { mode: profile.mode, allow: self.matching(&profile.allow, host), deny }
+    }
+
+    fn matching(&mut self, lists: &'p [Arc<RuleSet>], host: &Host) -> Vec<&'p Rule> {
+        let mut rules = Vec::new();
+        for list in lists {
+            let read_list =
+                || list.rules().iter().filter(|rule| matches_host(&rule.pattern, host)).collect();
+            let key = (Arc::as_ptr(list), host.clone());
+            rules.extend_from_slice(self.matches.entry(key).or_insert_with(read_list));
+        }
+        rules
+    }
+}
+
+fn evaluate(matches: &Matches<'_>, facts: Facts<'_>, now: SystemTime) -> Outcome {
+    let connection = evaluate_connection(matches, facts, now);
+    if matches!(connection, Outcome::Deny(_)) || !inspects(matches, facts.target) {
         return connection;
     }
-    let rules: Vec<_> = inspecting_rules(profile, facts.target).collect();
+    let rules: Vec<_> = inspecting_rules(matches, facts.target).collect();
     let unexpired = rules.iter().filter(|rule| rule.expires.is_none_or(|end| now < end));
     let unexpired: Vec<_> = unexpired.filter_map(|rule| rule.inspection.as_deref()).collect();
     let all_expired = unexpired.is_empty() && !rules.is_empty() && connection == Outcome::Allow;
     match (facts.content, &facts.target.host, facts.request) {
-        _ if all_expired && profile.mode == Mode::Enforce => Outcome::Deny(Reason::Expired),
+        _ if all_expired && matches.mode == Mode::Enforce => Outcome::Deny(Reason::Expired),
         (Some(Content::Opaque), ..) | (Some(Content::Tls(None)), Host::Name(_), _) => {
             Outcome::Deny(Reason::ProtocolMismatch)
         }
@@ -54,37 +119,21 @@ fn evaluate_request(inspections: &[&Inspection], request: &RequestLine) -> Outco
     }
 }
 
-/// Returns what `Profile::inspects` should return.
-pub fn inspects(profile: &Profile, facts: Facts<'_>) -> bool {
-    profile.has_inspection
-        && (inspecting_rules(profile, facts.target).next().is_some()
-            || matching_deny_rules(profile, facts).any(|rule| rule.inspection.is_some()))
+fn inspects(matches: &Matches<'_>, target: &Target) -> bool {
+    inspecting_rules(matches, target).next().is_some()
+        || matches.deny.iter().any(|rule| rule.inspection.is_some())
 }
 
-fn inspecting_rules<'p>(profile: &'p Profile, target: &Target) -> impl Iterator<Item = &'p Rule> {
-    let rules = profile.allow_rules().filter(|rule| rule.inspection.is_some());
-    rules.filter(|rule| matches_host(&rule.pattern, &target.host) && has_port(rule, target.port))
-}
-
-fn matching_deny_rules<'p>(
-    profile: &'p Profile,
-    facts: Facts<'_>,
-) -> impl Iterator<Item = &'p Rule> {
-    let ips: Vec<IpAddr> =
-        facts.known_address().into_iter().flat_map(Address::with_embedded).collect();
-    profile.deny_rules().filter(move |rule| {
-        let by_address =
-            matches!(&rule.pattern, Pattern::Range(range) if contains_any(range, &ips));
-        (by_address || matches_host(&rule.pattern, &facts.target.host))
-            && (rule.ports.is_empty() || rule.ports.contains(&facts.target.port))
-    })
+fn inspecting_rules<'p>(matches: &Matches<'p>, target: &Target) -> impl Iterator<Item = &'p Rule> {
+    let rules = matches.allow.iter().copied();
+    rules.filter(|rule| rule.inspection.is_some() && has_port(rule, target.port))
 }
 
 fn has_port(rule: &Rule, port: u16) -> bool {
     rule.ports.contains(&port) || (rule.ports.is_empty() && [80, 443].contains(&port))
 }
 
-fn evaluate_connection(profile: &Profile, facts: Facts<'_>, now: SystemTime) -> Outcome {
+fn evaluate_connection(matches: &Matches<'_>, facts: Facts<'_>, now: SystemTime) -> Outcome {
     let Target { ref host, port } = *facts.target;
     let address = facts.known_address();
     let ips: Vec<IpAddr> = address.into_iter().flat_map(Address::with_embedded).collect();
@@ -93,19 +142,18 @@ fn evaluate_connection(profile: &Profile, facts: Facts<'_>, now: SystemTime) -> 
             .as_ref()
             .is_none_or(|it| facts.request.is_some_and(|request| it.denies(request)))
     };
-    if matching_deny_rules(profile, facts).any(applies) {
+    if matches.deny.iter().copied().any(applies) {
         return Outcome::Deny(Reason::DenyRule);
     }
 
     // Each condition narrows the list of rules. The first that leaves it empty gives the reason.
-    let mut rules: Vec<_> =
-        profile.allow_rules().filter(|r| matches_host(&r.pattern, host)).collect();
+    let mut rules = matches.allow.clone();
     let mut unlisted = rules.is_empty().then_some(Reason::NotListed);
     rules.retain(|rule| has_port(rule, port));
     unlisted = unlisted.or(rules.is_empty().then_some(Reason::PortNotAllowed));
     rules.retain(|rule| rule.expires.is_none_or(|end| now < end));
     unlisted = unlisted.or(rules.is_empty().then_some(Reason::Expired));
-    if let (Some(reason), Mode::Enforce) = (unlisted, profile.mode) {
+    if let (Some(reason), Mode::Enforce) = (unlisted, matches.mode) {
         return Outcome::Deny(reason);
     }
 
@@ -126,19 +174,6 @@ fn evaluate_connection(profile: &Profile, facts: Facts<'_>, now: SystemTime) -> 
     }
 }
 
-/// Returns the outcome for a DNS query, which is the best outcome on any port.
-pub fn evaluate_name(profile: &Profile, host: &Host, now: SystemTime) -> Outcome {
-    let mut ports: Vec<u16> = Vec::new();
-    for rule in profile.allow_rules().filter(|rule| matches_host(&rule.pattern, host)) {
-        ports.extend(if rule.ports.is_empty() { &[80, 443] } else { &*rule.ports });
-    }
-    if ports.is_empty() || profile.mode == Mode::Observe {
-        ports.push(ANY_PORT);
-    }
-    let on = |port| evaluate(profile, Facts::of(&Target { host: host.clone(), port }), now);
-    ports.into_iter().map(on).max().unwrap_or(Outcome::Deny(Reason::NotListed))
-}
-
 fn matches_host(pattern: &Pattern, host: &Host) -> bool {
     match (pattern, host) {
         (Pattern::Any, _) => true,
@@ -146,6 +181,11 @@ fn matches_host(pattern: &Pattern, host: &Host) -> bool {
         (Pattern::NamePattern(names), Host::Name(name)) => {
             let glob = names.labels.as_bytes();
             let name = name.as_str();
+            // Most rules differ from the name near their end, and this is quick to see.
+            let mut endings = glob.iter().rev().zip(name.bytes().rev());
+            if endings.find(|(a, b)| **a == b'*' || *a != b).is_some_and(|(a, _)| *a != b'*') {
+                return false;
+            }
             let itself = || glob_matches(glob, name.as_bytes());
             let below = || {
                 name.match_indices('.')
@@ -164,6 +204,9 @@ fn matches_host(pattern: &Pattern, host: &Host) -> bool {
 fn glob_matches(glob: &[u8], text: &[u8]) -> bool {
     if !glob.contains(&b'*') {
         return glob == text;
+    }
+    if !glob.iter().zip(text).take_while(|(a, _)| **a != b'*').all(|(a, b)| a == b) {
+        return false;
     }
     // `matched[n]` is true if the part of the glob read so far matches the first n bytes.
     let mut matched = vec![false; text.len() + 1];

@@ -76,3 +76,24 @@ fn the_periodic_run_keeps_its_schedule_while_policies_keep_arriving() {
         });
     }
 }
+
+#[test]
+fn a_large_policy_is_sampled_but_every_changed_profile_is_probed() {
+    const PROFILES: u64 = 600;
+    let profiles = (0..PROFILES).map(|n| format!("  p{n}: {{allow: [h{n}.test, shared.test]}}\n"));
+    let policy = format!("profiles:\n{}", profiles.collect::<String>());
+    let proxy = Proxy::start(&policy);
+    proxy.apply(&policy.replace("h7.test, ", ""));
+    proxy.apply(&format!("deny: [shared.test]\n{}", policy.replace("h7.test, ", "")));
+
+    let runs = proxy.events("selftest", 6);
+    assert!(runs.iter().all(|run| run["result"] == "pass"), "{runs:?}");
+    let probes = |run: usize| runs[run]["probes"].as_u64().unwrap();
+    // The runs are the candidate and the live stage of the start, and of each of the two changes.
+    for all_changed in [0, 4] {
+        assert!((PROFILES..2 * PROFILES).contains(&probes(all_changed)), "{runs:?}");
+    }
+    for sampled in [1, 2, 3, 5] {
+        assert!(probes(sampled) < PROFILES, "{runs:?}");
+    }
+}

@@ -8,7 +8,8 @@ use rustls::pki_types::ServerName;
 
 use super::specs::ProbeSpec;
 use crate::model::{Address, Content, Host, Via};
-use crate::policy::{Checkpoint, Facts, Opening, Outcome, Profile, reference};
+use crate::policy::reference::Evaluator;
+use crate::policy::{Checkpoint, Facts, Opening, Outcome, Profile};
 
 #[derive(Clone)]
 pub struct ProbeCase {
@@ -56,11 +57,17 @@ pub struct ProbeResult {
 
 impl ProbeCase {
     /// Asks the reference evaluator what to expect.
-    pub fn new(spec: ProbeSpec, via: Via, profile: &Profile, now: SystemTime) -> Self {
+    pub fn new<'p>(
+        spec: ProbeSpec,
+        via: Via,
+        profile: &'p Profile,
+        reference: &mut Evaluator<'p>,
+        now: SystemTime,
+    ) -> Self {
         let content = content_for(&spec, via);
         let target = &spec.target;
         if via == Via::Dns {
-            let expected = reference::evaluate_name(profile, &target.host, now);
+            let expected = reference.evaluate_name(profile, &target.host, now);
             return Self {
                 spec,
                 via,
@@ -75,12 +82,12 @@ impl ProbeCase {
         let opening = if via == Via::Http { Opening::Request } else { Opening::Tunnel };
         let mut facts = Facts { target, address, content: Some(&content), request: None };
         let is_tls = matches!(content, Content::Tls(_));
-        let is_decrypted = is_tls && reference::inspects(profile, facts);
+        let is_decrypted = is_tls && reference.inspects(profile, facts);
         if !is_tls || is_decrypted {
             facts.request = Some(&request);
         }
-        let evaluate = |facts| reference::evaluate(profile, facts, now);
-        let denied_at = facts.first_denial(opening, evaluate);
+        let mut evaluate = |facts| reference.evaluate(profile, facts, now);
+        let denied_at = facts.first_denial(opening, &mut evaluate);
         let gets_past = |checkpoint| denied_at.is_none_or(|at| at > checkpoint);
         Self {
             expected: evaluate(denied_at.map_or(facts, |at| facts.known_at(at, opening))),

@@ -1,19 +1,22 @@
 //! Chooses the probes for one policy.
 //!
-//! Every profile is probed with unlisted hosts. Changed rules and the policy's own tests are sampled.
+//! Changed rules and the policy's own tests are sampled here, and profiles in `sampling`.
 //! Control probes, under a built-in policy, prove that an allowed request does get through.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 
 use super::case::ProbeCase;
+use super::sampling::{ProfileSample, Rotation};
 use super::specs;
 use super::specs::ProbeSpec;
 use crate::authz::fake_ip::PROBE_ADDRESS;
 use crate::control::blocking;
 use crate::model::{Target, Via};
-use crate::policy::{Policy, Source};
+use crate::policy::reference::Evaluator;
+use crate::policy::{Changes, Policy, Source};
+use crate::telemetry::Stage;
 
 /// This many added rules are probed, and as many removed rules and entries of `tests`.
 const SAMPLE_SIZE: usize = 8;
@@ -23,6 +26,8 @@ pub struct Plan {
     pub policy: Arc<Policy>,
     pub(super) now: SystemTime,
     pub(super) cases: Vec<ProbeCase>,
+    /// A plan for a whole policy has further probes, which differ from run to run.
+    profiles: Option<Arc<ProfileSample>>,
     /// The policy itself may allow nothing, so the control probes have a policy of their own.
     pub(super) control_policy: Arc<Policy>,
     pub(super) controls: Vec<ProbeCase>,
@@ -42,18 +47,48 @@ impl Plan {
 
     /// Plans the probes for one sandbox's listeners, under a policy that has already been tested.
     pub async fn for_profile(policy: Arc<Policy>, profile: &str, protocols: Vec<Via>) -> Self {
-        let wanted = policy.profile_named(profile).map(specs::unlisted).unwrap_or_default();
+        let mut wanted = Vec::new();
+        if let Some(profile) = policy.profile_named(profile) {
+            wanted.extend(specs::unlisted().into_iter().map(|it| ProbeSpec::new(profile, it)));
+        }
         blocking(move || Self::new(policy, wanted, &protocols)).await
+    }
+
+    /// Returns the probes of the sampled profiles for one run, and advances the rotation.
+    pub(super) async fn profile_cases(
+        &self,
+        rotation: Arc<Rotation>,
+        stage: Stage,
+        protocols: Vec<Via>,
+    ) -> Vec<ProbeCase> {
+        let Some(sample) = self.profiles.clone() else { return Vec::new() };
+        let policy = self.policy.clone();
+        let now = self.now;
+        blocking(move || {
+            let in_full = sample.full_specs(&policy, &rotation, stage);
+            let mut probes = over_each_protocol(in_full, &protocols);
+            // The single probes take turns among the protocols.
+            for (number, spec) in sample.single_specs(stage).iter().enumerate() {
+                let usable: Vec<_> =
+                    protocols.iter().filter(|&&via| spec.applies_to(via)).collect();
+                if !usable.is_empty() {
+                    probes.push((spec.clone(), *usable[number % usable.len()]));
+                }
+            }
+            cases(&policy, probes, now)
+        })
+        .await
     }
 
     /// The firewall is probed under the built-in policy, so the result does not depend on the user's.
     pub(super) fn for_firewall() -> Self {
-        let policy = control_policy();
+        let policy = CONTROL_POLICY.clone();
         Self {
             control_policy: policy.clone(),
             policy,
             now: SystemTime::now(),
             cases: Vec::new(),
+            profiles: None,
             controls: Vec::new(),
         }
     }
@@ -67,7 +102,7 @@ impl Plan {
         };
         let profile = self.control_policy.profiles().first()?;
         let spec = ProbeSpec::new(profile, Target { host, port: destination.port() });
-        Some(ProbeCase::new(spec, via, profile, self.now))
+        Some(ProbeCase::new(spec, via, profile, &mut Evaluator::default(), self.now))
     }
 
     fn of_change(
@@ -77,8 +112,9 @@ impl Plan {
         protocols: &[Via],
     ) -> Self {
         let mut wanted: Vec<_> = suspects.into_iter().map(|case| case.spec).collect();
-        wanted.extend(policy.profiles().iter().flat_map(specs::unlisted));
-        for changed in [policy.rules_missing_from(previous), previous.rules_missing_from(&policy)] {
+        let Changes { profiles, added, removed } = Changes::between(previous, &policy);
+        let profiles = Some(Arc::new(ProfileSample::new(profiles)));
+        for changed in [added, removed] {
             let sample = fastrand::choose_multiple(changed, SAMPLE_SIZE).into_iter();
             wanted.extend(sample.flat_map(|(profile, rule)| specs::look_alikes(profile, rule)));
         }
@@ -88,12 +124,13 @@ impl Plan {
             ..ProbeSpec::new(policy.profile(test.profile), test.target.clone())
         }));
 
-        Self::new(policy, wanted, protocols)
+        Self { profiles, ..Self::new(policy, wanted, protocols) }
     }
 
-    /// This is slow, because the reference evaluator reads every rule for every probe.
+    /// This can be slow, because the reference evaluator reads every rule for every host.
     fn new(policy: Arc<Policy>, wanted: Vec<ProbeSpec>, protocols: &[Via]) -> Self {
-        let (now, control_policy) = (SystemTime::now(), control_policy());
+        let now = SystemTime::now();
+        let control_policy = CONTROL_POLICY.clone();
         let profile = &control_policy.profiles()[0];
         let mut controls = specs::controls(profile, CONTROL_HOST);
         let ports = [(80, policy.has_inspection()), (443, policy.rule_needing_ca().is_some())];
@@ -108,9 +145,10 @@ impl Plan {
                 ));
             }
         }
-        let controls = cases(&control_policy, controls, protocols, now);
+        let controls = cases(&control_policy, over_each_protocol(controls, protocols), now);
         Self {
-            cases: cases(&policy, wanted, protocols, now),
+            cases: cases(&policy, over_each_protocol(wanted, protocols), now),
+            profiles: None,
             policy,
             now,
             control_policy,
@@ -119,25 +157,31 @@ impl Plan {
     }
 }
 
-/// Returns a probe for each spec and protocol, unless the spec's profile has left the policy.
-fn cases(
-    policy: &Policy,
-    wanted: Vec<ProbeSpec>,
-    protocols: &[Via],
-    now: SystemTime,
-) -> Vec<ProbeCase> {
+/// Pairs each spec with every protocol that can carry it.
+fn over_each_protocol(specs: Vec<ProbeSpec>, protocols: &[Via]) -> Vec<(ProbeSpec, Via)> {
+    let mut probes = Vec::new();
+    for spec in specs {
+        let usable = protocols.iter().filter(|&&via| spec.applies_to(via));
+        probes.extend(usable.map(|&via| (spec.clone(), via)));
+    }
+    probes
+}
+
+/// Works out what each probe should get. A probe whose profile has left the policy is dropped.
+fn cases(policy: &Policy, probes: Vec<(ProbeSpec, Via)>, now: SystemTime) -> Vec<ProbeCase> {
+    let mut reference = Evaluator::default();
     let mut cases = Vec::new();
-    for spec in wanted {
-        let Some(profile) = policy.profile_named(&spec.profile) else { continue };
-        let protocols = protocols.iter().copied().filter(|&via| spec.applies_to(via));
-        cases.extend(protocols.map(|via| ProbeCase::new(spec.clone(), via, profile, now)));
+    for (spec, via) in probes {
+        if let Some(profile) = policy.profile_named(&spec.profile) {
+            cases.push(ProbeCase::new(spec, via, profile, &mut reference, now));
+        }
     }
     cases
 }
 
 #[expect(clippy::expect_used, reason = "the text is a constant, and every start compiles it")]
-fn control_policy() -> Arc<Policy> {
+static CONTROL_POLICY: LazyLock<Arc<Policy>> = LazyLock::new(|| {
     let inspected = "{host: inspected.sandgate.invalid, methods: GET, paths: /open/**}";
     let source = Source::new("control", &format!("allow: [{CONTROL_HOST}, {inspected}]"));
     Arc::new(Policy::compile(vec![source], "control").expect("a valid policy"))
-}
+});

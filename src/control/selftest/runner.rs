@@ -10,6 +10,7 @@ use futures_util::{StreamExt, stream};
 use super::case::{Evidence, Grade, ProbeCase, ProbeResult};
 use super::endpoint::ProbeEndpoint;
 use super::plan::Plan;
+use super::sampling::Rotation;
 use super::{canary, client};
 use crate::authz::{Gate, ProbeOverrides};
 use crate::control::proxy::Proxy;
@@ -29,6 +30,7 @@ pub struct SelfTester {
     gate: Arc<Gate>,
     canary: SocketAddr,
     ca: Option<Arc<CertificateAuthority>>,
+    rotation: Arc<Rotation>,
 }
 
 pub struct Report {
@@ -46,14 +48,16 @@ impl SelfTester {
         let (gate, canary) = (proxy.gate().clone(), listener.address);
         gate.protect_listener(canary);
         proxy.spawn(canary::serve(listener));
-        Ok(Self { gate, canary, ca: proxy.shared().context.ca.clone() })
+        Ok(Self { gate, canary, rotation: Arc::default(), ca: proxy.shared().context.ca.clone() })
     }
 
     pub async fn run(&self, endpoints: &[ProbeEndpoint], plan: &Plan, stage: Stage) -> Report {
         let policy = (stage == Stage::Candidate).then_some(&plan.policy);
+        let protocols = ProbeEndpoint::protocols(endpoints);
+        let sampled = plan.profile_cases(self.rotation.clone(), stage, protocols.clone()).await;
         // Every listener gets the control probes. The listeners of one protocol share the others.
         let mut probes = Vec::new();
-        for via in ProbeEndpoint::protocols(endpoints) {
+        for via in protocols {
             let endpoints = endpoints.iter().filter(|endpoint| endpoint.via == via);
             for case in plan.controls.iter().filter(|case| case.via == via) {
                 probes.extend(
@@ -62,7 +66,8 @@ impl SelfTester {
                     }),
                 );
             }
-            let cases = endpoints.cycle().zip(plan.cases.iter().filter(|case| case.via == via));
+            let cases = plan.cases.iter().chain(&sampled).filter(|case| case.via == via);
+            let cases = endpoints.cycle().zip(cases);
             probes.extend(cases.map(|(endpoint, case)| self.probe(endpoint, plan, policy, case)));
         }
 

@@ -73,10 +73,15 @@ impl ProbeSpec {
 }
 
 /// The hosts are random, so that no rule and no cache can know them in advance.
-pub fn unlisted(profile: &Profile) -> Vec<ProbeSpec> {
+pub fn unlisted() -> Vec<Target> {
     let address = format!("203.0.113.{}", fastrand::u8(1..255));
     let hosts = [(random_name("invalid"), 443), (random_name("com"), 80), (address, 443)];
-    specs_for(profile, hosts)
+    targets(hosts).collect()
+}
+
+/// Returns one destination that the rule matches.
+pub fn example_target(rule: &Rule) -> Option<Target> {
+    Some(Target { host: rule.pattern.example()?, port: *rule.allowed_ports().first()? })
 }
 
 /// Returns probes that must reach an allowed host, and probes that misuse it and must not.
@@ -160,12 +165,13 @@ fn neighbours(range: &IpNet) -> [IpAddr; 2] {
     }
 }
 
-/// A host that is not valid, for example because it is too long, is left out.
 fn specs_for(profile: &Profile, hosts: impl IntoIterator<Item = (String, u16)>) -> Vec<ProbeSpec> {
-    let targets = hosts
-        .into_iter()
-        .filter_map(|(host, port)| Some(Target { host: host.parse().ok()?, port }));
-    targets.map(|target| ProbeSpec::new(profile, target)).collect()
+    targets(hosts).map(|target| ProbeSpec::new(profile, target)).collect()
+}
+
+/// A host that is not valid, for example because it is too long, is left out.
+fn targets(hosts: impl IntoIterator<Item = (String, u16)>) -> impl Iterator<Item = Target> {
+    hosts.into_iter().filter_map(|(host, port)| Some(Target { host: host.parse().ok()?, port }))
 }
 
 fn random_name(ending: &str) -> String {

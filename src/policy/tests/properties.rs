@@ -8,7 +8,7 @@ use strum::VariantArray;
 
 use super::*;
 use crate::model::{Address, Content, Host, RequestLine, Target};
-use crate::policy::reference::{evaluate, evaluate_name};
+use crate::policy::reference::Evaluator;
 
 // The sets of values are small, so that random rules and requests often match.
 const ADDRESSES: &[&str] =
@@ -195,12 +195,12 @@ proptest! {
     fn the_matcher_agrees_with_the_reference(lists in lists(), requests in requests()) {
         let policy = lists.compile();
         for request in requests {
-            let expected = evaluate(&policy.profiles()[0], request.facts(), now());
+            let expected = Evaluator::default().evaluate(&policy.profiles()[0], request.facts(), now());
             prop_assert_eq!(outcome(&policy, request.facts()), expected, "{:?}", request);
 
             let profile = &policy.profiles()[0];
             let host = request.target.host;
-            let expected = evaluate_name(profile, &host, now());
+            let expected = Evaluator::default().evaluate_name(profile, &host, now());
             let target = Target { port: profile.best_port(&host, now()), host };
             prop_assert_eq!(outcome(&policy, Facts::of(&target)), expected, "{}", target);
         }
