@@ -1,14 +1,12 @@
-//! Attaches 200 namespaces to one proxy, as root: `cargo bench --bench pool`.
-#![allow(
-    clippy::unwrap_used,
-    clippy::panic,
-    clippy::print_stdout,
-    clippy::print_stderr,
-    reason = "a benchmark"
-)]
-#![allow(clippy::disallowed_methods, reason = "it is the proxy's client")]
+//! Measures what a pool costs, as root: `cargo bench --bench pool`.
+//!
+//! Each round attaches 200 namespaces to one proxy, sends a request from each, and removes them. The
+//! descriptors and memory after each round show whether anything leaks.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a failure must stop the benchmark")]
+#![allow(clippy::print_stdout, clippy::print_stderr, reason = "the figures are the output")]
+#![allow(clippy::disallowed_methods, reason = "the benchmark is the proxy's client")]
 
-#[allow(dead_code, unused_imports, reason = "it needs only a part of the tests' world")]
+#[allow(dead_code, unused_imports, reason = "only part of the test support code is needed")]
 #[path = "../tests/binary/support/mod.rs"]
 mod support;
 
@@ -42,8 +40,9 @@ fn main() {
         };
         let mut times: Vec<_> = namespaces.iter().map(attach).collect();
         times.sort();
-        let (median, slow) = (times[SANDBOXES / 2], times[SANDBOXES * 95 / 100]);
-        println!("round {round}: attaching takes {median:.1?}, {slow:.1?} at the 95th percentile");
+        let median = times[SANDBOXES / 2];
+        let p95 = times[SANDBOXES * 95 / 100];
+        println!("round {round}: attaching takes {median:.1?}, {p95:.1?} at the 95th percentile");
         println!("  all fetch at once in {:.0?}", timed(|| fetch_at_once(&namespaces, &origin)));
         println!("  attached: {}", usage());
         for netns in &namespaces {
@@ -53,7 +52,7 @@ fn main() {
     }
 }
 
-/// No sandbox sends its request before every one has a tunnel open.
+/// Sends one request from each sandbox, once all of them have a tunnel open.
 fn fetch_at_once(namespaces: &[Netns], origin: &Origin) {
     let all_open = &Barrier::new(namespaces.len());
     std::thread::scope(|scope| {

@@ -1,4 +1,4 @@
-//! The clients. Each checks every answer, so that a failure never counts as work.
+//! The clients that generate load. Each checks every response, so that a failure never counts as work.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use crate::origin::{GREETING_LEN, HOST, PAGE_LEN};
+use crate::origin::{HELLO_REPLY_LEN, HOST, PAGE_LEN};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Load {
@@ -23,14 +23,14 @@ pub enum Load {
     TlsBulk,
 }
 
-/// What all the clients share.
-pub struct Fleet {
+/// The settings and the counter that all the clients of one sample share.
+pub struct Clients {
     proxy: SocketAddr,
-    /// The bare relay takes no CONNECT.
+    /// Whether the proxy is the bare relay, to which clients send no CONNECT.
     is_relay: bool,
     tls: Arc<ClientConfig>,
     hello: Vec<u8>,
-    /// Bytes in bulk, and otherwise whole exchanges.
+    /// The number of bytes received in a bulk download, and of completed exchanges otherwise.
     pub work: AtomicU64,
 }
 
@@ -39,17 +39,17 @@ impl Load {
         match self {
             Self::Bulk | Self::TlsBulk => 4,
             Self::RoundTrips => 1,
-            _ => 32,
+            Self::Tunnels | Self::Denials | Self::Requests | Self::TlsRequests => 32,
         }
     }
 
-    /// How much work makes one of the reported unit.
+    /// Returns the divisor that converts `Clients::work` to the reported unit.
     pub fn unit(self) -> f64 {
         if matches!(self, Self::Bulk | Self::TlsBulk) { 1e9 } else { 1.0 }
     }
 }
 
-impl Fleet {
+impl Clients {
     pub fn new(proxy: SocketAddr, is_relay: bool, tls: Arc<ClientConfig>) -> Self {
         let mut hello = Vec::new();
         let mut connection = ClientConnection::new(tls.clone(), HOST.try_into().unwrap()).unwrap();
@@ -57,8 +57,8 @@ impl Fleet {
         Self { proxy, is_relay, tls, hello, work: AtomicU64::new(0) }
     }
 
-    /// One client, which ends only if something goes wrong.
-    pub async fn client(self: Arc<Self>, load: Load) -> io::Result<()> {
+    /// Runs one client. It returns only if something goes wrong.
+    pub async fn run_one(self: Arc<Self>, load: Load) -> io::Result<()> {
         match load {
             Load::Tunnels => self.repeat(async || self.tunnel().await.map(drop)).await,
             Load::Denials => {
@@ -69,11 +69,11 @@ impl Fleet {
                 self.fetch_pages(self.dial().await?, &format!("http://{HOST}/")).await
             }
             Load::TlsRequests => self.fetch_pages(self.tls().await?, "/").await,
-            Load::Bulk => self.drain(self.tunnel().await?).await,
+            Load::Bulk => self.download(self.tunnel().await?).await,
             Load::TlsBulk => {
                 let mut stream = self.tls().await?;
                 stream.write_all(get("/").as_bytes()).await?;
-                self.drain(stream).await
+                self.download(stream).await
             }
             Load::RoundTrips => {
                 let mut tunnel = self.tunnel().await?;
@@ -86,12 +86,12 @@ impl Fleet {
         }
     }
 
-    /// Opens with a real ClientHello, and gets the origin's answer. No cipher runs.
+    /// Opens a tunnel, sends a real ClientHello and reads the origin's reply. Nothing is encrypted.
     pub async fn tunnel(&self) -> io::Result<TcpStream> {
         let mut stream =
             if self.is_relay { self.dial().await? } else { self.connect(HOST, b"200").await? };
         stream.write_all(&self.hello).await?;
-        stream.read_exact(&mut [0; GREETING_LEN]).await?;
+        stream.read_exact(&mut [0; HELLO_REPLY_LEN]).await?;
         Ok(stream)
     }
 
@@ -107,7 +107,8 @@ impl Fleet {
     }
 
     async fn connect(&self, host: &str, status: &[u8]) -> io::Result<TcpStream> {
-        let (mut stream, mut reply) = (self.dial().await?, [0; 8192]);
+        let mut stream = self.dial().await?;
+        let mut reply = [0; 8192];
         let request = format!("CONNECT {host}:443 HTTP/1.1\r\nHost: {host}:443\r\n\r\n");
         stream.write_all(request.as_bytes()).await?;
         read_head(&mut stream, &mut reply).await?;
@@ -126,7 +127,8 @@ impl Fleet {
         mut stream: impl AsyncRead + AsyncWrite + Unpin,
         url: &str,
     ) -> io::Result<()> {
-        let (request, mut reply) = (get(url), [0; 4096]);
+        let request = get(url);
+        let mut reply = [0; 4096];
         self.repeat(async || {
             stream.write_all(request.as_bytes()).await?;
             let beyond_head = read_head(&mut stream, &mut reply).await?;
@@ -136,7 +138,7 @@ impl Fleet {
         .await
     }
 
-    async fn drain(&self, mut stream: impl AsyncRead + Unpin) -> io::Result<()> {
+    async fn download(&self, mut stream: impl AsyncRead + Unpin) -> io::Result<()> {
         let mut buffer = vec![0; 1 << 18];
         loop {
             self.work.fetch_add(read_some(&mut stream, &mut buffer).await? as u64, Relaxed);
@@ -148,7 +150,7 @@ fn get(url: &str) -> String {
     format!("GET {url} HTTP/1.1\r\nHost: {HOST}\r\nUser-Agent: peers\r\nAccept: */*\r\n\r\n")
 }
 
-/// Returns how many bytes were read beyond the head.
+/// Reads an HTTP message head, and returns how many bytes of the body were read with it.
 pub async fn read_head(
     stream: &mut (impl AsyncRead + Unpin),
     buffer: &mut [u8],
@@ -166,7 +168,8 @@ pub async fn read_some(
     stream: &mut (impl AsyncRead + Unpin),
     buffer: &mut [u8],
 ) -> io::Result<usize> {
-    Some(stream.read(buffer).await?)
-        .filter(|&count| count > 0)
-        .ok_or(ErrorKind::UnexpectedEof.into())
+    match stream.read(buffer).await? {
+        0 => Err(ErrorKind::UnexpectedEof.into()),
+        count => Ok(count),
+    }
 }

@@ -1,16 +1,19 @@
 //! Measures the release build beside Squid, Tinyproxy and HAProxy, as root:
 //! `cargo bench --bench peers [-- WORKLOAD...]`. `docs/performance.md` gives the method.
-#![allow(clippy::unwrap_used, clippy::panic, reason = "a benchmark")]
+//!
+//! `workloads` lists what is compared. For each sample, `measure` starts one of the `proxies`, an
+//! `origin` and the clients in `load`. `report` and `chart` present the results.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a failure must stop the benchmark")]
 #![allow(clippy::print_stdout, clippy::print_stderr, reason = "the figures are the output")]
-#![allow(clippy::disallowed_methods, reason = "it is the proxy's client")]
+#![allow(clippy::disallowed_methods, reason = "the benchmark is the proxy's client")]
 
 mod chart;
-mod contender;
 mod load;
 mod measure;
 mod origin;
+mod proxies;
 mod report;
-#[allow(dead_code, unused_imports, reason = "it needs only a part of the tests' world")]
+#[allow(dead_code, unused_imports, reason = "only part of the test support code is needed")]
 #[path = "../../tests/binary/support/mod.rs"]
 mod support;
 mod workloads;
@@ -28,13 +31,13 @@ fn main() -> ExitCode {
     let names: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
     let known = WORKLOADS.map(|workload| workload.name);
     if let Some(name) = names.iter().find(|name| !known.contains(&name.as_str())) {
-        eprintln!("no workload is called `{name}`: choose from {}", known.join(", "));
+        eprintln!("there is no workload `{name}`: choose from {}", known.join(", "));
         return ExitCode::FAILURE;
     }
-    if !has_all_it_needs() {
+    if !has_prerequisites() {
         return ExitCode::FAILURE;
     }
-    // Tinyproxy syncs its log after each line, and on a disk would be measuring that.
+    // Tinyproxy syncs its log after each line, so on a disk its figures would measure the disk.
     tempfile::env::override_temp_dir(Path::new("/dev/shm")).unwrap();
     let rounds = std::env::var("ROUNDS").map_or(11, |text| text.parse().unwrap());
     let chosen = WORKLOADS.iter().filter(|w| names.is_empty() || names.iter().any(|n| n == w.name));
@@ -42,20 +45,22 @@ fn main() -> ExitCode {
     for round in 0..rounds {
         eprintln!("round {} of {rounds}", round + 1);
         for Results { workload, samples } in &mut results {
-            // Each goes first in turn, so that none always follows the same one.
-            for place in (0..samples.len()).map(|step| (step + round) % workload.entries.len()) {
-                samples[place].push(measure::run(&workload.entries[place]));
+            // The order rotates, so that no entry always runs first.
+            for index in (0..samples.len()).map(|step| (step + round) % workload.entries.len()) {
+                samples[index].push(measure::run(&workload.entries[index]));
             }
         }
     }
-    results.iter().for_each(|results| println!("{results}"));
+    for results in &results {
+        println!("{results}");
+    }
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("performance.svg");
     std::fs::write(&path, chart::draw(&results)).unwrap();
     println!("The chart is at {}", path.display());
     ExitCode::SUCCESS
 }
 
-fn has_all_it_needs() -> bool {
+fn has_prerequisites() -> bool {
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
     ["squid", "tinyproxy", "haproxy"].iter().all(|peer| requires_program(&[peer, "-v"]))

@@ -1,4 +1,4 @@
-//! Samples as a Markdown table.
+//! Summarises the samples of a workload, and formats them as a table for `docs/performance.md`.
 
 use std::fmt;
 
@@ -7,12 +7,11 @@ use crate::workloads::Workload;
 
 pub struct Results {
     pub workload: &'static Workload,
-    /// For each entry, one from each round.
+    /// The samples of each entry, with one from each round.
     pub samples: Vec<Vec<Sample>>,
 }
 
-/// The quartiles.
-pub struct Spread {
+pub struct Quartiles {
     pub low: f64,
     pub median: f64,
     pub high: f64,
@@ -23,13 +22,14 @@ impl Results {
         Self { workload, samples: vec![Vec::new(); workload.entries.len()] }
     }
 
-    pub fn spread(&self, entry: usize, column: usize) -> Spread {
-        Spread::of(self.samples[entry].iter().map(|sample| sample[column]))
+    pub fn quartiles(&self, entry: usize, column: usize) -> Quartiles {
+        Quartiles::of(self.samples[entry].iter().map(|sample| sample[column]))
     }
 
-    /// The first entry over this one, round by round, so that the machine's moods cancel out.
-    fn ratio(&self, entry: usize) -> Spread {
-        Spread::of(
+    /// Divides the first entry's figure by this entry's. Each round has its own ratio, so that
+    /// changes in the machine's speed cancel out.
+    fn ratio(&self, entry: usize) -> Quartiles {
+        Quartiles::of(
             self.samples[0]
                 .iter()
                 .zip(&self.samples[entry])
@@ -38,7 +38,7 @@ impl Results {
     }
 }
 
-impl Spread {
+impl Quartiles {
     fn of(figures: impl Iterator<Item = f64>) -> Self {
         let mut figures: Vec<_> = figures.collect();
         figures.sort_by(f64::total_cmp);
@@ -51,22 +51,23 @@ impl fmt::Display for Results {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Workload { title, columns: [first, second], entries, .. } = self.workload;
         writeln!(f, "| {title} | {first} | {second} | ratio |\n| --- | ---: | ---: | ---: |")?;
-        for (place, entry) in entries.iter().enumerate() {
-            let [first, second] = [0, 1].map(|column| self.spread(place, column));
-            let ratio = if place > 0 { format!("{} ", self.ratio(place)) } else { String::new() };
+        for (index, entry) in entries.iter().enumerate() {
+            let [first, second] = [0, 1].map(|column| self.quartiles(index, column));
+            let ratio = if index > 0 { format!("{} ", self.ratio(index)) } else { String::new() };
             writeln!(f, "| {} | {first} | {second} | {ratio}|", entry.label)?;
         }
         Ok(())
     }
 }
 
-impl fmt::Display for Spread {
+impl fmt::Display for Quartiles {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [median, low, high] = [self.median, self.low, self.high].map(three_digits);
         write!(f, "{median} ({low}–{high})")
     }
 }
 
+/// Formats a figure with three significant digits.
 pub fn three_digits(figure: f64) -> String {
     match figure {
         ..10.0 => format!("{figure:.2}"),

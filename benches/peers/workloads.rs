@@ -1,47 +1,54 @@
-//! What is compared with what.
+//! The list of workloads. Each becomes one table, with a row for each of its entries.
 
-use crate::contender::Program::{self, Relay, Sandgate, Squid, Tinyproxy};
 use crate::load::Load;
+use crate::proxies::Program::{self, Relay, Sandgate, Squid, Tinyproxy};
 
 pub struct Workload {
     pub name: &'static str,
     pub title: &'static str,
     pub columns: Columns,
-    /// The others are set against the first.
+    /// The rows of the table. Each is compared with the first.
     pub entries: &'static [Entry],
 }
 
-/// What the two figures of each sample mean.
+/// The headings for the two figures of each sample.
 pub type Columns = [&'static str; 2];
 
 #[derive(Clone, Copy)]
 pub struct Entry {
     pub label: &'static str,
     pub program: Program,
-    pub trial: Trial,
+    pub measurement: Measurement,
     pub rules: usize,
-    /// Tunnels that are open all the while, and carry nothing.
-    pub bystanders: usize,
+    /// The number of idle tunnels that stay open during the measurement.
+    pub idle_tunnels: usize,
     pub is_inspected: bool,
 }
 
 #[derive(Clone, Copy)]
-pub enum Trial {
+pub enum Measurement {
     Rate(Load),
     IdleTunnels,
     Reload,
-    Rest,
+    AtRest,
 }
 
-pub const PER_SECOND: Columns = ["a CPU second", "a second"];
-pub const GIGABYTES: Columns = ["GB a CPU second", "GB a second"];
+pub const PER_SECOND: Columns = ["per CPU second", "per second"];
+pub const GIGABYTES: Columns = ["GB per CPU second", "GB per second"];
 
-const fn entry(program: Program, trial: Trial) -> Entry {
-    Entry { label: program.name(), program, trial, rules: 1, bystanders: 0, is_inspected: false }
+const fn entry(program: Program, measurement: Measurement) -> Entry {
+    Entry {
+        label: program.name(),
+        program,
+        measurement,
+        rules: 1,
+        idle_tunnels: 0,
+        is_inspected: false,
+    }
 }
 
 const fn rate(program: Program, load: Load) -> Entry {
-    entry(program, Trial::Rate(load))
+    entry(program, Measurement::Rate(load))
 }
 
 const fn inspected_and_not(load: Load) -> [Entry; 2] {
@@ -61,7 +68,7 @@ pub const WORKLOADS: [Workload; 12] = [
         name: "denials", title: "Denied CONNECTs, each a new name", columns: PER_SECOND,
         entries: &[rate(Sandgate, Load::Denials), rate(Squid, Load::Denials), rate(Tinyproxy, Load::Denials)],
     },
-    // Tinyproxy keeps no connection alive.
+    // Tinyproxy is left out, because it does not keep connections alive.
     Workload {
         name: "requests", title: "Plain requests of 1 KiB, kept alive", columns: PER_SECOND,
         entries: &[rate(Sandgate, Load::Requests), rate(Squid, Load::Requests)],
@@ -80,10 +87,10 @@ pub const WORKLOADS: [Workload; 12] = [
         ],
     },
     Workload {
-        name: "memory", title: "5,000 idle tunnels", columns: ["KiB for each", "MiB in all"],
+        name: "memory", title: "5,000 idle tunnels", columns: ["KiB per tunnel", "MiB in total"],
         entries: &[
-            entry(Sandgate, Trial::IdleTunnels), entry(Squid, Trial::IdleTunnels),
-            entry(Tinyproxy, Trial::IdleTunnels), entry(Relay, Trial::IdleTunnels),
+            entry(Sandgate, Measurement::IdleTunnels), entry(Squid, Measurement::IdleTunnels),
+            entry(Tinyproxy, Measurement::IdleTunnels), entry(Relay, Measurement::IdleTunnels),
         ],
     },
     Workload {
@@ -95,10 +102,10 @@ pub const WORKLOADS: [Workload; 12] = [
         ],
     },
     Workload {
-        name: "crowd", title: "New tunnels, beside idle ones", columns: PER_SECOND,
+        name: "crowd", title: "New tunnels while idle ones are open", columns: PER_SECOND,
         entries: &[
-            Entry { label: "3,000 open", bystanders: 3000, ..rate(Sandgate, Load::Tunnels) },
-            Entry { label: "300 open", bystanders: 300, ..rate(Sandgate, Load::Tunnels) },
+            Entry { label: "3,000 open", idle_tunnels: 3000, ..rate(Sandgate, Load::Tunnels) },
+            Entry { label: "300 open", idle_tunnels: 300, ..rate(Sandgate, Load::Tunnels) },
         ],
     },
     Workload {
@@ -110,14 +117,14 @@ pub const WORKLOADS: [Workload; 12] = [
         entries: &inspected_and_not(Load::TlsBulk),
     },
     Workload {
-        name: "reload", title: "A change to the policy", columns: ["ms until live", "ms for the slowest tunnel meanwhile"],
+        name: "reload", title: "A change to the policy", columns: ["ms until active", "ms for the slowest tunnel during the change"],
         entries: &[
-            Entry { label: "100,000 rules", rules: 100_000, ..entry(Sandgate, Trial::Reload) },
-            Entry { label: "one rule", ..entry(Sandgate, Trial::Reload) },
+            Entry { label: "100,000 rules", rules: 100_000, ..entry(Sandgate, Measurement::Reload) },
+            Entry { label: "one rule", ..entry(Sandgate, Measurement::Reload) },
         ],
     },
     Workload {
-        name: "rest", title: "At rest", columns: ["MiB resident", "ms of CPU a second"],
-        entries: &[entry(Sandgate, Trial::Rest), entry(Squid, Trial::Rest), entry(Tinyproxy, Trial::Rest)],
+        name: "rest", title: "At rest", columns: ["MiB resident", "ms of CPU per second"],
+        entries: &[entry(Sandgate, Measurement::AtRest), entry(Squid, Measurement::AtRest), entry(Tinyproxy, Measurement::AtRest)],
     },
 ];

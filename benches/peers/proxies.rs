@@ -1,4 +1,6 @@
-//! Each proxy, set up for the same job: one allowed host, a line for each attempt, no cache.
+//! Configures and starts the proxies that are compared.
+//!
+//! Each has the same job: it allows the listed hosts, logs every attempt, and caches nothing.
 
 use std::fs::{self, File};
 use std::net::{SocketAddr, TcpStream};
@@ -20,11 +22,11 @@ pub enum Program {
     Sandgate,
     Squid,
     Tinyproxy,
-    /// HAProxy as a bare TCP relay, which judges nothing and so stands for the limit.
+    /// HAProxy as a bare TCP relay, which checks nothing and so shows the best possible result.
     Relay,
 }
 
-pub enum Contender {
+pub enum RunningProxy {
     Sandgate(Box<Proxy>),
     Peer { child: Child, _folder: TempDir },
 }
@@ -40,15 +42,15 @@ impl Program {
     }
 }
 
-impl Contender {
-    pub fn start(entry: &Entry, origins: &TestCa) -> Self {
+impl RunningProxy {
+    pub fn start(entry: &Entry, origin_ca: &TestCa) -> Self {
         let folder = TempDir::new().unwrap();
         // Squid will not run as root, and its user has to write the log.
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
-        let at = folder.path().display();
+        let dir = folder.path().display();
         let (command, config): (&[&str], _) = match entry.program {
             Program::Sandgate => {
-                return Self::Sandgate(Box::new(Proxy::inspecting(origins, |command, _| {
+                return Self::Sandgate(Box::new(Proxy::inspecting(origin_ca, |command, _| {
                     command.args(["--max-connections-per-client", "6000"]);
                     policy(entry)
                 })));
@@ -57,14 +59,14 @@ impl Contender {
                 &["squid", "-N", "-f"],
                 format!(
                     "http_port 127.0.0.1:3128
-                     acl listed dstdomain -n \"{at}/hosts\"
+                     acl listed dstdomain -n \"{dir}/hosts\"
                      http_access allow listed
                      http_access deny all
                      cache deny all
                      cache_mem 0 MB
-                     access_log stdio:{at}/access.log
+                     access_log stdio:{dir}/access.log
                      buffered_logs on
-                     cache_log {at}/cache.log
+                     cache_log {dir}/cache.log
                      pid_filename none
                      pinger_enable off
                      netdb_filename none
@@ -80,9 +82,9 @@ impl Contender {
                      Port 3128
                      MaxClients 6000
                      Timeout 600
-                     LogFile \"{at}/access.log\"
+                     LogFile \"{dir}/access.log\"
                      LogLevel Connect
-                     Filter \"{at}/hosts\"
+                     Filter \"{dir}/hosts\"
                      FilterDefaultDeny Yes\n"
                 ),
             ),
@@ -131,13 +133,13 @@ impl Contender {
         }
     }
 
-    /// The CA with which it signs for inspected hosts.
-    pub fn roots(&self) -> Option<PathBuf> {
+    /// Returns the certificate of the CA with which the proxy signs for inspected hosts.
+    pub fn ca_certificate(&self) -> Option<PathBuf> {
         let Self::Sandgate(proxy) = self else { return None };
         Some(proxy.path("ca/ca.pem"))
     }
 
-    /// Of all its threads, in the kernel too.
+    /// Returns the CPU time of all the proxy's threads, including their time in the kernel.
     pub fn cpu_time(&self) -> Duration {
         clock_getcpuclockid(Pid::from_raw(self.id() as i32)).unwrap().now().unwrap().into()
     }
@@ -154,13 +156,16 @@ impl Contender {
     }
 }
 
-impl Drop for Contender {
+impl Drop for RunningProxy {
     fn drop(&mut self) {
         match self {
             Self::Sandgate(proxy) => {
                 assert_eq!(proxy.metric("sandgate_audit_dropped_total", &[]), 0.0);
             }
-            Self::Peer { child, .. } => child.kill().and_then(|()| child.wait().map(drop)).unwrap(),
+            Self::Peer { child, .. } => {
+                child.kill().unwrap();
+                child.wait().unwrap();
+            }
         }
     }
 }
