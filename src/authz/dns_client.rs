@@ -56,6 +56,9 @@ struct Answer {
     valid_until: Instant,
 }
 
+/// A lookup was ended to make room for another.
+struct Aborted;
+
 impl DnsClient {
     /// Uses the given name servers, or those in `resolv.conf` if none are given.
     pub fn new(servers: &[SocketAddr], duration: Histogram) -> Result<Self, NetError> {
@@ -102,7 +105,9 @@ impl DnsClient {
         sandbox_id: &Arc<str>,
     ) -> Result<Arc<[IpAddr]>, Failure> {
         let entry = self.cache_entry(name);
-        entry.get_or_init(|| Box::pin(self.look_up(name, sandbox_id))).await.ips.clone()
+        // An aborted lookup is not cached, and another sandbox that waits for it starts its own.
+        let answer = entry.get_or_try_init(|| Box::pin(self.look_up(name, sandbox_id))).await;
+        answer.map_err(|Aborted| Failure::DnsTimeout)?.ips.clone()
     }
 
     fn cache_entry(&self, name: &Name) -> Arc<OnceCell<Answer>> {
@@ -112,21 +117,23 @@ impl DnsClient {
         self.cache.entry_by_ref(name).or_insert_with_if(Arc::default, is_stale).into_value()
     }
 
-    async fn look_up(&self, name: &Name, sandbox_id: &Arc<str>) -> Answer {
+    async fn look_up(&self, name: &Name, sandbox_id: &Arc<str>) -> Result<Answer, Aborted> {
         // A name that is built from labels is absolute, so no search domain is appended.
         let Ok(name) = rr::Name::from_labels(name.as_str().split('.').map(str::as_bytes)) else {
-            return Answer::failed(Failure::DnsError);
+            return Ok(Answer::failed(Failure::DnsError));
         };
         let listed = [RecordType::AAAA, RecordType::A]
             .map(|kind| self.hosts.lookup_static_host(&Query::query(name.clone(), kind)));
         if listed.iter().any(Option::is_some) {
-            return Answer::of(listed.into_iter().flatten().map(Ok));
+            return Ok(Answer::of(listed.into_iter().flatten().map(Ok)));
         }
         let _timer = self.duration.start_timer();
         tokio::select! {
             biased;
-            _ = timeout(LOOKUP_TIMEOUT, self.register_lookup(sandbox_id)) => Answer::failed(Failure::DnsTimeout),
-            answer = self.query_servers(name) => answer,
+            _ = self.register_lookup(sandbox_id) => Err(Aborted),
+            answer = timeout(LOOKUP_TIMEOUT, self.query_servers(name)) => {
+                Ok(answer.unwrap_or_else(|_| Answer::failed(Failure::DnsTimeout)))
+            }
         }
     }
 
