@@ -5,6 +5,7 @@
 pub mod client_hello;
 pub mod dns;
 pub mod headers;
+pub mod http2;
 pub mod mask;
 pub mod netlink;
 pub mod packet_log;

@@ -5,6 +5,8 @@
 //! `Permit` and `Lease` each wrap one, and expose only what is safe at their stage.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use super::caller::{Caller, ProfileBinding};
@@ -51,6 +53,8 @@ pub(super) struct AuthzContext {
     /// The id of the `allow` or `observe` line, once it has been written.
     pub allow_line: Option<EventId>,
     pub slot: Option<Slot>,
+    /// The attempt may have caused a lookup or a dial, and has no line in the audit log yet.
+    owes_line: AtomicBool,
     /// The bytes are relayed unread, so the connection must close if its host becomes inspected.
     pub is_relayed: bool,
 }
@@ -85,6 +89,7 @@ impl AuthzContext {
             address: None,
             allow_line: None,
             slot: None,
+            owes_line: AtomicBool::new(false),
             is_relayed: false,
         }
     }
@@ -157,6 +162,20 @@ impl AuthzContext {
 
 /// Recording. Every audit line about an attempt is written from this block.
 impl AuthzContext {
+    /// From this call on, the attempt gets a line in the audit log however it ends.
+    pub fn require_line(&self) {
+        self.owes_line.store(true, Relaxed);
+    }
+
+    /// Logs the verdict of an attempt that is ending without a line, because its client has left or
+    /// has sent nothing. A tunnel of requests needs none if one of its requests has one.
+    pub fn log_if_owed(&mut self) {
+        let has_requests = matches!(&self.slot, Some(Slot::Shared(quota)) if quota.has_requests());
+        if self.owes_line.load(Relaxed) && !has_requests {
+            let _ = self.confirm();
+        }
+    }
+
     /// Judges the attempt by the latest snapshot. It is logged as allowed the first time it passes.
     pub fn confirm(&mut self) -> Result<(), Box<Refusal>> {
         self.refresh();
@@ -173,6 +192,7 @@ impl AuthzContext {
         };
         self.recorder().note_outcome(verdict.outcome());
         self.count(decision);
+        self.owes_line.store(false, Relaxed);
         self.allow_line = Some(self.recorder().log(event));
         Ok(())
     }
@@ -217,6 +237,7 @@ impl AuthzContext {
     }
 
     fn deny_with(&self, details: DenialDetails<'_>) -> Box<Refusal> {
+        self.owes_line.store(false, Relaxed);
         denial::deny(&self.attempt.caller, &self.binding, self.subject(), details)
     }
 
@@ -228,6 +249,7 @@ impl AuthzContext {
         {
             return denial;
         }
+        self.owes_line.store(false, Relaxed);
         self.count(Decision::Error);
         denial::fail(&self.attempt.caller, self.subject(), &self.attempt.target, failure)
     }
@@ -240,6 +262,7 @@ impl AuthzContext {
     }
 
     pub fn record_close(&self, reason: CloseReason, meter: &TrafficMeter) {
+        self.owes_line.store(false, Relaxed);
         self.recorder().log(Event::Close {
             subject: self.subject(),
             reason,
@@ -268,6 +291,13 @@ impl AuthzContext {
             follows: self.allow_line,
             ..denial::caller_subject(caller, &self.binding, *via)
         }
+    }
+}
+
+/// An attempt can be cancelled at any `await`, for example when an HTTP/2 client disconnects.
+impl Drop for AuthzContext {
+    fn drop(&mut self) {
+        self.log_if_owed();
     }
 }
 

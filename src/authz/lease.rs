@@ -16,7 +16,7 @@ use super::limiter::ConnectionGuard;
 use super::meter::TrafficMeter;
 use super::resolver::{HopKind, NextHop, Route};
 use super::snapshot::DrainState;
-use super::tunnel_quota::TunnelQuota;
+use super::tunnel_quota::{Slot, TunnelQuota};
 use super::upstream_proxy::UpstreamProxy;
 use crate::model::{CloseReason, Content, Failure, Reason, RequestError, RequestLine, Target, Via};
 use crate::policy::{Facts, Injections};
@@ -139,16 +139,17 @@ impl Lease {
     }
 
     /// Makes this a tunnel of HTTP requests, each of which is authorized and logged separately.
-    /// The result holds the tunnel's `connections` slot, so keep it until the tunnel closes.
     pub fn carry_requests(&mut self, is_tls: bool) -> TunnelRequests {
         let Attempt { caller, via, target, content, .. } = &mut self.context.attempt;
         let host = Some(target.host.clone());
         *content = Some(if is_tls { Content::Tls(host) } else { Content::Http(host) });
+        let quota = TunnelQuota::new(self.context.slot.take(), self.meter.clone());
+        self.context.slot = Some(Slot::Shared(quota.clone()));
         TunnelRequests {
             caller: caller.clone(),
             via: if is_tls { Via::Inspect } else { *via },
             target: target.clone(),
-            quota: TunnelQuota::new(self.context.slot.take(), self.meter.clone()),
+            quota,
         }
     }
 
@@ -214,9 +215,13 @@ impl Lease {
     }
 
     /// Records the end of the connection. A request inside a tunnel leaves that to the tunnel.
-    pub fn close(self, reason: CloseReason) {
+    pub fn close(mut self, reason: CloseReason) {
         self.deny_if_over_quota();
         if self.context.attempt.tunnel.is_none() {
+            // A revoked tunnel was never denied anything, so its `close` line is its only one.
+            if reason != CloseReason::Revoked {
+                self.context.log_if_owed();
+            }
             self.context.record_close(reason, &self.meter);
         }
     }
@@ -224,7 +229,17 @@ impl Lease {
 
 impl TunnelRequests {
     pub fn attempt(&self, content: Content, request: RequestLine) -> Attempt {
+        self.new_attempt().with_request(content, request)
+    }
+
+    /// Records a request that was refused before its method and path could be read.
+    pub async fn deny_malformed(&self, error: RequestError) {
+        AuthzContext::new(self.new_attempt()).await.deny_malformed(error);
+    }
+
+    fn new_attempt(&self) -> Attempt {
+        self.quota.note_request();
         let attempt = Attempt::new(self.caller.clone(), self.via, self.target.clone());
-        Attempt { tunnel: Some(self.quota.clone()), ..attempt.with_request(content, request) }
+        Attempt { tunnel: Some(self.quota.clone()), ..attempt }
     }
 }

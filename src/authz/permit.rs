@@ -41,6 +41,7 @@ pub(super) async fn authorize(attempt: Attempt) -> Result<Permit, Box<Refusal>> 
         return Err(context.deny(Reason::AuditUnavailable, None));
     }
     context.slot = Some(charge_limits(&context).map_err(|exceeded| context.deny_limit(exceeded))?);
+    context.require_line();
     let routes = match context.resolver().upstream_proxy() {
         Some(proxy) => {
             let proxy = proxy.target.clone();

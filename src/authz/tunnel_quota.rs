@@ -17,6 +17,7 @@ pub(super) struct TunnelQuota {
     _slot: Option<Slot>,
     is_slot_free: AtomicBool,
     is_request_prepaid: AtomicBool,
+    has_requests: AtomicBool,
 }
 
 /// One of the slots that the profile's `connections` limit allows.
@@ -24,6 +25,8 @@ pub(super) enum Slot {
     Own {
         _guard: QuotaGuard,
     },
+    /// A tunnel's own slot, once it lends that slot to its requests.
+    Shared(Arc<TunnelQuota>),
     /// The slot goes back to the tunnel when this is dropped.
     Borrowed(Arc<TunnelQuota>),
 }
@@ -35,12 +38,21 @@ impl TunnelQuota {
             _slot: slot,
             is_slot_free: AtomicBool::new(true),
             is_request_prepaid: AtomicBool::new(true),
+            has_requests: AtomicBool::new(false),
         })
     }
 
     /// Returns `None` while another request has the slot, which can happen in HTTP/2.
     pub fn lend_slot(self: &Arc<Self>) -> Option<Slot> {
         self.is_slot_free.swap(false, Relaxed).then(|| Slot::Borrowed(self.clone()))
+    }
+
+    pub fn note_request(&self) {
+        self.has_requests.store(true, Relaxed);
+    }
+
+    pub fn has_requests(&self) -> bool {
+        self.has_requests.load(Relaxed)
     }
 
     /// Returns true for the first request only. Later ones count against `rate` themselves.

@@ -30,6 +30,8 @@ pub enum RequestError {
     TransferCoding,
     #[error("the request's chunked body is malformed")]
     Chunk,
+    #[error("the HTTP/2 request is malformed or too large, or 100 others were still in progress")]
+    Http2,
     #[error("the DNS query is malformed, or its name is not a valid host name")]
     DnsQuery,
     #[error("the client spoke SOCKS4: use SOCKS5, with a proxy URL that begins with socks5h://")]

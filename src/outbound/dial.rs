@@ -85,11 +85,7 @@ impl Unscreened {
     }
 
     /// Closes a connection on which the client sent nothing.
-    pub fn close_unused(mut self, reason: CloseReason) {
-        // The client was not denied and did reach the origin, so that is logged as allowed.
-        if reason != CloseReason::Revoked {
-            let _ = self.lease.confirm();
-        }
+    pub fn close_unused(self, reason: CloseReason) {
         self.lease.close(reason);
     }
 }

@@ -16,6 +16,7 @@ use tokio_util::sync::DropGuard;
 use super::dial::redial;
 use super::executor::ScopedExecutor;
 use super::h1::{Http1, MAX_RESPONSE_HEAD_LEN};
+use super::interim::InterimCount;
 use super::metered::MeteredStream;
 use super::request_body::RequestBody;
 use super::stream::Stream;
@@ -35,6 +36,7 @@ pub struct OriginOptions<'a> {
 pub struct Origin {
     protocol: Protocol,
     key: ConnectionKey,
+    interim: InterimCount,
     is_tls: bool,
     is_reused: bool,
 }
@@ -52,20 +54,28 @@ impl Origin {
         options: OriginOptions<'_>,
     ) -> Result<Self, Failure> {
         let stream = stream.ignoring_write_errors();
+        let interim = InterimCount::default();
         let protocol = match options.tls {
-            None => Http1::handshake(Box::new(stream)).await.map(Protocol::Http1),
+            None => {
+                Http1::handshake(Box::new(interim.limit_http1(stream))).await.map(Protocol::Http1)
+            }
             Some(tls) => {
                 let handshake = tls.connect(&lease.target().host, stream, options.is_upgrade);
-                let stream = Box::new(Box::pin(handshake).await?);
+                let stream = Box::pin(handshake).await?;
                 match stream.get_ref().1.alpn_protocol() {
-                    Some(HTTP_2) => Box::pin(http2_handshake(stream)).await,
-                    _ => Http1::handshake(stream).await.map(Protocol::Http1),
+                    Some(HTTP_2) => {
+                        Box::pin(http2_handshake(Box::new(interim.limit_http2(stream)))).await
+                    }
+                    _ => Http1::handshake(Box::new(interim.limit_http1(stream)))
+                        .await
+                        .map(Protocol::Http1),
                 }
             }
         };
         Ok(Self {
             protocol: protocol.map_err(|_| Failure::HttpProtocol)?,
             key: lease.connection_key(),
+            interim,
             is_tls: options.tls.is_some(),
             is_reused: false,
         })
@@ -87,17 +97,23 @@ impl Origin {
         self.is_reused
     }
 
+    pub fn sent_too_many_interim_responses(&self) -> bool {
+        self.interim.is_exceeded()
+    }
+
     pub fn is_http2(&self) -> bool {
         matches!(self.protocol, Protocol::Http2(..))
     }
 
     pub async fn send(
         &mut self,
-        request: Request<RequestBody>,
+        mut request: Request<RequestBody>,
     ) -> hyper::Result<Response<Incoming>> {
+        self.interim.reset();
         match &mut self.protocol {
             Protocol::Http2(sender, _) => sender.send_request(request).await,
             Protocol::Http1(http1) => {
+                self.interim.watch(&mut request);
                 let response = pin!(http1.sender.send_request(request));
                 self.drive_until(response).await
             }
@@ -143,7 +159,7 @@ impl Origin {
     pub(super) fn share(&self) -> Option<Self> {
         let Protocol::Http2(sender, tasks) = &self.protocol else { return None };
         let protocol = Protocol::Http2(sender.clone(), tasks.clone());
-        Some(Self { protocol, key: self.key.clone(), ..*self })
+        Some(Self { protocol, key: self.key.clone(), interim: self.interim.clone(), ..*self })
     }
 
     pub(super) fn can_serve(&self, permit: &Permit, options: OriginOptions<'_>) -> bool {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::{Request, StatusCode, Version};
+use http::{Request, Version};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::sync::{Notify, oneshot};
 
@@ -21,6 +21,7 @@ const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct RequestBody {
     body: Option<Incoming>,
+    continue_signal: Option<Arc<Notify>>,
     continue_wait: Option<BoxFuture<'static, ()>>,
     /// hyper sends an HTTP/2 body from a separate task, which must stop when the request is aborted.
     abort: Option<oneshot::Sender<()>>,
@@ -32,18 +33,18 @@ impl RequestBody {
     pub fn wrap(request: Request<Incoming>) -> Request<Self> {
         let mut request = request.map(|body| Self { body: Some(body), ..Self::default() });
         if request.version() != Version::HTTP_2 && headers::expects_continue(request.headers()) {
-            let signal = Arc::new(Notify::new());
-            let received = signal.clone();
-            hyper::ext::on_informational(&mut request, move |response| {
-                if response.status() == StatusCode::CONTINUE {
-                    signal.notify_one();
-                }
-            });
+            let received = Arc::new(Notify::new());
+            request.body_mut().continue_signal = Some(received.clone());
             request.body_mut().continue_wait = Some(Box::pin(async move {
                 let _ = tokio::time::timeout(CONTINUE_TIMEOUT, received.notified()).await;
             }));
         }
         request
+    }
+
+    /// Returns what to notify when the origin sends `100 Continue`, if the body waits for that.
+    pub(super) fn continue_signal(&self) -> Option<Arc<Notify>> {
+        self.continue_signal.clone()
     }
 
     /// Returns a future that is ready once the body has been sent. Dropping it aborts the body.

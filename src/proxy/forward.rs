@@ -176,6 +176,9 @@ impl InFlight<'_> {
             };
             let response = lease.while_valid(pin!(response)).await;
             let error = match response {
+                Ok(Some(_)) if origin.sent_too_many_interim_responses() => {
+                    return Err(lease.fail(Failure::HttpProtocol));
+                }
                 Ok(Some(Ok(response))) => return Ok(Ok(response)),
                 Ok(Some(Err(error))) => error,
                 Ok(None) => return Ok(Err(CloseReason::Reset)),
