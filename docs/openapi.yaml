@@ -72,6 +72,7 @@ paths:
                   sandboxes: {type: array, items: {$ref: "#/components/schemas/Sandbox"}}
         "401": {description: "The bearer token is missing or wrong.", content: *problem}
         "403": {description: "The route is disabled, because the proxy was started without --admin-token-file.", content: *problem}
+        "503": {description: "The proxy cannot read its token file.", content: *problem}
   /v1/sandboxes/{id}:
     parameters:
       - {name: id, in: path, required: true, schema: {$ref: "#/components/schemas/Id"}}
@@ -83,6 +84,7 @@ paths:
         "401": {description: "The bearer token is missing or wrong.", content: *problem}
         "403": {description: "The route is disabled, because the proxy was started without --admin-token-file.", content: *problem}
         "404": {description: "No sandbox has that id.", content: *problem}
+        "503": {description: "The proxy cannot read its token file.", content: *problem}
     put:
       summary: Register a sandbox, or renew or replace the one with this id
       description: >-
@@ -103,7 +105,7 @@ paths:
         "409": {description: "Another sandbox already has this namespace or address.", content: *problem}
         "413": {description: "The request body is larger than 16 KiB.", content: *problem}
         "422": {description: "The profile is not in the policy, or the namespace cannot be used.", content: *problem}
-        "500": {description: "The registration could not be saved in --state-dir.", content: *problem}
+        "500": {description: "The registration could not be saved in --state-dir, so nothing has changed.", content: *problem}
         "503": {description: "The proxy is starting or draining, or cannot read its token file.", content: *problem}
     delete:
       summary: Remove a sandbox, and close its connections
@@ -113,7 +115,8 @@ paths:
         "401": {description: "The bearer token is missing or wrong.", content: *problem}
         "403": {description: "The route is disabled, because the proxy was started without --admin-token-file.", content: *problem}
         "404": {description: "No sandbox has that id.", content: *problem}
-        "500": {description: "The sandbox was removed, but the change could not be saved in --state-dir. The proxy keeps trying.", content: *problem}
+        "500": {description: "The sandbox has no access, but its removal is not saved in --state-dir, so a restart could restore it. The proxy keeps trying. Repeat the request until it gets 404.", content: *problem}
+        "503": {description: "The proxy cannot read its token file.", content: *problem}
 
 components:
   securitySchemes:
@@ -180,9 +183,10 @@ components:
       properties:
         version: {type: string}
         state:
-          enum: [starting, ready, halted, audit_unavailable, firewall_unverified, draining]
+          enum: [starting, restoring, ready, halted, audit_unavailable, firewall_unverified, draining]
           description: >-
-            `starting`: no policy is in force yet. `halted`: a self-test probe that should have been
+            `starting`: no policy is in force yet. `restoring`: the namespaces that were saved in
+            --state-dir are being attached again. `halted`: a self-test probe that should have been
             denied got through, so all traffic is refused. `audit_unavailable`: the audit log is
             required and cannot be written. `firewall_unverified`: the firewall of --sidecar or
             --gateway has not passed its probes. `draining`: the proxy is shutting down.

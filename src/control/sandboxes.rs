@@ -1,44 +1,74 @@
 //! The sandboxes that are registered through the admin API, each by its network namespace or by its
 //! client address.
 //!
-//! This file registers, renews and removes them. `attachment` opens listeners inside a namespace,
-//! `store` saves the registrations, and `maintenance` restores, probes and expires them.
+//! This file registers, renews and removes them, in the `table`. `attachment` opens listeners inside
+//! a namespace, `store` saves the changes in the `state_file`, and `restore` loads them. In the
+//! background, `checks` probes the namespaces and `expiry` removes the sandboxes that have ended.
+//!
+//! No failure widens access: a registration takes effect only once it is saved, and a removed address
+//! is denied until its removal is saved.
 
 mod attachment;
+mod checks;
 mod entry;
-mod maintenance;
+mod expiry;
+mod health;
+mod id_locks;
 mod registration;
+mod restore;
+mod state_file;
 mod store;
+mod table;
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Weak};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
 
 use attachment::{AttachError, Attacher};
 use entry::{Entry, SandboxStatus, State};
+use id_locks::IdLocks;
 use parking_lot::Mutex;
 use registration::Locator;
 pub use registration::Registration;
-use store::{Store, StoreError};
-use tokio::sync::{Mutex as AsyncMutex, Notify, OwnedMutexGuard};
+use state_file::{LoadError, StateFile};
+use store::{SaveError, Sequence, Store};
+use table::Table;
+use tokio::sync::{Notify, watch};
 
 use super::blocking;
 use super::listener_set::SharedState;
-use super::selftest::SelfTester;
+use super::selftest::{ProbeEndpoint, SelfTester};
 use super::state_dir::StateDir;
-use crate::authz::Gate;
+use crate::authz::{Gate, Sandbox};
 use crate::policy::UnknownProfile;
 use crate::telemetry::{Event, SandboxResult, console};
+
+/// An address has this profile while its removal is being saved. No policy can have a profile with
+/// such a name, so every request is denied.
+const REMOVED_PROFILE: &str = "(removal not saved)";
 
 pub struct SandboxManager {
     gate: Arc<Gate>,
     attacher: Attacher,
-    /// This is `None` without `--state-dir`.
-    store: Option<Store>,
-    entries: Mutex<BTreeMap<Arc<str>, Entry>>,
-    /// A lock for each id that is being changed. Changes to different ids run concurrently.
-    id_locks: Mutex<HashMap<Arc<str>, Weak<AsyncMutex<()>>>>,
-    /// This wakes the expiry task, which sleeps while there are no entries.
-    entries_changed: Notify,
+    store: Arc<Store>,
+    table: Mutex<Table>,
+    id_locks: IdLocks,
+    is_restoring: watch::Sender<bool>,
+    /// These three wake the background work, which sleeps while it has nothing to do.
+    entry_added: watch::Sender<()>,
+    policy_applied: watch::Sender<()>,
+    retry_requested: Notify,
+}
+
+/// A removal that has taken effect, and may not be saved yet.
+#[must_use]
+struct Removal {
+    gate: Arc<Gate>,
+    store: Arc<Store>,
+    change: Sequence,
+    /// The sandbox's address, and the placeholder that denies its traffic.
+    denied: Option<(IpAddr, Arc<Sandbox>)>,
 }
 
 /// The result of a successful `put`.
@@ -59,25 +89,87 @@ pub enum SandboxError {
     InUse { locator: Locator, owner: Arc<str> },
     #[error(transparent)]
     Attach(#[from] AttachError),
-    #[error(transparent)]
-    Store(#[from] StoreError),
+    #[error("the registration was not saved, so nothing has changed: {0}")]
+    RegistrationNotSaved(SaveError),
+    #[error(
+        "the sandbox has no access, but its removal is not saved, so a restart could restore it: \
+         {0}. The proxy keeps trying"
+    )]
+    RemovalNotSaved(SaveError),
 }
 
 impl SandboxManager {
-    pub fn new(shared: SharedState, tester: SelfTester, state_dir: Option<&StateDir>) -> Arc<Self> {
-        Arc::new(Self {
-            gate: shared.context.gate.clone(),
+    /// Creates a manager with the registrations that are saved in `state_dir`.
+    pub fn open(
+        shared: SharedState,
+        tester: SelfTester,
+        state_dir: Option<&StateDir>,
+    ) -> Result<Arc<Self>, LoadError> {
+        let gate = shared.context.gate.clone();
+        let file = state_dir.map(|state_dir| StateFile::new(state_dir.path()));
+        let saved = file.as_ref().map(StateFile::load).transpose()?;
+        let store = file.map(|file| Store::start(file, gate.metrics.state_saved.clone()));
+        let manager = Self {
             attacher: Attacher::new(shared, tester),
-            store: state_dir.map(Store::new),
-            entries: Mutex::default(),
-            id_locks: Mutex::default(),
-            entries_changed: Notify::new(),
-        })
+            store: store.unwrap_or_default(),
+            table: Mutex::new(Table::new(gate.policy(), gate.metrics.clone())),
+            gate,
+            id_locks: IdLocks::default(),
+            is_restoring: watch::Sender::new(false),
+            entry_added: watch::Sender::new(()),
+            policy_applied: watch::Sender::new(()),
+            retry_requested: Notify::new(),
+        };
+        if let Some(saved) = saved {
+            manager.restore(saved);
+        }
+        Ok(Arc::new(manager))
+    }
+
+    /// Names the listeners in the proxy's own namespace, with which a failing namespace is compared.
+    pub fn set_host_endpoints(&self, endpoints: &[ProbeEndpoint]) {
+        if let Some(endpoint) = endpoints.first() {
+            let _ = self.attacher.reference.set(endpoint.clone());
+        }
+    }
+
+    /// Runs the background work until the process exits. The first policy must be in force already.
+    pub async fn maintain(self: Arc<Self>, check_interval: Duration) {
+        // This drops the records that `restore` skipped from the file.
+        self.store.request_write();
+        let mut watcher = self.gate.watch();
+        let checks = async {
+            tokio::select! {
+                biased;
+                () = watcher.until_draining() => {}
+                () = self.check_namespaces(check_interval) => {}
+            }
+        };
+        tokio::join!(checks, self.remove_expired(), self.remove_orphaned());
+    }
+
+    /// Returns whether some saved namespace has been neither attached nor cut off yet.
+    pub fn is_restoring(&self) -> bool {
+        *self.is_restoring.borrow()
+    }
+
+    pub async fn until_restored(&self) {
+        let _ = self.is_restoring.subscribe().wait_for(|is_restoring| !is_restoring).await;
+    }
+
+    /// Starts to write the state file without a journal, so that an earlier release can read it.
+    pub fn begin_shutdown(&self) {
+        self.store.close();
+    }
+
+    /// Waits until every change so far is saved, or an attempt to save them has failed.
+    pub async fn flush(&self) -> Result<(), SaveError> {
+        self.store.flush().await
     }
 
     pub fn list(&self) -> Vec<SandboxStatus> {
         let policy = self.gate.policy();
-        self.entries.lock().values().map(|entry| entry.status(&policy)).collect()
+        self.table.lock().entries().map(|entry| entry.status(&policy)).collect()
     }
 
     pub fn get(&self, id: &str) -> Result<SandboxStatus, SandboxError> {
@@ -87,9 +179,10 @@ impl SandboxManager {
 
     /// Registers a sandbox, or renews or replaces the one with the same id.
     pub async fn put(&self, registration: Registration) -> Result<Registered, SandboxError> {
-        let _lock = self.lock_id(&registration.id).await;
-        let is_new = self.entry(&registration.id).is_none();
-        let entry = self.register(registration.clone()).await.inspect_err(|error| {
+        let _lock = self.id_locks.lock(&registration.id).await;
+        let old = self.entry(&registration.id);
+        let is_new = old.is_none();
+        let entry = self.register(registration.clone(), old).await.inspect_err(|error| {
             self.audit(&registration, SandboxResult::Refused, Some(&error.to_string()));
         })?;
         Ok(Registered { sandbox: entry.status(&self.gate.policy()), is_new })
@@ -97,26 +190,46 @@ impl SandboxManager {
 
     /// Removes a sandbox and closes its connections. That happens even if saving the change fails.
     pub async fn remove(&self, id: &Arc<str>) -> Result<(), SandboxError> {
-        let _lock = self.lock_id(id).await;
-        let entry = self.entry(id).ok_or(SandboxError::NotFound)?;
-        Ok(self.unregister(&entry, SandboxResult::Removed).await?)
+        // Its access ends now, even if another change to this id is waiting for the disk.
+        if let Some(entry) = self.table.lock().get(id) {
+            entry.sandbox.end();
+        }
+        let _lock = self.id_locks.lock(id).await;
+        let Some(entry) = self.entry(id) else {
+            // The caller may be repeating a removal that was not saved, and must not be told that
+            // the sandbox is gone while the file still has it.
+            self.store.flush().await.map_err(SandboxError::RemovalNotSaved)?;
+            return Err(SandboxError::NotFound);
+        };
+        let removal = self.unregister(&entry, SandboxResult::Removed).await;
+        let outcome = self.store.outcome(removal.change).await;
+        match outcome {
+            Ok(()) => removal.finish().await,
+            Err(_) => removal.finish_in_background(),
+        }
+        outcome.map_err(SandboxError::RemovalNotSaved)
     }
 
     /// Updates the metrics after a policy change, and returns a warning for each profile that a
     /// sandbox uses and the policy no longer has.
     pub fn policy_changed(&self) -> Vec<String> {
-        let entries = self.entries.lock();
-        self.publish(&entries);
         let policy = self.gate.policy();
+        let mut table = self.table.lock();
+        table.set_policy(policy.clone());
+        self.policy_applied.send_replace(());
         let mut ids_by_profile = BTreeMap::<_, Vec<_>>::new();
-        for entry in entries.values().filter(|entry| entry.lacks_profile(&policy)) {
+        for entry in table.entries().filter(|entry| entry.lacks_profile(&policy)) {
             let Registration { id, profile, .. } = &entry.registration;
             ids_by_profile.entry(profile).or_default().push(id.clone());
         }
         ids_by_profile.iter().map(|(profile, ids)| missing_profile_warning(profile, ids)).collect()
     }
 
-    async fn register(&self, registration: Registration) -> Result<Entry, SandboxError> {
+    async fn register(
+        &self,
+        registration: Registration,
+        old: Option<Entry>,
+    ) -> Result<Entry, SandboxError> {
         let profile = &registration.profile;
         self.gate.policy().require_profile(profile).map_err(SandboxError::UnknownProfile)?;
         let open = move || -> Result<Entry, AttachError> {
@@ -126,72 +239,99 @@ impl SandboxManager {
             }
             Ok(entry)
         };
-        let mut entry = blocking(open).await?;
+        let entry = blocking(open).await?;
+        self.table.lock().claim(&entry).map_err(|owner| SandboxError::InUse {
+            locator: entry.registration.locator.clone(),
+            owner,
+        })?;
+        let result = self.save_and_activate(entry.clone(), old).await;
+        self.table.lock().release(&entry);
+        result
+    }
 
-        if let Some(old) = self.entry(&entry.registration.id)
-            && old.is_renewed_by(&entry)
-        {
-            let renewed = Entry { sandbox: old.sandbox, state: old.state, ..entry };
-            self.update(&renewed);
-            self.save().await?;
+    async fn save_and_activate(
+        &self,
+        mut entry: Entry,
+        mut old: Option<Entry>,
+    ) -> Result<Entry, SandboxError> {
+        let saved = self.store.replace(entry.to_record(), old.as_ref().map(Entry::to_record));
+        saved.await.map_err(SandboxError::RegistrationNotSaved)?;
+        if let Some(renewed) = self.renew(&entry) {
             return Ok(renewed);
         }
 
-        // The new entry takes the address before the old one gives it up. Otherwise the address
-        // would count as an unregistered client in between.
-        if let Some(old) = self.reserve(&entry)? {
+        // A namespace has room for only one set of listeners. It is offline in between.
+        if let Some(old) = old.take_if(|old| old.has_same_namespace(&entry)) {
             self.deactivate(&old).await;
             self.audit(&old.registration, SandboxResult::Removed, None);
+            self.insert(Entry { state: State::Attaching, ..entry.clone() });
         }
-        if let Err(error) = self.activate_and_save(&mut entry).await {
-            self.deactivate(&entry).await;
-            // If this write fails too, the expiry task retries it.
-            let _ = self.delete_and_save(&entry).await;
-            return Err(error);
+        if let Err(error) = self.activate(&mut entry).await {
+            if old.is_none() {
+                self.table.lock().remove(entry.id());
+            }
+            let undone = self.store.set(entry.id(), old.as_ref().map(Entry::to_record));
+            // If this write fails, the store retries it.
+            let _ = self.store.outcome(undone).await;
+            return Err(error.into());
+        }
+        self.insert(entry.clone());
+        // The new entry has taken its address before the old one gives it up. Otherwise the address
+        // would count as an unregistered client in between.
+        if let Some(old) = old {
+            self.deactivate(&old).await;
+            self.table.lock().release(&old);
+            self.audit(&old.registration, SandboxResult::Removed, None);
         }
         self.audit(&entry.registration, SandboxResult::Registered, None);
         Ok(entry)
     }
 
-    /// Inserts the entry, unless another sandbox has its namespace or address. Returns the entry
-    /// that had the same id.
-    fn reserve(&self, entry: &Entry) -> Result<Option<Entry>, SandboxError> {
-        let Registration { id, locator, .. } = &entry.registration;
-        let mut entries = self.entries.lock();
-        for (owner, other) in entries.iter() {
-            if owner != id && other.has_same_locator(entry) {
-                return Err(SandboxError::InUse { locator: locator.clone(), owner: owner.clone() });
-            }
-        }
-        if let Locator::Client(address) = locator {
-            self.gate.register(*address, entry.sandbox.clone());
-        }
-        Ok(entries.insert(id.clone(), entry.clone()))
+    /// Gives the existing sandbox the expiry time of `new`, if nothing else differs. The table stays
+    /// locked throughout, so that the sandbox cannot expire in between.
+    fn renew(&self, new: &Entry) -> Option<Entry> {
+        let mut table = self.table.lock();
+        let old = table.get(new.id()).filter(|old| old.is_renewed_by(new))?.clone();
+        let Entry { registration, namespace, .. } = new.clone();
+        let renewed = Entry { registration, namespace, ..old };
+        table.insert(renewed.clone());
+        self.entry_added.send_replace(());
+        Some(renewed)
     }
 
-    async fn activate_and_save(&self, entry: &mut Entry) -> Result<(), SandboxError> {
-        self.activate(entry).await?;
-        Ok(self.save().await?)
-    }
-
-    /// Attaches the sandbox's namespace, if it has one, and marks the entry as active.
+    /// Assigns the sandbox's address to it, or attaches and probes its namespace.
     async fn activate(&self, entry: &mut Entry) -> Result<(), AttachError> {
-        let attachment = match &entry.namespace {
-            Some(namespace) => {
-                let profile = &entry.registration.profile;
-                Some(self.attacher.attach(&entry.sandbox, profile, namespace).await?)
+        if let Locator::Client(address) = entry.registration.locator {
+            self.gate.register(address, entry.sandbox.clone());
+        }
+        if let Some(namespace) = &entry.namespace {
+            let profile = &entry.registration.profile;
+            let attachment = self.attacher.attach(&entry.sandbox, profile, namespace).await?;
+            if let Err(error) = self.attacher.verify(&attachment).await {
+                attachment.detach().await;
+                return Err(error);
             }
-            None => None,
-        };
-        entry.state = State::Active(attachment);
-        self.update(entry);
+            entry.attachment = Some(attachment);
+        }
         Ok(())
     }
 
-    async fn unregister(&self, entry: &Entry, result: SandboxResult) -> Result<(), StoreError> {
+    /// Takes away the sandbox's access, and queues its removal from the state file.
+    async fn unregister(&self, entry: &Entry, result: SandboxResult) -> Removal {
+        let mut denied = None;
+        if let Locator::Client(address) = entry.registration.locator {
+            let placeholder = Sandbox::new(entry.id().clone(), Some(REMOVED_PROFILE.into()));
+            self.gate.register(address, placeholder.clone());
+            denied = Some((address, placeholder));
+        }
+        // This is queued before the claim is released, so the file never has two owners of an address.
+        let change = self.store.set(entry.id(), None);
         self.deactivate(entry).await;
         self.audit(&entry.registration, result, None);
-        self.delete_and_save(entry).await
+        let mut table = self.table.lock();
+        table.remove(entry.id());
+        table.release(entry);
+        Removal { gate: self.gate.clone(), store: self.store.clone(), change, denied }
     }
 
     /// Closes the sandbox's connections, and releases its address or detaches its namespace.
@@ -200,55 +340,23 @@ impl SandboxManager {
         if let Locator::Client(address) = entry.registration.locator {
             self.gate.unregister(address, &entry.sandbox);
         }
-        if let State::Active(Some(attachment)) = &entry.state {
+        if let Some(attachment) = &entry.attachment {
             attachment.detach().await;
         }
     }
 
     fn entry(&self, id: &str) -> Option<Entry> {
-        self.entries.lock().get(id).cloned()
+        self.table.lock().get(id).cloned()
     }
 
-    fn update(&self, entry: &Entry) {
-        let mut entries = self.entries.lock();
-        entries.insert(entry.registration.id.clone(), entry.clone());
-        self.publish(&entries);
+    /// Returns the latest state of an entry, unless its sandbox has been removed or replaced.
+    fn current(&self, earlier: &Entry) -> Option<Entry> {
+        self.entry(earlier.id()).filter(|entry| Arc::ptr_eq(&entry.sandbox, &earlier.sandbox))
     }
 
-    async fn delete_and_save(&self, entry: &Entry) -> Result<(), StoreError> {
-        {
-            let mut entries = self.entries.lock();
-            entries.remove(&entry.registration.id);
-            self.publish(&entries);
-        }
-        self.save().await
-    }
-
-    /// Updates the metrics and wakes the expiry task, after a change to the entries or the policy.
-    fn publish(&self, entries: &BTreeMap<Arc<str>, Entry>) {
-        let policy = self.gate.policy();
-        let cut_off = entries.values().filter(|entry| entry.is_cut_off()).count();
-        let unknown_profile = entries.values().filter(|entry| entry.lacks_profile(&policy)).count();
-        let active = entries.len() - cut_off - unknown_profile;
-        self.gate.metrics.set_sandboxes(active, cut_off, unknown_profile);
-        self.entries_changed.notify_one();
-    }
-
-    async fn save(&self) -> Result<(), StoreError> {
-        let Some(store) = &self.store else { return Ok(()) };
-        store.save(|| self.entries.lock().values().map(Entry::to_record).collect()).await
-    }
-
-    /// Waits until no other change to this id is in progress.
-    async fn lock_id(&self, id: &Arc<str>) -> OwnedMutexGuard<()> {
-        let lock = {
-            let mut locks = self.id_locks.lock();
-            locks.retain(|_, lock| lock.strong_count() > 0);
-            let lock = locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
-            locks.insert(id.clone(), Arc::downgrade(&lock));
-            lock
-        };
-        lock.lock_owned().await
+    fn insert(&self, entry: Entry) {
+        self.table.lock().insert(entry);
+        self.entry_added.send_replace(());
     }
 
     fn audit(&self, registration: &Registration, result: SandboxResult, error: Option<&str>) {
@@ -256,6 +364,21 @@ impl SandboxManager {
             console::warn(format_args!("sandbox {} is cut off: {error}", registration.id));
         }
         self.gate.audit.record(Event::Sandbox(registration.audit_event(result, error)));
+    }
+}
+
+impl Removal {
+    /// Waits until the removal is saved, and then makes the address an unregistered client.
+    async fn finish(self) {
+        if let Some((address, placeholder)) = self.denied {
+            self.store.until_saved(self.change).await;
+            self.gate.unregister(address, &placeholder);
+            placeholder.end();
+        }
+    }
+
+    fn finish_in_background(self) {
+        tokio::spawn(self.finish());
     }
 }
 

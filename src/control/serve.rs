@@ -49,6 +49,12 @@ pub struct Config {
     pub sandbox: Option<(Arc<str>, Arc<str>)>,
 }
 
+/// The parts of a started proxy that signals act on.
+struct Running {
+    reload_handle: Option<ReloadHandle>,
+    sandboxes: Arc<SandboxManager>,
+}
+
 enum Shutdown {
     Graceful,
     /// A second signal interrupted the drain.
@@ -96,7 +102,8 @@ async fn run(
         }
     };
     let shutdown = Arc::new(ShutdownState::default());
-    let reload_handle = start(proxy, config, state_dir, policy_source, shutdown.clone()).await?;
+    let Running { reload_handle, sandboxes } =
+        start(proxy, config, state_dir, policy_source, shutdown.clone()).await?;
     let gate = proxy.gate().clone();
     loop {
         tokio::select! {
@@ -106,6 +113,7 @@ async fn run(
         }
     }
     shutdown.begin();
+    sandboxes.begin_shutdown();
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
     console::note("draining open connections: send a second signal to stop at once");
     let drain = async {
@@ -114,6 +122,11 @@ async fn run(
         if !config.linger.is_zero() {
             proxy.close_all().await;
             let _ = tokio::time::timeout(config.linger, shutdown.next_scrape()).await;
+        }
+        if let Err(error) = sandboxes.flush().await {
+            console::error(format_args!(
+                "the last changes to the sandboxes are not saved: {error}"
+            ));
         }
     };
     tokio::select! {
@@ -129,13 +142,13 @@ async fn start(
     state_dir: Option<&StateDir>,
     policy_source: &mut PolicySource,
     shutdown: Arc<ShutdownState>,
-) -> Result<Option<ReloadHandle>, Error> {
+) -> Result<Running, Error> {
     let gate = proxy.gate().clone();
     let selftest_interval = config.settings.selftest_interval;
     let tester = SelfTester::new(proxy)?;
     // The registrations and the token keys identify clients, so they load before any listener opens.
-    let sandboxes = SandboxManager::new(proxy.shared().clone(), tester.clone(), state_dir);
-    sandboxes.restore().map_err(Error::setup)?;
+    let sandboxes = SandboxManager::open(proxy.shared().clone(), tester.clone(), state_dir)
+        .map_err(Error::setup)?;
     if !config.token_key_files.is_empty() {
         let keys = KeyFiles::read(&config.token_key_files).map_err(Error::setup)?;
         proxy.spawn(keys.install_and_watch(gate.clone()));
@@ -152,6 +165,7 @@ async fn start(
     let sandbox = config.sandbox.clone().map(|(id, profile)| Sandbox::new(id, Some(profile)));
     let listeners =
         HostListeners::open(proxy, &config.listen, config.transparent, config.dns, sandbox)?;
+    sandboxes.set_host_endpoints(proxy.endpoints());
     let admin_listener = Listener::bind(config.admin, &[], "--admin")?;
     let firewall = match &config.firewall {
         Some(FirewallMode::Sidecar) => Some(start_sidecar(proxy, &tester)?),
@@ -190,30 +204,26 @@ async fn start(
         // Reloading the rejected commit gets its failure logged and counted like any other.
         request_reload(reload_handle.as_ref());
     }
-    sandboxes.check_all().await;
     proxy.spawn(supervisor.run(updates));
-    proxy.spawn(sandboxes.maintain(selftest_interval));
-    announce_when_ready(addresses, firewall);
-    Ok(reload_handle)
+    proxy.spawn(sandboxes.clone().maintain(selftest_interval));
+    tokio::spawn(announce_when_ready(addresses, sandboxes.clone(), firewall));
+    Ok(Running { reload_handle, sandboxes })
 }
 
-/// Prints the `ready:` line and notifies systemd, as soon as the firewall (if any) is verified.
-fn announce_when_ready(addresses: String, firewall: Option<Arc<FirewallMonitor>>) {
-    let announce = move || {
-        console::note(format_args!("ready: {addresses}"));
-        let _ = sd_notify::notify(&[NotifyState::Ready]);
-    };
-    match firewall {
-        Some(firewall) if !firewall.is_verified() => {
-            let mut changes = firewall.subscribe();
-            tokio::spawn(async move {
-                if changes.wait_for(|is_verified| *is_verified == Some(true)).await.is_ok() {
-                    announce();
-                }
-            });
-        }
-        Some(_) | None => announce(),
+/// Prints the `ready:` line and notifies systemd, as soon as the saved namespaces are attached and
+/// the firewall (if any) is verified.
+async fn announce_when_ready(
+    addresses: String,
+    sandboxes: Arc<SandboxManager>,
+    firewall: Option<Arc<FirewallMonitor>>,
+) {
+    sandboxes.until_restored().await;
+    if let Some(firewall) = firewall {
+        let _ = firewall.subscribe().wait_for(|is_verified| *is_verified == Some(true)).await;
     }
+    // The notification comes first, so that whoever acts on the line cannot get ahead of it.
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    console::note(format_args!("ready: {addresses}"));
 }
 
 /// Returns the supervisor's `on_applied` callback, which warns of sandboxes without a profile.

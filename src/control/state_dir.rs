@@ -42,7 +42,9 @@ impl StateDir {
 pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let temporary = path.with_extension("new");
     let mut file = File::create(&temporary)?;
-    file.write_all(bytes)?;
-    file.sync_data()?;
-    fs::rename(temporary, path)
+    let written = file.write_all(bytes).and_then(|()| file.sync_data());
+    written.and_then(|()| fs::rename(&temporary, path)).inspect_err(|_| {
+        // On a full disk, the incomplete file would hold on to the last free space.
+        let _ = fs::remove_file(&temporary);
+    })
 }

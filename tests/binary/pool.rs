@@ -1,10 +1,20 @@
 //! Tests one proxy that serves a pool of registered sandboxes.
 
 mod addresses;
+mod checks;
 mod gateway;
 mod namespaces;
+mod state;
 
+use serde_json::json;
+
+use crate::support::netns::Netns;
 use crate::support::*;
+
+#[track_caller]
+fn attach(proxy: &Proxy, netns: &Netns, profile: &str) {
+    proxy.register(netns.0, json!({"profile": profile, "netns": netns.path()}));
+}
 
 /// Returns a policy in which profile `red` allows `red.test` and profile `blue` allows `blue.test`.
 fn two_profiles(port: u16, protocol: &str) -> String {

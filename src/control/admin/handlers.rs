@@ -138,6 +138,7 @@ fn require_running(admin: &AdminState) -> Result<(), ApiError> {
             Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message))
         }
         ProxyState::Ready
+        | ProxyState::Restoring
         | ProxyState::Halted
         | ProxyState::AuditUnavailable
         | ProxyState::FirewallUnverified => Ok(()),
@@ -189,7 +190,9 @@ impl From<SandboxError> for ApiError {
                 StatusCode::UNPROCESSABLE_ENTITY
             }
             SandboxError::InUse { .. } => StatusCode::CONFLICT,
-            SandboxError::Store(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            SandboxError::RegistrationNotSaved(_) | SandboxError::RemovalNotSaved(_) => {
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
         };
         Self::new(status, error)
     }

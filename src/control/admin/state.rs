@@ -37,6 +37,7 @@ pub struct AdminState {
 #[strum(serialize_all = "snake_case")]
 pub enum ProxyState {
     Starting,
+    Restoring,
     Ready,
     Halted,
     AuditUnavailable,
@@ -57,6 +58,7 @@ impl AdminState {
                 ProxyState::AuditUnavailable
             }
             Readiness::Enforcing if is_firewall_unverified => ProxyState::FirewallUnverified,
+            Readiness::Enforcing if self.sandboxes.is_restoring() => ProxyState::Restoring,
             Readiness::Enforcing => ProxyState::Ready,
             Readiness::Halted => ProxyState::Halted,
         }

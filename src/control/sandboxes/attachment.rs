@@ -2,10 +2,11 @@
 //! traffic to them, and runs the self-test through them.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tokio_util::task::TaskTracker;
 
+use super::health::HealthCheck;
 use crate::authz::Sandbox;
 use crate::control::blocking;
 use crate::control::listener_set::{ListenerSet, SharedState};
@@ -20,6 +21,8 @@ const PROXY_PORT: u16 = 3128;
 pub struct Attacher {
     shared: SharedState,
     tester: SelfTester,
+    /// One of the proxy's own listeners, which is probed for comparison when a namespace fails.
+    pub reference: OnceLock<ProbeEndpoint>,
 }
 
 /// The proxy's listeners inside one namespace.
@@ -42,14 +45,23 @@ pub enum AttachError {
     Redirect(io::Error),
     #[error("the self-test failed inside the namespace: {0}")]
     Selftest(String),
+    #[error("the proxy is too busy, or has too few file descriptors, to test the namespace: {0}")]
+    Overloaded(String),
+}
+
+impl AttachError {
+    /// Returns whether the namespace is at fault. Any other error may come from the proxy's own state.
+    pub fn is_conclusive(&self) -> bool {
+        matches!(self, Self::Selftest(_) | Self::Namespace(NamespaceError::NotIsolated { .. }))
+    }
 }
 
 impl Attacher {
     pub fn new(shared: SharedState, tester: SelfTester) -> Self {
-        Self { shared, tester }
+        Self { shared, tester, reference: OnceLock::new() }
     }
 
-    /// Opens the listeners and probes them. They are closed again if the probes fail.
+    /// Opens the listeners and starts to serve them.
     pub async fn attach(
         &self,
         sandbox: &Arc<Sandbox>,
@@ -64,41 +76,36 @@ impl Attacher {
         let listener_task = TaskTracker::new();
         listener_task.spawn(serve);
         listener_task.close();
-        let attachment = Attachment {
+        Ok(Attachment {
             sandbox: sandbox.clone(),
             profile: profile.clone(),
             namespace: namespace.clone(),
             endpoints: endpoints.into(),
             listener_task,
-        };
-        self.probe_or_detach(&attachment).await?;
-        Ok(attachment)
+        })
     }
 
-    /// Checks that the namespace is still isolated and passes the self-test, and detaches it if not.
-    pub async fn probe_or_detach(&self, attachment: &Attachment) -> Result<(), AttachError> {
-        let result = self.probe(attachment).await;
-        if result.is_err() {
-            attachment.detach().await;
-        }
-        result
-    }
-
-    async fn probe(&self, attachment: &Attachment) -> Result<(), AttachError> {
+    /// Checks that the namespace is still isolated and passes the self-test. A failed test counts
+    /// only if it fails a second time while the proxy itself is healthy.
+    pub async fn verify(&self, attachment: &Attachment) -> Result<(), AttachError> {
         let namespace = attachment.namespace.clone();
         blocking(move || namespace.require_isolated()).await?;
-        let endpoints = &attachment.endpoints;
+        let Attachment { endpoints, namespace, profile, .. } = attachment;
         let policy = self.shared.context.gate.policy();
-        let plan =
-            Plan::for_profile(policy, &attachment.profile, ProbeEndpoint::protocols(endpoints))
-                .await;
+        let plan = Plan::for_profile(policy, profile, ProbeEndpoint::protocols(endpoints)).await;
         // In the candidate stage, probes are judged by the plan's own copy of the policy, so a
         // reload during the test cannot make them fail.
-        let report = self.tester.run(endpoints, &plan, Stage::Candidate).await;
-        if report.grade != Grade::Pass {
-            return Err(AttachError::Selftest(report.summary()));
+        let probe = || self.tester.run(endpoints, &plan, Stage::Candidate);
+        if probe().await.grade == Grade::Pass {
+            return Ok(());
         }
-        Ok(())
+        let reference = self.reference.get().map(std::slice::from_ref).unwrap_or_default();
+        let health = HealthCheck { tester: &self.tester, reference, plan: &plan, namespace };
+        match health.during(probe()).await {
+            (report, _) if report.grade == Grade::Pass => Ok(()),
+            (report, true) => Err(AttachError::Selftest(report.summary())),
+            (report, false) => Err(AttachError::Overloaded(report.summary())),
+        }
     }
 }
 

@@ -1,17 +1,17 @@
 //! One registered sandbox: its entry in the manager's table, and its status in the admin API.
 
+use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use serde::Serialize;
 
 use super::attachment::Attachment;
 use super::registration::{Locator, Registration};
-use super::store::Record;
+use super::state_file::Record;
 use crate::authz::Sandbox;
 use crate::netns::{Namespace, NamespaceError};
 use crate::policy::Policy;
-use crate::telemetry::SandboxResult;
 
 #[derive(Clone)]
 pub struct Entry {
@@ -19,16 +19,28 @@ pub struct Entry {
     pub sandbox: Arc<Sandbox>,
     /// This is `None` for a sandbox that is registered by its address.
     pub namespace: Option<Arc<Namespace>>,
+    pub key: LocatorKey,
+    /// This is `None` for an address, and for a namespace that has no listeners.
+    pub attachment: Option<Attachment>,
     pub state: State,
+    /// Whether the last check of the namespace proved nothing, and is to be repeated soon.
+    pub needs_retry: bool,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub enum State {
+    /// The namespace was restored or given another profile, and has not been probed yet.
     Attaching,
-    /// A sandbox that is registered by its address has no attachment.
-    Active(Option<Attachment>),
-    /// The namespace failed a check with this message, and has no listeners until it passes one.
+    Active,
+    /// The namespace failed a check with this message, and has listeners only while it is probed.
     CutOff(String),
+}
+
+/// Identifies an address, or a namespace under any of its paths.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum LocatorKey {
+    Address(IpAddr),
+    Namespace { device: u64, inode: u64 },
 }
 
 /// A sandbox as the admin API shows it.
@@ -46,27 +58,40 @@ pub struct SandboxStatus {
 impl Entry {
     /// Opens the registration's namespace, if it has one. This may block.
     pub fn open(registration: Registration) -> Result<Self, NamespaceError> {
-        let namespace = match &registration.locator {
-            Locator::Netns(path) => Some(Arc::new(Namespace::open(path)?)),
-            Locator::Client(_) => None,
+        let (namespace, key) = match &registration.locator {
+            Locator::Netns(path) => {
+                let namespace = Namespace::open(path)?;
+                let file = rustix::fs::fstat(&namespace).map_err(io::Error::from)?;
+                let key = LocatorKey::Namespace { device: file.st_dev, inode: file.st_ino };
+                (Some(Arc::new(namespace)), key)
+            }
+            Locator::Client(address) => (None, LocatorKey::Address(*address)),
         };
-        let sandbox = Sandbox::new(registration.id.clone(), Some(registration.profile.clone()));
-        Ok(Self { registration, sandbox, namespace, state: State::Attaching })
+        Ok(Self {
+            sandbox: Sandbox::new(registration.id.clone(), Some(registration.profile.clone())),
+            registration,
+            namespace,
+            key,
+            attachment: None,
+            state: State::Active,
+            needs_retry: false,
+        })
     }
 
-    /// Returns whether both have the same address, or the same namespace under any path.
-    pub fn has_same_locator(&self, other: &Self) -> bool {
-        match (&self.namespace, &other.namespace) {
-            (Some(ours), Some(theirs)) => ours.is_same(theirs),
-            _ => self.registration.locator == other.registration.locator,
-        }
+    pub fn id(&self) -> &Arc<str> {
+        &self.registration.id
+    }
+
+    pub fn has_same_namespace(&self, other: &Self) -> bool {
+        matches!((&self.namespace, &other.namespace), (Some(ours), Some(theirs)) if ours.is_same(theirs))
     }
 
     /// Returns whether `new` changes only the expiry time, so that connections can stay open.
     pub fn is_renewed_by(&self, new: &Self) -> bool {
-        matches!(self.state, State::Active(_))
+        self.state == State::Active
+            && !self.sandbox.has_ended()
             && self.registration.profile == new.registration.profile
-            && self.has_same_locator(new)
+            && self.key == new.key
     }
 
     pub fn is_cut_off(&self) -> bool {
@@ -78,29 +103,18 @@ impl Entry {
         !self.is_cut_off() && policy.profile_named(&self.registration.profile).is_none()
     }
 
-    /// Returns why the sandbox should now be removed, if it should. This may block.
-    pub fn removal_reason(&self) -> Option<SandboxResult> {
-        if self.registration.has_expired(SystemTime::now()) {
-            Some(SandboxResult::Expired)
-        } else if self.namespace.as_deref().is_some_and(Namespace::is_orphaned) {
-            Some(SandboxResult::Gone)
-        } else {
-            None
-        }
-    }
-
     pub fn status(&self, policy: &Policy) -> SandboxStatus {
         let (state, error) = match &self.state {
             State::Attaching => ("attaching", None),
-            State::Active(_) if self.lacks_profile(policy) => {
+            State::Active if self.lacks_profile(policy) => {
                 let error = format!("profile {} is not in the policy", self.registration.profile);
                 ("unknown_profile", Some(error))
             }
-            State::Active(_) => ("active", None),
+            State::Active => ("active", None),
             State::CutOff(error) => ("cut_off", Some(error.clone())),
         };
         let proxy = match &self.state {
-            State::Active(attachment) => attachment.as_ref().map(Attachment::proxy_url),
+            State::Active => self.attachment.as_ref().map(Attachment::proxy_url),
             State::Attaching | State::CutOff(_) => None,
         };
         SandboxStatus { registration: self.registration.clone(), state, proxy, error }

@@ -1,106 +1,181 @@
-//! Reads and writes `sandboxes.json` in the state folder, so that registrations survive a restart.
+//! Saves changes to the registrations, so that they survive a restart.
+//!
+//! One task does all the writing. Changes that arrive during a write share the next one, and a write
+//! that fails is retried until it succeeds.
 
-use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::{fs, io};
+use std::path::Path;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-use tokio::sync::Mutex;
+use parking_lot::Mutex;
+use prometheus::IntGauge;
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
 
-use super::registration::Registration;
+use super::state_file::{Changes, Record, StateFile};
 use crate::control::blocking;
-use crate::control::state_dir::{StateDir, replace_file};
+use crate::telemetry::console;
 
-const FORMAT_VERSION: u64 = 1;
+/// A write that takes longer than this counts as failed until it returns.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
+/// The default value saves nothing and never fails, for a proxy without `--state-dir`.
+#[derive(Default)]
 pub struct Store {
-    path: PathBuf,
-    boot_id: Option<String>,
-    write_lock: Mutex<()>,
-    last_save_failed: AtomicBool,
+    is_enabled: bool,
+    queue: Mutex<Queue>,
+    wake_writer: Notify,
+    progress: watch::Sender<Progress>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct FileContents {
-    version: u64,
-    /// The kernel's boot id, which changes each time the machine starts.
-    boot: Option<String>,
-    sandboxes: Vec<Record>,
+/// The position of a change in the order of all changes.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sequence(u64);
+
+#[derive(Default)]
+struct Queue {
+    changes: Changes,
+    last: Sequence,
+    is_closing: bool,
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct Record {
-    #[serde(flatten)]
-    pub registration: Registration,
-    /// The namespace's cookie, which distinguishes it from a later namespace at the same path.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub cookie: Option<u64>,
+#[derive(Default)]
+struct Progress {
+    saved: Sequence,
+    /// The last change that the latest write failed to save, and why.
+    failure: Option<(Sequence, SaveError)>,
 }
 
-pub struct Saved {
-    pub records: Vec<Record>,
-    /// Whether the records were written since the machine last started.
-    pub is_from_this_boot: bool,
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("cannot write {path}: {cause}")]
+pub struct SaveError {
+    path: Arc<Path>,
+    cause: String,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum StoreError {
-    #[error(
-        "cannot read {path}: {source}: fix the file, or move it aside to start with no sandboxes"
-    )]
-    Read { path: PathBuf, source: io::Error },
-    #[error("{0} was written by a newer version of sandgate: upgrade this one")]
-    NewerFormat(PathBuf),
-    #[error("cannot write {path}: {source}")]
-    Write { path: PathBuf, source: io::Error },
+impl Sequence {
+    /// While a write hangs, every later change fails too.
+    const ALL: Self = Self(u64::MAX);
 }
 
 impl Store {
-    pub fn new(state_dir: &StateDir) -> Self {
-        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
-        Self {
-            path: state_dir.path().join("sandboxes.json"),
-            boot_id: boot_id.map(|id| id.trim().into()),
-            write_lock: Mutex::new(()),
-            last_save_failed: AtomicBool::new(false),
-        }
+    /// Starts the writing task. It leaves the file alone until the first change or `request_write`.
+    pub fn start(file: StateFile, is_saved: IntGauge) -> Arc<Self> {
+        let store = Arc::new(Self { is_enabled: true, ..Self::default() });
+        tokio::spawn(store.clone().write_changes(file, is_saved));
+        store
     }
 
-    pub fn load(&self) -> Result<Saved, StoreError> {
-        let unreadable = |source| StoreError::Read { path: self.path.clone(), source };
-        let malformed = |error: serde_json::Error| unreadable(error.into());
-        let bytes = match fs::read(&self.path) {
-            Ok(bytes) => bytes,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                return Ok(Saved { records: Vec::new(), is_from_this_boot: true });
+    /// Adds a record that was loaded from the file, so that the first write keeps it.
+    pub fn keep(&self, record: Record) {
+        self.queue.lock().changes.insert(record.registration.id.clone(), Some(record));
+    }
+
+    /// Queues a sandbox's new record, or its removal.
+    pub fn set(&self, id: &Arc<str>, record: Option<Record>) -> Sequence {
+        self.enqueue(|queue| drop(queue.changes.insert(id.clone(), record)))
+    }
+
+    /// Saves a record. If that fails, `previous` is what a later write saves.
+    pub async fn replace(&self, record: Record, previous: Option<Record>) -> Result<(), SaveError> {
+        // Refusing here keeps the queue from growing for as long as a write hangs.
+        if let Some((Sequence::ALL, error)) = &self.progress.borrow().failure {
+            return Err(error.clone());
+        }
+        let id = record.registration.id.clone();
+        self.outcome(self.set(&id, Some(record))).await.inspect_err(|_| {
+            self.set(&id, previous);
+        })
+    }
+
+    pub fn request_write(&self) {
+        self.enqueue(|_| {});
+    }
+
+    /// Makes this and every later write leave a file without a journal.
+    pub fn close(&self) {
+        self.enqueue(|queue| queue.is_closing = true);
+    }
+
+    /// Waits until every change so far is saved, or an attempt to save them has failed.
+    pub async fn flush(&self) -> Result<(), SaveError> {
+        let last = self.queue.lock().last;
+        self.outcome(last).await
+    }
+
+    /// Waits until a change is saved, or an attempt to save it has failed.
+    pub async fn outcome(&self, change: Sequence) -> Result<(), SaveError> {
+        let mut outcome = Ok(());
+        let is_decided = |progress: &Progress| match &progress.failure {
+            Some((failed, error)) if progress.saved < change && change <= *failed => {
+                outcome = Err(error.clone());
+                true
             }
-            Err(error) => return Err(unreadable(error)),
+            _ => change <= progress.saved,
         };
-        // The version is checked first, because a newer format may not parse as this one.
-        let json: serde_json::Value = serde_json::from_slice(&bytes).map_err(malformed)?;
-        if json["version"].as_u64().is_some_and(|version| version > FORMAT_VERSION) {
-            return Err(StoreError::NewerFormat(self.path.clone()));
+        let _ = self.progress.subscribe().wait_for(is_decided).await;
+        outcome
+    }
+
+    /// Waits until a change is saved, however many attempts that takes.
+    pub async fn until_saved(&self, change: Sequence) {
+        let _ = self.progress.subscribe().wait_for(|progress| change <= progress.saved).await;
+    }
+
+    fn enqueue(&self, change: impl FnOnce(&mut Queue)) -> Sequence {
+        let mut queue = self.queue.lock();
+        if self.is_enabled {
+            change(&mut queue);
+            queue.last.0 += 1;
+            self.wake_writer.notify_one();
         }
-        let contents = FileContents::deserialize(json).map_err(malformed)?;
-        let is_from_this_boot = self.boot_id.is_some() && contents.boot == self.boot_id;
-        Ok(Saved { records: contents.sandboxes, is_from_this_boot })
+        queue.last
     }
 
-    /// Replaces the file. `records` is called with the write lock held, so that concurrent saves
-    /// cannot overwrite newer records with older ones.
-    pub async fn save(&self, records: impl FnOnce() -> Vec<Record>) -> Result<(), StoreError> {
-        let _lock = self.write_lock.lock().await;
-        let boot = self.boot_id.clone();
-        let contents = FileContents { version: FORMAT_VERSION, boot, sandboxes: records() };
-        let path = self.path.clone();
-        let result =
-            blocking(move || replace_file(&path, &serde_json::to_vec_pretty(&contents)?)).await;
-        self.last_save_failed.store(result.is_err(), Relaxed);
-        result.map_err(|source| StoreError::Write { path: self.path.clone(), source })
-    }
-
-    pub fn last_save_failed(&self) -> bool {
-        self.last_save_failed.load(Relaxed)
+    async fn write_changes(self: Arc<Self>, mut file: StateFile, is_saved: IntGauge) {
+        let path: Arc<Path> = file.path().into();
+        let fail = |failed, cause| {
+            let error = SaveError { path: path.clone(), cause };
+            if is_saved.get() == 1 {
+                console::error(format_args!("{error}. Registrations are refused until it can"));
+            }
+            is_saved.set(0);
+            self.progress.send_modify(|progress| progress.failure = Some((failed, error)));
+        };
+        loop {
+            if is_saved.get() == 1 {
+                self.wake_writer.notified().await;
+            } else {
+                let _ = timeout(RETRY_INTERVAL, self.wake_writer.notified()).await;
+            }
+            let (changes, last, is_closing) = {
+                let mut queue = self.queue.lock();
+                (std::mem::take(&mut queue.changes), queue.last, queue.is_closing)
+            };
+            if last == self.progress.borrow().saved {
+                continue;
+            }
+            let mut write = pin!(blocking(move || (file.write(&changes, !is_closing), file)));
+            let result;
+            (result, file) = match timeout(WRITE_TIMEOUT, &mut write).await {
+                Ok(finished) => finished,
+                Err(_) => {
+                    fail(Sequence::ALL, format!("a write has not returned in {WRITE_TIMEOUT:?}"));
+                    write.await
+                }
+            };
+            match result {
+                Ok(()) => {
+                    if is_saved.get() == 0 {
+                        console::note("the registrations are saved again");
+                    }
+                    is_saved.set(1);
+                    self.progress.send_replace(Progress { saved: last, failure: None });
+                }
+                Err(error) => fail(last, error.to_string()),
+            }
+        }
     }
 }

@@ -129,25 +129,6 @@ fn a_state_folder_that_cannot_be_used_stops_the_start_and_is_not_modified() {
 }
 
 #[test]
-fn a_failed_save_refuses_a_registration_and_is_retried_for_a_removal() {
-    let (proxy, red) = start();
-    proxy.register("old", json!({"profile": "red", "client": "127.0.0.3"}));
-    eventually("the temporary file's name to be free", || {
-        fs::create_dir(proxy.path("state/sandboxes.new")).ok()
-    });
-    assert_eq!(proxy.put("job", json!({"profile": "red", "client": "127.0.0.2"})).status, 500);
-    assert_eq!(proxy.api("DELETE", "/v1/sandboxes/old", "").status, 500);
-    for address in ["127.0.0.2", "127.0.0.3"] {
-        proxy.client_from(address).connect(&red).assert_refused(403, "not_listed");
-    }
-    fs::remove_dir(proxy.path("state/sandboxes.new")).unwrap();
-    eventually("the removal to be saved", || {
-        (!fs::read_to_string(proxy.path("state/sandboxes.json")).unwrap().contains("old"))
-            .then_some(())
-    });
-}
-
-#[test]
 fn the_sandbox_command_adds_lists_and_removes() {
     let (proxy, _) = start();
     let sandbox = |line: &str| {

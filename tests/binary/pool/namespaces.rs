@@ -4,14 +4,9 @@ use std::process::Command;
 
 use serde_json::json;
 
-use super::two_profiles;
+use super::{attach, two_profiles};
 use crate::support::netns::{Netns, isolate_for_namespaces};
 use crate::support::*;
-
-#[track_caller]
-fn attach(proxy: &Proxy, netns: &Netns, profile: &str) {
-    proxy.register(netns.0, json!({"profile": profile, "netns": netns.path()}));
-}
 
 fn nth_sandbox_event(proxy: &Proxy, count: usize) -> serde_json::Value {
     proxy.events("sandbox", count).remove(count - 1)
