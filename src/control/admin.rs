@@ -2,9 +2,14 @@
 //!
 //! To add a route, add a line to `routes`, a function to `handlers`, and its entry in that file.
 
+mod coalesced;
+mod connections;
 mod handlers;
+mod scrapes;
 mod state;
+mod token_file;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,6 +21,8 @@ use axum::handler::Handler;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
+use connections::{Connection, Connections};
+use futures_util::FutureExt;
 use handlers::{ApiError, SANDBOX_PATH_PREFIX};
 use http::header::{ALLOW, AUTHORIZATION, WWW_AUTHENTICATE};
 use http::{HeaderMap, StatusCode};
@@ -23,17 +30,15 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+pub use scrapes::Scrapes;
 pub use state::{AdminState, ShutdownState};
-use tokio::task::JoinSet;
+pub use token_file::TokenFile;
 
-use super::blocking;
 use crate::inbound::Listener;
 use crate::inbound::descriptors::SpareDescriptors;
-use crate::secrets::read_secret;
 
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD_LEN: usize = 16 * 1024;
-const MAX_CONNECTIONS: usize = 256;
 
 type Methods = MethodRouter<Arc<AdminState>>;
 
@@ -63,19 +68,10 @@ fn sandbox_methods() -> Methods {
 
 /// Serves the admin API until the process exits.
 ///
-/// This replaces `axum::serve` in order to keep spare file descriptors, so that health checks and
-/// scrapes still work when sandboxes have used up all the others.
+/// This replaces `axum::serve` in order to account connections to their source, and to keep spare
+/// file descriptors, so that health checks still work when sandboxes have used up all the others.
 pub async fn serve(state: AdminState, listener: Listener) {
     let router = TowerToHyperService::new(router(Arc::new(state)));
-    let service = service_fn(move |request| {
-        let response = router.call(request);
-        // The handler has its own task, so that a client that disconnects cannot cancel a change
-        // when it is half done.
-        tokio::spawn(async move {
-            let Ok(response) = response.await;
-            explain_wrong_method(response)
-        })
-    });
     let mut builder = http1::Builder::new();
     builder
         .timer(TokioTimer::new())
@@ -83,16 +79,28 @@ pub async fn serve(state: AdminState, listener: Listener) {
         .header_read_timeout(HEADER_TIMEOUT)
         .max_buf_size(MAX_HEAD_LEN);
     let mut spares = SpareDescriptors::default();
-    let mut connections = JoinSet::new();
+    let mut connections = Connections::new();
     loop {
         spares.refill();
-        let has_room = connections.len() < MAX_CONNECTIONS;
-        let (stream, _) = tokio::select! {
+        let has_room = connections.has_room();
+        let (stream, peer) = tokio::select! {
             biased;
-            Some(_) = connections.join_next() => continue,
+            () = connections.next_closed() => continue,
             accepted = listener.accept_using(&mut spares), if has_room => accepted,
         };
-        connections.spawn(builder.serve_connection(TokioIo::new(stream), service.clone()));
+        connections.make_room(&stream).await;
+        let (router, connection) = (router.clone(), Connection::default());
+        let for_requests = connection.clone();
+        let service = service_fn(move |mut request: http::Request<_>| {
+            request.extensions_mut().insert(for_requests.clone());
+            router
+                .call(request)
+                .map(|Ok(response)| Ok::<_, Infallible>(explain_wrong_method(response)))
+        });
+        let serving = builder.serve_connection(TokioIo::new(stream), service);
+        connections.spawn(peer.ip(), connection, serving.map(drop));
+        // The new connection gets to read its request before more are accepted.
+        tokio::task::yield_now().await;
     }
 }
 
@@ -145,18 +153,23 @@ async fn require_token(
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let Some(path) = state.token_file.clone() else {
+    let Some(token_file) = &state.token_file else {
         let message =
             "this route is disabled: to enable it, start the proxy with --admin-token-file";
         return Err(ApiError::new(StatusCode::FORBIDDEN, message));
     };
-    // The file is read for each request, so that the token can be rotated without a restart.
-    let expected = blocking(move || read_secret(&path)).await.map_err(|error| {
+    let expected = token_file.read().await.map_err(|error| {
         let message = format!("the proxy cannot read its --admin-token-file: {error}");
         ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
     })?;
     if bearer_token(request.headers()).is_some_and(|token| is_same_secret(token, &expected)) {
-        return Ok(next.run(request).await);
+        if let Some(connection) = request.extensions().get::<Connection>() {
+            connection.set_authenticated();
+        }
+        // The handler has its own task, so that a client that disconnects cannot cancel a change
+        // when it is half done.
+        let response = tokio::spawn(next.run(request)).await;
+        return response.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error));
     }
     let message = "the admin token is missing or wrong: send the content of --admin-token-file \
                    as `Authorization: Bearer TOKEN`";

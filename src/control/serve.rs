@@ -10,7 +10,7 @@ use sd_notify::NotifyState;
 use tokio::net::UdpSocket;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::admin::{self, AdminState, ShutdownState};
+use super::admin::{self, AdminState, Scrapes, ShutdownState, TokenFile};
 use super::firewall_monitor::{FirewallMode, FirewallMonitor};
 use super::host_listeners::HostListeners;
 use super::listener_set::ListenerSet;
@@ -188,7 +188,8 @@ async fn start(
         firewall: firewall.clone(),
         sandboxes: sandboxes.clone(),
         reload_handle: reload_handle.clone(),
-        token_file: config.admin_token_file.clone(),
+        token_file: config.admin_token_file.clone().map(TokenFile::new),
+        scrapes: Scrapes::default(),
         shutdown,
     };
     proxy.spawn(admin::serve(admin_state, admin_listener));

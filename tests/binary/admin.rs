@@ -209,3 +209,55 @@ fn a_policy_cannot_allow_access_to_the_proxys_own_listeners() {
         .response()
         .assert_refused(403, "private_address");
 }
+
+#[test]
+fn a_hung_token_file_fails_only_the_requests_that_need_it() {
+    let proxy = Proxy::start("allow: []");
+    // Opening a pipe blocks until it has a writer.
+    shell(&format!("cd {}; mv admin.token saved; mkfifo admin.token", proxy.path("").display()));
+    let mut waiting: Vec<_> = (0..20).map(|_| Client::to(proxy.admin)).collect();
+    for client in &mut waiting {
+        client.send("GET /v1/sandboxes HTTP/1.1\r\n\r\n");
+    }
+    for route in ["/healthz", "/readyz", "/metrics", "/v1/status"] {
+        assert_eq!(proxy.admin_get(route).status, 200);
+    }
+    proxy.connect("bad.test:443").assert_refused(403, "not_listed");
+    assert!(waiting.iter_mut().all(|client| client.response().status == 503));
+    for _ in 0..20 {
+        call(&proxy, "GET", "/v1/sandboxes", "", 503);
+    }
+    fs::rename(proxy.path("saved"), proxy.path("admin.token")).unwrap();
+    call(&proxy, "GET", "/v1/sandboxes", "", 200);
+}
+
+#[test]
+fn a_flood_of_connections_closes_only_those_of_its_own_source() {
+    let proxy = Proxy::after_script("ulimit -n 512", "allow: []", &[]);
+    let connect_from = |source: &str| {
+        let socket =
+            socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+        socket.bind(&std::net::SocketAddr::new(source.parse().unwrap(), 0).into()).unwrap();
+        socket.connect(&proxy.admin.into()).unwrap();
+        Client::over(socket.into())
+    };
+    let list = format!("GET /v1/sandboxes HTTP/1.1\r\nAuthorization: Bearer {ADMIN_TOKEN}\r\n\r\n");
+    // In a pod, the sandbox has the same address as the operator.
+    for source in ["127.0.0.2", "127.0.0.1"] {
+        proxy.register("job", json!({"profile": "default", "client": "127.0.0.2"}));
+        let at_rest = proxy.descriptors();
+        let (mut monitor, mut with_token) = (connect_from("127.0.0.3"), connect_from(source));
+        assert_eq!(with_token.send(&list).response().status, 200);
+        let _flood: Vec<_> = (0..300).map(|_| connect_from(source)).collect();
+
+        for route in ["/healthz", "/readyz"] {
+            assert_eq!(proxy.admin_get(route).status, 200);
+        }
+        assert!(proxy.descriptors() <= at_rest + 40);
+        // Had the requests above waited for the flood to time out, these two would have timed out too.
+        assert_eq!(monitor.send("GET /healthz HTTP/1.1\r\n\r\n").response().status, 200);
+        assert_eq!(with_token.send(&list).response().status, 200);
+        call(&proxy, "POST", "/v1/reload", "", 200);
+        call(&proxy, "DELETE", "/v1/sandboxes/job", "", 204);
+    }
+}

@@ -10,7 +10,7 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{StatusCode, Uri};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use percent_encoding::percent_decode_str;
@@ -19,6 +19,7 @@ use tokio::time::timeout;
 
 use super::state::{AdminState, ProxyState};
 use crate::authz::Readiness;
+use crate::control::blocking;
 use crate::control::firewall_monitor::FirewallMonitor;
 use crate::control::sandboxes::{Registration, SandboxError};
 use crate::telemetry::PolicyResult;
@@ -32,9 +33,12 @@ const RELOAD_TIMEOUT: Duration = Duration::from_secs(90);
 type Admin = State<Arc<AdminState>>;
 
 pub async fn metrics(State(admin): Admin) -> Result<Response, ApiError> {
-    admin.shutdown.notify_scrape();
-    match admin.gate.metrics.render() {
-        Ok(metrics) => Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], metrics).into_response()),
+    let scrape = admin.scrapes.render(admin.gate.metrics.clone());
+    match admin.shutdown.track_scrape(scrape).await {
+        Ok((length, body)) => {
+            let content_type = [(CONTENT_TYPE, prometheus::TEXT_FORMAT)];
+            Ok((content_type, [(CONTENT_LENGTH, length)], body).into_response())
+        }
         Err(error) => Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error)),
     }
 }
@@ -100,7 +104,9 @@ pub async fn reload(State(admin): Admin) -> Result<Response, ApiError> {
 }
 
 pub async fn list_sandboxes(State(admin): Admin) -> Response {
-    json_response(StatusCode::OK, &json!({ "sandboxes": admin.sandboxes.list() }))
+    // A large pool's list has megabytes.
+    blocking(move || json_response(StatusCode::OK, &json!({ "sandboxes": admin.sandboxes.list() })))
+        .await
 }
 
 pub async fn get_sandbox(State(admin): Admin, uri: Uri) -> Result<Response, ApiError> {

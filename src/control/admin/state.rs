@@ -1,7 +1,6 @@
 //! The parts of a running proxy that the admin API reads and changes. `serve` supplies them.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,6 +9,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::scrapes::Scrapes;
+use super::token_file::TokenFile;
 use crate::authz::{Gate, Readiness};
 use crate::control::firewall_monitor::FirewallMonitor;
 use crate::control::sandboxes::SandboxManager;
@@ -28,7 +29,8 @@ pub struct AdminState {
     pub sandboxes: Arc<SandboxManager>,
     /// This is `None` if the proxy was started without a policy.
     pub reload_handle: Option<ReloadHandle>,
-    pub token_file: Option<PathBuf>,
+    pub token_file: Option<TokenFile>,
+    pub scrapes: Scrapes,
     pub shutdown: Arc<ShutdownState>,
 }
 
@@ -69,6 +71,7 @@ impl AdminState {
 #[derive(Default)]
 pub struct ShutdownState {
     has_begun: AtomicBool,
+    awaits_scrape: AtomicBool,
     scraped: Notify,
 }
 
@@ -80,11 +83,18 @@ impl ShutdownState {
 
     /// Waits for a scrape that starts after this call, and therefore sees the final counts.
     pub async fn next_scrape(&self) {
+        self.awaits_scrape.store(true, Relaxed);
         self.scraped.notified().await;
         tokio::time::sleep(SCRAPE_SEND_TIME).await;
     }
 
-    pub(super) fn notify_scrape(&self) {
-        self.scraped.notify_waiters();
+    /// Runs a scrape, and ends `next_scrape` when it has finished.
+    pub(super) async fn track_scrape<T>(&self, scrape: impl Future<Output = T>) -> T {
+        let is_awaited = self.awaits_scrape.load(Relaxed);
+        let output = scrape.await;
+        if is_awaited {
+            self.scraped.notify_one();
+        }
+        output
     }
 }
