@@ -3,14 +3,17 @@
 //! `store` reads the secrets that a policy injects into requests, from the files and environment
 //! variables that the operator allows. `ca` is the certificate authority, which signs a certificate
 //! for each inspected host so that the proxy can decrypt the client's TLS. `file` reads one secret
-//! from a file, for the store and for the proxy's own keys and tokens.
+//! from a file, for the store and for the proxy's own keys and tokens. `background` keeps such reads
+//! off the runtime.
 //!
 //! This module does not decide where a secret may be sent. The policy does, and `proxy` injects it.
 
+mod background;
 mod ca;
 mod file;
 mod store;
 
+pub use background::BackgroundReader;
 pub use ca::CertificateAuthority;
-pub use file::read_secret;
+pub use file::{read_secret, reread_secret};
 pub use store::{SecretStore, UnusableSecret};

@@ -4,6 +4,8 @@
 //! tested again there. It is rolled back if that fails. The policy in force is also tested
 //! periodically, and all traffic is refused for as long as a probe that should be denied gets through.
 
+mod requirements;
+
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -14,6 +16,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
+use self::requirements::{CheckedUpdates, check_requirements};
 use super::firewall_monitor::FirewallMonitor;
 use super::proxy::Proxy;
 use super::runtime::release_memory;
@@ -22,7 +25,7 @@ use super::source::{LastGoodRef, LoadError, LoadResult, Update, Updates};
 use super::{Error, blocking};
 use crate::authz::{Gate, Readiness};
 use crate::policy::{Findings, Mode, Policy, Severity};
-use crate::proxy::{ProxyContext, UnmetRequirement};
+use crate::proxy::ProxyContext;
 use crate::telemetry::{
     Event, PolicyChange, PolicyResult, SelftestRun, Stage, TestResult, Time, console,
 };
@@ -125,11 +128,11 @@ impl Supervisor {
     }
 
     async fn supervise(&mut self, updates: Option<Updates>) {
-        // Checking an update reads secret files, which can hang. That happens inside the stream, so
+        // Checking an update reads secret files, which can be slow. That happens inside the stream, so
         // that the timers below still fire meanwhile.
-        let context = &self.context.clone();
+        let updates = CheckedUpdates::new(self.context.clone(), updates);
         let mut updates = pin!(stream::unfold(updates, |mut updates| async move {
-            Some((next_checked_update(context, &mut updates).await?, updates))
+            Some((updates.next().await?, updates))
         }));
         let mut schedule = every(self.interval);
         let mut retries = every(RETRY_INTERVAL.min(self.interval));
@@ -326,31 +329,6 @@ impl Supervisor {
         self.history.lock().last_reload = Some(Timestamped::now(change.clone()));
         change
     }
-}
-
-/// Checks that the proxy has the CA and the secrets that a policy needs.
-async fn check_requirements(
-    context: &Arc<ProxyContext>,
-    policy: &Arc<Policy>,
-) -> Result<(), UnmetRequirement> {
-    let (context, policy) = (context.clone(), policy.clone());
-    blocking(move || context.check_requirements(&policy)).await
-}
-
-/// Waits for the next update, and turns it into an error if the proxy lacks what its policy needs.
-/// Without a policy source, this never returns.
-async fn next_checked_update(
-    context: &Arc<ProxyContext>,
-    updates: &mut Option<Updates>,
-) -> Option<Update> {
-    let Some(updates) = updates else { return std::future::pending().await };
-    let mut update = updates.recv().await?;
-    if let Ok(policy) = &update.loaded
-        && let Err(error) = check_requirements(context, policy).await
-    {
-        update.loaded = Err(LoadError::refused(policy.revision(), error));
-    }
-    Some(update)
 }
 
 /// Returns a timer whose first tick is one period from now.

@@ -1,6 +1,7 @@
 //! The services that every connection handler shares.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::splice::PipePool;
 use crate::authz::Gate;
@@ -28,12 +29,17 @@ pub enum UnmetRequirement {
 }
 
 impl ProxyContext {
-    /// Fails if the policy needs a CA or a secret that this proxy does not have. It reads files.
-    pub fn check_requirements(&self, policy: &Policy) -> Result<(), UnmetRequirement> {
+    /// Fails if the policy needs a CA or a secret that this proxy does not have. `timeout` is the
+    /// longest wait for one secret's file.
+    pub async fn check_requirements(
+        &self,
+        policy: &Policy,
+        timeout: Duration,
+    ) -> Result<(), UnmetRequirement> {
         if let (None, Some(rule)) = (&self.ca, policy.rule_needing_ca()) {
             let location = policy.location_of(rule).to_string();
             return Err(UnmetRequirement::Ca { location, rule: rule.to_string() });
         }
-        Ok(self.secrets.check_requirements(policy)?)
+        Ok(self.secrets.check_requirements(policy, &self.gate.policy(), timeout).await?)
     }
 }

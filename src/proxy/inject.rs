@@ -38,8 +38,8 @@ pub async fn inject(
         headers.remove(&inject.header);
     }
     for inject in masked {
-        let secret = inject.source.as_ref().and_then(|source| secrets.get(source));
-        let secret = secret.ok_or(Failure::SecretUnavailable)?;
+        let source = inject.source.as_ref().ok_or(Failure::SecretUnavailable)?;
+        let secret = secrets.get(source).await.ok_or(Failure::SecretUnavailable)?;
         if is_tls && added.contains(inject) {
             headers.insert(&inject.header, header_value(inject, &secret.value)?);
         }

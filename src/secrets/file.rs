@@ -19,3 +19,12 @@ pub fn read_secret(path: &Path) -> io::Result<Vec<u8>> {
         secret => Ok(secret.into()),
     }
 }
+
+/// Like `read_secret`, for a file that is read repeatedly. It refuses a pipe or a device, because
+/// opening one could block for ever.
+pub fn reread_secret(path: &Path) -> io::Result<Vec<u8>> {
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    read_secret(path)
+}

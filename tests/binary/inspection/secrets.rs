@@ -63,7 +63,7 @@ fn basic_authentication_is_made_and_masked() {
 }
 
 #[test]
-fn a_rotated_file_is_read_again_and_a_lost_one_stops_requests_and_changes() {
+fn a_rotated_file_is_read_again_and_a_lost_one_stops_requests_but_no_revocation() {
     let (world, requests) = echoing(INJECT);
     world.request("GET /", "");
     fs::write(world.proxy.path("key"), "the-next-secret\r\n").unwrap();
@@ -74,8 +74,9 @@ fn a_rotated_file_is_read_again_and_a_lost_one_stops_requests_and_changes() {
     });
     fs::remove_file(world.proxy.path("key")).unwrap();
     eventually("a refusal", || (world.request("GET /", "").status == 502).then_some(()));
-    let change = world.proxy.policy_event_after(|| world.proxy.replace_policy(&policy(1, INJECT)));
-    assert_contains(change["error"].as_str().unwrap(), "secret `key`: cannot read file:key");
+    world.proxy.apply(&policy(1, INJECT));
+    assert_eq!(world.proxy.connect(&world.origin.target()).status, 403);
+    assert_contains(&world.proxy.stderr(), "cannot read file:key");
 }
 
 #[test]
