@@ -2,27 +2,52 @@
 //!
 //! An allowed name may resolve to one of them. The gate then treats the address as non-public, and
 //! never dials one of the proxy's own listeners.
+//!
+//! A thread lists the interfaces, because that takes long with thousands of them, and waits for a
+//! kernel lock that any change to the network holds.
 
-use std::net::{IpAddr, SocketAddr};
+use std::collections::HashSet;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 
 use crate::model::{Address, Scope};
 
-/// The interfaces are read again after this long, because they come and go with sandboxes.
+/// The interfaces are read this often, because they come and go with sandboxes.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
+/// A list that is older than this no longer shows that an address is not the machine's.
 const MAX_AGE: Duration = Duration::from_secs(2);
 
-#[derive(Default)]
 pub(super) struct LocalAddresses {
     listeners: RwLock<Vec<SocketAddr>>,
-    interfaces: Mutex<Interfaces>,
+    interfaces: Arc<RwLock<Interfaces>>,
 }
 
-#[derive(Default)]
 struct Interfaces {
-    ips: Vec<IpAddr>,
-    read_at: Option<Instant>,
+    ips: HashSet<IpAddr>,
+    read_at: Instant,
+}
+
+impl Default for LocalAddresses {
+    /// Reads the interfaces, and starts the thread that reads them again until this is dropped.
+    fn default() -> Self {
+        let interfaces = Interfaces { ips: HashSet::new(), read_at: Instant::now() };
+        let interfaces = Arc::new(RwLock::new(interfaces));
+        refresh(&interfaces);
+        let shared = Arc::downgrade(&interfaces);
+        // Without the thread the list grows old, which `Interfaces::contains` allows for.
+        let _ = thread::Builder::new().name("local-addresses".into()).spawn(move || {
+            loop {
+                thread::sleep(REFRESH_INTERVAL);
+                let Some(interfaces) = shared.upgrade() else { return };
+                refresh(&interfaces);
+            }
+        });
+        Self { listeners: RwLock::default(), interfaces }
+    }
 }
 
 impl LocalAddresses {
@@ -48,14 +73,52 @@ impl LocalAddresses {
     }
 
     fn is_on_interface(&self, ip: IpAddr) -> bool {
-        let mut interfaces = self.interfaces.lock();
-        if interfaces.read_at.is_none_or(|time| time.elapsed() > MAX_AGE) {
-            // If the interfaces cannot be read now, the previous list stays in use.
-            if let Ok(found) = if_addrs::get_if_addrs() {
-                interfaces.ips = found.iter().map(if_addrs::Interface::ip).collect();
-            }
-            interfaces.read_at = Some(Instant::now());
-        }
-        interfaces.ips.contains(&ip)
+        self.interfaces.read().contains(ip)
+    }
+}
+
+impl Interfaces {
+    /// While the list is too old, the kernel is asked too. It lets a socket bind only to one of the
+    /// machine's addresses. With `ip_nonlocal_bind` it accepts every address, which fails closed.
+    fn contains(&self, ip: IpAddr) -> bool {
+        self.ips.contains(&ip)
+            || (self.read_at.elapsed() > MAX_AGE && UdpSocket::bind((ip, 0)).is_ok())
+    }
+}
+
+fn refresh(interfaces: &RwLock<Interfaces>) {
+    let started_at = Instant::now();
+    let found =
+        if_addrs::get_if_addrs().map(|found| found.iter().map(if_addrs::Interface::ip).collect());
+    let mut interfaces = interfaces.write();
+    // If the interfaces cannot be read now, the previous list stays in use.
+    if let Ok(ips) = found {
+        interfaces.ips = ips;
+    }
+    interfaces.read_at = started_at;
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    #[test]
+    fn the_list_is_refreshed_in_the_background() {
+        let addresses = LocalAddresses::default();
+        let ip = Ipv4Addr::LOCALHOST.into();
+        assert!(addresses.interfaces.write().ips.remove(&ip));
+        assert!((0..2000).any(|_| {
+            thread::sleep(Duration::from_millis(10));
+            addresses.interfaces.read().ips.contains(&ip)
+        }));
+    }
+
+    #[test]
+    fn an_address_is_found_even_if_the_list_has_not_been_refreshed() {
+        let ip = Ipv4Addr::LOCALHOST.into();
+        let stale = Interfaces { ips: HashSet::new(), read_at: Instant::now() - MAX_AGE * 2 };
+        assert!(stale.contains(ip));
     }
 }
