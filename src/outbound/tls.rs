@@ -1,12 +1,12 @@
 //! The TLS client for inspected requests. The origin's certificate is always verified.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use rustls::RootCertStore;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
-use tokio::sync::OnceCell;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -14,12 +14,19 @@ use tokio_rustls::client::TlsStream;
 use super::dial::CONNECT_TIMEOUT;
 use super::metered::MeteredStream;
 use crate::model::{Failure, Host};
+use crate::secrets::BackgroundReader;
 use crate::wire::tls::{HTTP_2, HTTP_11, client_config};
 
+/// The longest that a request waits for the system's roots to be read.
+const ROOTS_TIMEOUT: Duration = Duration::from_secs(5);
+
 pub struct TlsClient {
-    extra_roots: RootCertStore,
     /// These are built on first use, because a proxy that only tunnels never needs the system's roots.
-    connectors: OnceCell<Connectors>,
+    connectors: Arc<OnceLock<Connectors>>,
+    /// This reads the system's roots and sets `connectors`.
+    reader: BackgroundReader<()>,
+    /// These trust only the extra roots, and are used while the system's cannot be read.
+    fallback: Connectors,
 }
 
 struct Connectors {
@@ -43,7 +50,19 @@ impl TlsClient {
             }
             None => RootCertStore::empty(),
         };
-        Ok(Self { extra_roots, connectors: OnceCell::new() })
+        let fallback = Connectors::new(extra_roots.clone());
+        let connectors = Arc::new(OnceLock::new());
+        let built = connectors.clone();
+        let reader = BackgroundReader::new(move || {
+            let system = rustls_native_certs::load_native_certs();
+            // A failure may be temporary, such as a lack of descriptors, so it is not cached.
+            if system.errors.is_empty() || !system.certs.is_empty() {
+                let mut roots = extra_roots.clone();
+                roots.add_parsable_certificates(system.certs);
+                built.get_or_init(|| Connectors::new(roots));
+            }
+        });
+        Ok(Self { connectors, reader, fallback })
     }
 
     pub(super) async fn connect(
@@ -53,7 +72,7 @@ impl TlsClient {
         is_http1_only: bool,
     ) -> Result<TlsStream<MeteredStream>, Failure> {
         let name = ServerName::try_from(host.to_string()).map_err(|_| Failure::TlsProtocol)?;
-        let connectors = self.connectors.get_or_init(|| self.make_connectors()).await;
+        let connectors = self.connectors().await;
         let connector =
             if is_http1_only { &connectors.http1_only } else { &connectors.any_version };
         let handshake = timeout(CONNECT_TIMEOUT, connector.connect(name, stream)).await;
@@ -65,15 +84,18 @@ impl TlsClient {
         })
     }
 
-    async fn make_connectors(&self) -> Connectors {
-        let mut roots = self.extra_roots.clone();
-        if let Ok(system) =
-            tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await
-        {
-            roots.add_parsable_certificates(system.certs);
+    async fn connectors(&self) -> &Connectors {
+        if self.connectors.get().is_none() {
+            let _ = Box::pin(self.reader.read(ROOTS_TIMEOUT)).await;
         }
+        self.connectors.get().unwrap_or(&self.fallback)
+    }
+}
+
+impl Connectors {
+    fn new(roots: RootCertStore) -> Self {
         let roots = Arc::new(roots);
-        Connectors {
+        Self {
             any_version: client_config(roots.clone(), &[HTTP_2, HTTP_11]).into(),
             http1_only: client_config(roots, &[HTTP_11]).into(),
         }
