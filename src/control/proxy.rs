@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use prometheus::Gauge;
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
@@ -19,13 +21,15 @@ use crate::authz::{DnsClient, DrainState, Gate, Options};
 use crate::inbound::descriptors::DescriptorBudget;
 use crate::outbound::TlsClient;
 use crate::proxy::{PipePool, ProxyContext};
-use crate::secrets::{CertificateAuthority, SecretStore};
-use crate::telemetry::{AuditLog, EventObserver, Metrics};
+use crate::secrets::{BackgroundReader, CertificateAuthority, SecretStore};
+use crate::telemetry::{AuditLog, EventObserver, Metrics, console};
 
 /// How long connections that are being closed get to write their last log line.
 const STOP_TIMEOUT: Duration = Duration::from_millis(250);
 /// How long the exit waits for an audit log that accepts no writes.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a SIGHUP waits for the CA's files.
+const CA_READ_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Settings {
     pub audit_log: Option<PathBuf>,
@@ -66,7 +70,26 @@ impl Proxy {
             context: Arc::new(ProxyContext { gate, tls, ca, secrets, pipes }),
             connections: TaskTracker::new(),
         };
-        Ok(Self { shared, endpoints: Vec::new(), tasks: JoinSet::new() })
+        let mut proxy = Self { shared, endpoints: Vec::new(), tasks: JoinSet::new() };
+        if let Some(ca) = &settings.ca {
+            proxy.watch_ca(ca)?;
+        }
+        Ok(proxy)
+    }
+
+    /// Exports the CA's expiry, and reloads a CA that came from a folder on each SIGHUP.
+    fn watch_ca(&mut self, ca: &Arc<CertificateAuthority>) -> io::Result<()> {
+        let expiry = self.gate().metrics.add_gauge(
+            "ca_expiry_timestamp_seconds",
+            "Unix time at which the inspection CA's certificate, or that of an issuer, expires.",
+        );
+        let expiry = expiry.map_err(io::Error::other)?;
+        expiry.set(ca.expires_at() as f64);
+        if let Some(folder) = ca.folder() {
+            let hangup = signal(SignalKind::hangup())?;
+            self.spawn(reload_ca(hangup, ca.clone(), folder.into(), expiry));
+        }
+        Ok(())
     }
 
     pub fn gate(&self) -> &Arc<Gate> {
@@ -132,5 +155,31 @@ impl Proxy {
         self.gate().set_drain_state(drain_state);
         self.shared.connections.close();
         timeout(limit, self.shared.connections.wait()).await.is_ok()
+    }
+}
+
+/// Loads the CA from its folder after each signal. If that fails, the old CA stays in use.
+async fn reload_ca(
+    mut signal: Signal,
+    ca: Arc<CertificateAuthority>,
+    folder: PathBuf,
+    expiry: Gauge,
+) {
+    let name = folder.display().to_string();
+    let reader = BackgroundReader::new(move || {
+        CertificateAuthority::load(&folder).map(Arc::new).map_err(|error| error.to_string())
+    });
+    while signal.recv().await.is_some() {
+        match reader.read(CA_READ_TIMEOUT).await.unwrap_or_else(|error| Err(error.to_string())) {
+            Ok(new) => {
+                if ca.replace_with(&new) {
+                    expiry.set(ca.expires_at() as f64);
+                    console::note(format_args!("loaded the new CA in {name}"));
+                }
+            }
+            Err(error) => console::error(format_args!(
+                "cannot use the CA in {name}, so the previous one stays in use: {error}"
+            )),
+        }
     }
 }

@@ -1,17 +1,18 @@
 //! The certificate authority (CA) that signs a leaf certificate for each inspected host.
 //!
 //! `serve` loads its CA from a folder that holds `ca.pem` and `ca.key`, which `sandgate ca init` can
-//! create. `run` generates a CA that exists only in memory.
+//! create, and loads it again on SIGHUP. `run` generates a CA that exists only in memory.
 
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
+use parking_lot::RwLock;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, SerialNumber,
@@ -44,9 +45,18 @@ const MAX_CACHED_LEAVES: u64 = 1024;
 const MAX_COMMON_NAME_LEN: usize = 64;
 
 pub struct CertificateAuthority {
+    /// The folder that the CA was loaded from, or `None` if it was generated.
+    folder: Option<PathBuf>,
+    signer: RwLock<Arc<Signer>>,
+}
+
+/// One CA certificate and its key, with the leaves that it has signed.
+struct Signer {
     issuer: Issuer<'static, KeyPair>,
     /// The CA's own certificate, followed by those of its issuers. It is never empty.
     chain: Vec<CertificateDer<'static>>,
+    /// The earliest expiry of a certificate in `chain`, as a Unix time.
+    expires_at: i64,
     /// The key that all leaves share. It never leaves this process.
     leaf_key: KeyPair,
     leaves: Cache<Host, CachedLeaf>,
@@ -100,13 +110,7 @@ pub enum CaError {
 impl CertificateAuthority {
     /// Generates a CA that exists only in memory.
     pub fn generate() -> Result<Self, CaError> {
-        let name = format!("sandgate inspection {:08x}", fastrand::u32(..));
-        let mut params = certificate_params(&name, CA_VALIDITY);
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        let key = KeyPair::generate()?;
-        let root = params.self_signed(&key)?.der().clone();
-        Self::new(vec![root], key)
+        Ok(Self { folder: None, signer: RwLock::new(Arc::new(Signer::generate()?)) })
     }
 
     /// Generates a CA and writes it to a folder. An existing file is never overwritten.
@@ -116,7 +120,7 @@ impl CertificateAuthority {
                 return Err(CaError::FileExists(name));
             }
         }
-        let ca = Self::generate()?;
+        let ca = Signer::generate()?;
         DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
         write_new_file(&folder.join(KEY_FILE), 0o600, &ca.issuer.key().serialize_pem())?;
         write_new_file(&folder.join(CERTIFICATE_FILE), 0o644, &trust_store::pem(&ca.chain))?;
@@ -125,6 +129,58 @@ impl CertificateAuthority {
 
     /// Loads the CA in a folder, and checks that clients can accept what it signs.
     pub fn load(folder: &Path) -> Result<Self, CaError> {
+        let signer = RwLock::new(Arc::new(Signer::load(folder)?));
+        Ok(Self { folder: Some(folder.into()), signer })
+    }
+
+    /// Takes over the certificate and key of `new`, and drops the leaves that the old key signed.
+    /// Returns false, and changes nothing, if the certificates are the same.
+    pub fn replace_with(&self, new: &Self) -> bool {
+        let new = new.signer();
+        let mut signer = self.signer.write();
+        let is_different = signer.chain != new.chain;
+        if is_different {
+            *signer = new;
+        }
+        is_different
+    }
+
+    pub fn folder(&self) -> Option<&Path> {
+        self.folder.as_deref()
+    }
+
+    /// Returns the certificate that sandboxes must trust.
+    pub fn certificate(&self) -> CertificateDer<'static> {
+        self.signer().certificate().clone()
+    }
+
+    /// Returns the Unix time at which the CA's certificate, or that of an issuer, expires.
+    pub fn expires_at(&self) -> i64 {
+        self.signer().expires_at
+    }
+
+    /// Returns the TLS configuration with which the proxy accepts a client's handshake as `host`.
+    pub fn server_config_for(&self, host: &Host) -> Result<Arc<ServerConfig>, CaError> {
+        self.signer().server_config_for(host)
+    }
+
+    fn signer(&self) -> Arc<Signer> {
+        self.signer.read().clone()
+    }
+}
+
+impl Signer {
+    fn generate() -> Result<Self, CaError> {
+        let name = format!("sandgate inspection {:08x}", fastrand::u32(..));
+        let mut params = certificate_params(&name, CA_VALIDITY);
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let key = KeyPair::generate()?;
+        let root = params.self_signed(&key)?.der().clone();
+        Self::new(vec![root], key)
+    }
+
+    fn load(folder: &Path) -> Result<Self, CaError> {
         let chain = CertificateDer::pem_file_iter(folder.join(CERTIFICATE_FILE))
             .and_then(Iterator::collect)
             .map_err(CaError::UnreadableCertificate)?;
@@ -148,16 +204,19 @@ impl CertificateAuthority {
             .max_capacity(MAX_CACHED_LEAVES)
             .eviction_policy(EvictionPolicy::lru())
             .build();
-        Ok(Self { issuer, chain, leaf_key: KeyPair::generate()?, leaves })
+        let mut expires_at = i64::MAX;
+        for certificate in &chain {
+            let (_, parsed) = parse_x509_certificate(certificate).map_err(X509Error::from)?;
+            expires_at = expires_at.min(parsed.validity().not_after.timestamp());
+        }
+        Ok(Self { issuer, chain, expires_at, leaf_key: KeyPair::generate()?, leaves })
     }
 
-    /// Returns the certificate that sandboxes must trust.
-    pub fn certificate(&self) -> &CertificateDer<'static> {
+    fn certificate(&self) -> &CertificateDer<'static> {
         &self.chain[0]
     }
 
-    /// Returns the TLS configuration with which the proxy accepts a client's handshake as `host`.
-    pub fn server_config_for(&self, host: &Host) -> Result<Arc<ServerConfig>, CaError> {
+    fn server_config_for(&self, host: &Host) -> Result<Arc<ServerConfig>, CaError> {
         if let Some(leaf) = self.leaves.get(host)
             && leaf.signed_at.elapsed().is_ok_and(|age| age < MAX_LEAF_AGE)
         {
@@ -197,7 +256,7 @@ impl CertificateAuthority {
         Ok(params.signed_by(&self.leaf_key, &self.issuer)?.der().clone())
     }
 
-    /// Signs a test leaf, to report at startup the problems that would fail every handshake later.
+    /// Signs a test leaf, to report now the problems that would fail every handshake later.
     fn validate(&self) -> Result<(), CaError> {
         let leaf = self.sign_leaf("example.com")?;
         let (_, ca) = parse_x509_certificate(self.certificate()).map_err(X509Error::from)?;
@@ -256,7 +315,7 @@ mod tests {
 
     #[test]
     fn leaves_are_cached_within_a_bound() {
-        let ca = CertificateAuthority::generate().unwrap();
+        let ca = Signer::generate().unwrap();
         let leaf = |number: u64| {
             ca.server_config_for(&format!("h{number}.test").parse().unwrap()).unwrap()
         };
@@ -268,7 +327,7 @@ mod tests {
 
     #[test]
     fn a_leaf_is_replaced_when_it_is_old_or_the_clock_has_gone_back() {
-        let ca = CertificateAuthority::generate().unwrap();
+        let ca = Signer::generate().unwrap();
         let host: Host = "a.test".parse().unwrap();
         for signed_at in [SystemTime::now() - MAX_LEAF_AGE, SystemTime::now() + DAY] {
             let config = ca.server_config_for(&host).unwrap();

@@ -3,7 +3,9 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use super::World;
+use rustix::process::Signal;
+
+use super::{World, request};
 use crate::support::*;
 
 #[test]
@@ -77,4 +79,39 @@ fn an_operators_own_ca_is_used_or_refused_with_the_reason() {
         assert_eq!(output.status.code(), Some(2), "{break_ca}");
         assert_contains(&text_of(&output), reason);
     }
+}
+
+#[test]
+fn sighup_loads_a_replaced_ca_and_keeps_the_old_one_if_the_new_is_broken() {
+    if !requires_program(&["openssl", "version"]) {
+        return;
+    }
+    let world = World::mirroring("methods: GET");
+    let proxy = &world.proxy;
+    let days_left = || {
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+        ((proxy.metric("sandgate_ca_expiry_timestamp_seconds", &[]) - now) / 86400.0).round()
+    };
+    let reload_after = |script: &str, message: &str| {
+        shell(&format!("cd {}; {script}", proxy.path("").display()));
+        proxy.signal(Signal::HUP);
+        eventually(message, || proxy.stderr().contains(message).then_some(()));
+    };
+    assert_eq!(days_left(), 3650.0);
+    let mut open = world.client();
+    assert_eq!(open.send(request("GET /", "")).response().status, 200);
+
+    reload_after(
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=new -days 5 -keyout ca/ca.key -out new.pem -addext keyUsage=keyCertSign",
+        "does not belong to the key",
+    );
+    assert_eq!(world.request("GET /", "").status, 200);
+    assert_eq!(days_left(), 3650.0);
+
+    // The client trusts only the new CA, and the host's certificate from the old one was cached.
+    reload_after("mv new.pem ca/ca.pem", "loaded the new CA");
+    assert_eq!(world.request("GET /", "").status, 200);
+    assert_eq!(days_left(), 5.0);
+    assert_eq!(open.send(request("GET /", "")).response().status, 200);
+    assert_eq!(proxy.api("POST", "/v1/reload", "").status, 200, "the self-test uses the new CA");
 }
