@@ -1,6 +1,7 @@
 //! Under load and faults it stays closed, serves the others, and loses no denial in silence.
 
 mod exhaustion;
+mod files;
 mod log;
 mod stalls;
 

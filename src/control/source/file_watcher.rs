@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use prometheus::Gauge;
+
 use super::files::{Listing, ReadError};
 use super::load::{LoadError, LoadResult, compile, with_overrides};
-use super::updates::{ReloadHandle, UpdateSender, Updates, Wakeup};
+use super::updates::{ReloadHandle, UpdateSender, Updates, Wakeup, set_to_now};
 use super::write_detector::WriteDetector;
 use crate::policy::FlagOverrides;
 use crate::telemetry::console;
@@ -17,6 +19,8 @@ use crate::telemetry::console;
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// Files must stay unchanged for this long, in case they are written in parts or one after another.
 const SETTLE_TIME: Duration = Duration::from_millis(250);
+/// The interval at which files that could not be read are tried again, even if they look unchanged.
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 type Scan = Result<Listing, ReadError>;
 
@@ -28,6 +32,10 @@ pub struct FileWatcher {
     /// A listing that was not loaded, because the files changed again before they had settled.
     superseded: Option<Listing>,
     has_reported_writer: bool,
+    /// The time of the last attempt to read the files of `last_loaded`, if it failed.
+    read_failed_at: Option<Instant>,
+    /// This is set whenever the files are readable and hold no change that is still to be loaded.
+    pub(super) last_check: Option<Gauge>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,14 +53,13 @@ impl FileWatcher {
             last_loaded: None,
             superseded: None,
             has_reported_writer: false,
+            read_failed_at: None,
+            last_check: None,
         }
     }
 
     /// Loads the initial policy. If a file is being written, this waits until it is closed.
     pub fn load_initial(&mut self) -> LoadResult {
-        if Listing::scan(&self.path).is_ok_and(|listing| !listing.files[0].is_regular) {
-            return Err(LoadError::unreadable(ReadError::NotRegularFile(self.path.clone())));
-        }
         loop {
             match self.poll(Reload::Forced) {
                 Some(loaded) => return loaded,
@@ -63,6 +70,7 @@ impl FileWatcher {
 
     /// Starts the thread that sends each later revision, with the overrides applied to it.
     pub fn spawn(mut self, overrides: FlagOverrides) -> io::Result<(Updates, ReloadHandle)> {
+        self.record_check();
         UpdateSender::spawn(move |mut sender| {
             loop {
                 match sender.wait(POLL_INTERVAL) {
@@ -81,15 +89,30 @@ impl FileWatcher {
 
     /// Loads the policy. Returns `None` if it is unchanged, or if it is still changing.
     fn poll(&mut self, reload: Reload) -> Option<LoadResult> {
-        let scan = Listing::scan(&self.path);
+        let scan = self.scan();
         let scanned_at = Instant::now();
         let is_unchanged = self.last_loaded.as_ref() == Some(&scan);
-        if (reload == Reload::IfChanged && is_unchanged) || self.is_being_written(&scan) {
+        let read = || scan.clone().and_then(|listing| listing.read());
+        if reload == Reload::IfChanged && is_unchanged {
+            // A read can fail for a reason that leaves no trace in the listing, such as an I/O error.
+            let Some(failed_at) = self.read_failed_at else {
+                self.record_check();
+                return None;
+            };
+            if failed_at.elapsed() < RETRY_INTERVAL {
+                return None;
+            }
+            if read().is_err_and(|error| error.is_io()) {
+                self.read_failed_at = Some(Instant::now());
+                return None;
+            }
+        }
+        if self.is_being_written(&scan) {
             return None;
         }
-        let read = || scan.clone().and_then(|listing| listing.read());
         let revision = read();
         let id = revision.as_ref().ok().map(|revision| revision.id.clone());
+        let has_read_failed = revision.as_ref().is_err_and(ReadError::is_io);
         let loaded = revision.map_err(LoadError::unreadable).and_then(compile);
 
         // A fast series of atomic updates would never settle. It need not, since each is complete.
@@ -103,13 +126,33 @@ impl FileWatcher {
         // The content is compared as well as the metadata, since two writes can share a timestamp.
         if self.is_being_written(&scan)
             || read().ok().map(|revision| revision.id) != id
-            || Listing::scan(&self.path) != scan
+            || self.scan() != scan
         {
             self.superseded = scan.ok();
             return None;
         }
         self.last_loaded = Some(scan);
+        self.read_failed_at = has_read_failed.then(Instant::now);
+        self.record_check();
         Some(loaded)
+    }
+
+    /// Lists the files. A pipe is refused, because opening it could block this thread for ever.
+    fn scan(&self) -> Scan {
+        let listing = Listing::scan(&self.path)?;
+        if listing.files.iter().all(|file| file.is_regular) {
+            Ok(listing)
+        } else {
+            Err(ReadError::NotRegularFile(self.path.clone()))
+        }
+    }
+
+    fn record_check(&self) {
+        if let (Some(gauge), Some(Ok(_)), None) =
+            (&self.last_check, &self.last_loaded, self.read_failed_at)
+        {
+            set_to_now(gauge);
+        }
     }
 
     /// Returns whether a file is open for writing, and reports that once for each wait.

@@ -161,6 +161,11 @@ impl ListedFile {
 }
 
 impl ReadError {
+    /// Returns whether a system call failed, so that the same files may be readable later.
+    pub(super) fn is_io(&self) -> bool {
+        matches!(self, Self::PermissionDenied { .. } | Self::Io { .. })
+    }
+
     fn io(path: &Path, error: &io::Error) -> Self {
         let path = path.to_owned();
         let cause = error.to_string();

@@ -89,7 +89,10 @@ impl PolicySource {
     ) -> io::Result<Option<(Updates, ReloadHandle)>> {
         match self.watcher.take() {
             None => Ok(None),
-            Some(Watcher::Files(watcher)) => watcher.spawn(FlagOverrides::default()).map(Some),
+            Some(Watcher::Files(mut watcher)) => {
+                watcher.last_check = Some(metrics.policy_last_check.clone());
+                watcher.spawn(FlagOverrides::default()).map(Some)
+            }
             Some(Watcher::Git(watcher)) => watcher.spawn(metrics).map(Some),
         }
     }

@@ -5,13 +5,17 @@
 //! next update to the supervisor, which answers it.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 use std::{io, mem, thread};
 
+use prometheus::Gauge;
 use tokio::sync::{mpsc as async_mpsc, oneshot};
 
 use super::load::LoadResult;
 use crate::telemetry::PolicyChange;
+
+/// The most reload requests that wait for a watcher thread, which may be stuck on a mount.
+const MAX_WAITING_REQUESTS: usize = 256;
 
 /// The channel on which the requester of a reload waits for its outcome.
 type ReloadRequest = oneshot::Sender<PolicyChange>;
@@ -27,7 +31,7 @@ pub type Updates = async_mpsc::Receiver<Update>;
 /// Asks the watcher thread to load the policy now, even if it has not changed. The thread ends when
 /// the last handle is dropped.
 #[derive(Clone)]
-pub struct ReloadHandle(mpsc::Sender<ReloadRequest>);
+pub struct ReloadHandle(mpsc::SyncSender<ReloadRequest>);
 
 /// The watcher thread's end of both channels.
 pub(super) struct UpdateSender {
@@ -48,7 +52,7 @@ impl ReloadHandle {
     /// Requests a reload. The caller may drop the receiver if it does not need the outcome.
     pub fn request_reload(&self) -> oneshot::Receiver<PolicyChange> {
         let (request, outcome) = oneshot::channel();
-        let _ = self.0.send(request);
+        let _ = self.0.try_send(request);
         outcome
     }
 }
@@ -57,7 +61,7 @@ impl UpdateSender {
     /// Runs `watch` on a new thread, and returns the other ends of its channels.
     pub fn spawn(watch: impl FnOnce(Self) + Send + 'static) -> io::Result<(Updates, ReloadHandle)> {
         let (update_sender, updates) = async_mpsc::channel(1);
-        let (request_sender, requests) = mpsc::channel();
+        let (request_sender, requests) = mpsc::sync_channel(MAX_WAITING_REQUESTS);
         let sender = Self { updates: update_sender, requests, pending: Vec::new() };
         thread::Builder::new().name("policy-watcher".into()).spawn(move || watch(sender))?;
         Ok((updates, ReloadHandle(request_sender)))
@@ -85,4 +89,9 @@ impl UpdateSender {
         let update = Update { loaded, requests: mem::take(&mut self.pending) };
         let _ = self.updates.blocking_send(update);
     }
+}
+
+/// Sets a gauge to the current Unix time.
+pub(super) fn set_to_now(gauge: &Gauge) {
+    gauge.set(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
 }

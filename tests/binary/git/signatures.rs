@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::process::Command;
 
-use super::push_and_await_reload;
+use super::{await_fresh_fetch, await_revision, push_and_await_reload};
 use crate::support::repository::Repository;
 use crate::support::*;
 
@@ -30,6 +30,14 @@ fn only_commits_signed_by_a_listed_ssh_key_are_applied() {
             "{script}"
         );
     }
+
+    // A commit that arrives while the keys are unreadable is rejected once, and applied later.
+    let rejected = push_and_await_reload(&proxy, &repository, "mv ../listed.pub ../away.pub");
+    assert_contains(rejected["error"].as_str().unwrap(), "cannot use");
+    await_fresh_fetch(&proxy, "ok");
+    proxy.events("policy", 5);
+    repository.shell("mv ../away.pub ../listed.pub");
+    await_revision(&proxy, rejected["revision"].as_str().unwrap());
 }
 
 #[test]

@@ -1,11 +1,14 @@
 //! Polls the remote, and sends the policy of each new commit to the supervisor.
 //!
 //! A failed fetch leaves the current policy in force. If the remote is unreachable at startup, or
-//! its policy is invalid, the proxy starts from the last good commit.
+//! its policy is invalid, the proxy starts from the last good commit. A commit that could not be
+//! verified or read is tried again at each poll, because the cause may lie outside the commit.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
+
+use prometheus::Gauge;
 
 use super::fetch::{FetchError, Fetcher};
 use super::last_good::{FollowedRefError, LastGoodRef};
@@ -16,7 +19,7 @@ use super::transport::{Transport, UrlError};
 use super::tree;
 use crate::control::source::files::Revision;
 use crate::control::source::load::{LoadError, LoadResult, compile};
-use crate::control::source::updates::{ReloadHandle, UpdateSender, Updates, Wakeup};
+use crate::control::source::updates::{ReloadHandle, UpdateSender, Updates, Wakeup, set_to_now};
 use crate::policy::Policy;
 use crate::telemetry::{FetchResult, GitMetrics, Metrics, console};
 
@@ -31,6 +34,8 @@ pub struct GitWatcher {
     metrics: GitMetrics,
     /// The last commit that was sent to the supervisor.
     last_sent: Option<String>,
+    /// Whether that commit could not be verified or read.
+    needs_retry: bool,
     /// The last fetch error that was printed. It is not printed again while it lasts.
     last_error: Option<String>,
     /// Whether the proxy started from the last good commit. If so, it polls again at once.
@@ -75,6 +80,7 @@ impl GitWatcher {
             fetcher: Box::new(fetcher),
             metrics: GitMetrics::new()?,
             last_sent: None,
+            needs_retry: false,
             last_error: None,
             has_started_from_fallback: false,
         })
@@ -110,29 +116,43 @@ impl GitWatcher {
     /// Registers the Git metrics, and starts the thread that polls the remote.
     pub fn spawn(mut self, metrics: &Metrics) -> io::Result<(Updates, ReloadHandle)> {
         self.metrics.register(metrics).map_err(io::Error::other)?;
+        let last_check = metrics.policy_last_check.clone();
+        if !self.has_started_from_fallback {
+            set_to_now(&last_check);
+        }
         UpdateSender::spawn(move |mut sender| {
             if self.has_started_from_fallback {
-                self.poll(&mut sender);
+                self.poll(&mut sender, &last_check);
             }
             loop {
                 match sender.wait(self.remote.interval) {
-                    Wakeup::IntervalElapsed | Wakeup::ReloadRequested => self.poll(&mut sender),
+                    Wakeup::IntervalElapsed | Wakeup::ReloadRequested => {
+                        self.poll(&mut sender, &last_check)
+                    }
                     Wakeup::Shutdown => return,
                 }
             }
         })
     }
 
-    fn poll(&mut self, sender: &mut UpdateSender) {
+    fn poll(&mut self, sender: &mut UpdateSender, last_check: &Gauge) {
         match self.fetch(self.remote.timeout) {
             Ok(commit) => {
                 if self.last_error.take().is_some() {
                     console::note("fetching the policy works again");
                 }
-                if sender.has_pending_request() || self.last_sent.as_ref() != Some(&commit) {
-                    sender.send(self.load(&commit));
+                let is_due =
+                    sender.has_pending_request() || self.last_sent.as_ref() != Some(&commit);
+                if is_due || self.needs_retry {
+                    let loaded = self.load(&commit);
+                    self.needs_retry = !matches!(loaded, Ok(_) | Err(LoadError::Invalid { .. }));
+                    // A retry that fails is not reported again.
+                    if is_due || !self.needs_retry {
+                        sender.send(loaded);
+                    }
                     self.last_sent = Some(commit);
                 }
+                set_to_now(last_check);
             }
             Err(error) if sender.has_pending_request() => {
                 // The supervisor records this as a rejected reload, and only an applied one clears
