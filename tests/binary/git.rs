@@ -1,6 +1,7 @@
 //! Tests `serve --policy-git` against real repositories. The helpers here serve the submodules too.
 
 mod credentials;
+mod partial;
 mod refs;
 mod remotes;
 mod signatures;
@@ -174,9 +175,14 @@ fn a_fetch_from_a_remote_that_hangs_times_out() {
     fs::write(&config, format!("[url \"http://127.0.0.1:{}/\"]\ninsteadOf = file://", silent.port))
         .unwrap();
     await_fetch(&proxy, "timeout");
+    let last_check = || proxy.metric("sandgate_policy_last_check_timestamp_seconds", &[]);
+    let stopped_at = last_check();
+    await_fetch(&proxy, "timeout");
+    assert!(stopped_at > 0.0 && last_check() == stopped_at);
     proxy.connect("bad.test:443").assert_refused(403, "not_listed");
     fs::remove_file(config).unwrap();
     assert_eq!(push_and_await_reload(&proxy, &repository, "")["result"], "applied");
+    eventually("a later check", || (last_check() > stopped_at).then_some(()));
     silent.await_all_closed();
 }
 

@@ -2,10 +2,13 @@
 //!
 //! On each poll, `watcher` calls `fetch`, which resolves `--git-ref` (`reference`), downloads the
 //! commit (`transport`) and checks that it descends from the last good one (`ancestry`,
-//! `last_good`). The watcher then verifies the commit's `signature` and reads the policy's files
-//! from its `tree`. Every command runs in a local bare `repository`.
+//! `last_good`). The commit comes without file contents, so `blobs` downloads those of the policy.
+//! The watcher then verifies the commit's `signature` and reads the policy's files from its `tree`.
+//! Every command runs in a local bare `repository`, and `cleanup` removes what a killed one leaves.
 
 mod ancestry;
+mod blobs;
+mod cleanup;
 mod fetch;
 mod last_good;
 mod reference;

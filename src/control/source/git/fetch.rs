@@ -4,11 +4,12 @@
 use std::time::Duration;
 
 use super::ancestry::{Ancestry, ancestry};
+use super::blobs::{BlobDownload, BlobError};
 use super::last_good::{FollowedRefError, LastGoodRef};
 use super::reference::{RefError, Reference, RemoteRefs, ResolvedRef};
 use super::remote::Remote;
 use super::repository::{GitError, ObjectFormat, Repositories, Repository};
-use super::transport::{Deadline, Transport};
+use super::transport::{Deadline, Negotiation, Transport};
 use crate::telemetry::{FetchResult, console};
 
 /// The local ref that each fetch writes to.
@@ -25,6 +26,8 @@ pub struct Fetcher {
     /// The full name of the ref that the last fetch resolved `--git-ref` to.
     followed: Option<String>,
     has_warned_of_short_name: bool,
+    /// The last commit whose policy files were all downloaded.
+    complete_commit: Option<String>,
 }
 
 /// In each variant, `remote_ref` names the ref and the URL. No variant contains credentials.
@@ -65,6 +68,8 @@ enum DownloadError {
     Ref(#[from] RefError),
     #[error(transparent)]
     FollowedRef(#[from] FollowedRefError),
+    #[error(transparent)]
+    Blob(#[from] BlobError),
     #[error("`git fetch` succeeded but did not download the commit that the remote lists")]
     CommitMissing,
 }
@@ -91,6 +96,7 @@ impl Fetcher {
             reference: Reference::new(&remote.reference),
             followed: last_good_ref.followed()?,
             has_warned_of_short_name: false,
+            complete_commit: None,
             remote,
             transport,
             repositories,
@@ -98,20 +104,48 @@ impl Fetcher {
         })
     }
 
-    /// Returns the commit that the remote's ref points to now.
+    /// Returns the commit that the remote's ref points to now, with the policy's files downloaded.
     pub fn fetch(&mut self, timeout: Duration) -> Result<String, FetchError> {
         let deadline = Deadline::after(timeout);
         let (target, commit) = self.download(deadline).map_err(|error| self.redacted(error))?;
-        let Some(last_good) = self.last_good_ref.commit() else { return Ok(commit) };
+        self.check_history(&target, commit.clone(), deadline)?;
+        if self.complete_commit.as_ref() != Some(&commit) {
+            self.download_files(&target, &commit, deadline)
+                .map_err(|error| self.redacted(error))?;
+            self.complete_commit = Some(commit.clone());
+        }
+        Ok(commit)
+    }
+
+    fn download_files(
+        &self,
+        target: &ResolvedRef,
+        commit: &str,
+        deadline: Deadline,
+    ) -> Result<(), DownloadError> {
+        let repository = self.repositories.for_object(commit)?;
+        let download =
+            BlobDownload { transport: &self.transport, repository, target, commit, deadline };
+        Ok(download.run(&self.remote.path)?)
+    }
+
+    /// Fails if the commit does not descend from the last good one, unless rewrites are allowed.
+    fn check_history(
+        &self,
+        target: &ResolvedRef,
+        commit: String,
+        deadline: Deadline,
+    ) -> Result<(), FetchError> {
+        let Some(last_good) = self.last_good_ref.commit() else { return Ok(()) };
         if last_good == commit || self.remote.allows_rewrites {
-            return Ok(commit);
+            return Ok(());
         }
         let remote_ref = self.describe_ref();
         if ObjectFormat::of(&last_good) != ObjectFormat::of(&commit) {
             return Err(FetchError::ObjectFormatChanged { remote_ref, last_good });
         }
-        match self.ancestry(&last_good, &commit, &target, deadline) {
-            Ok(Ancestry::Descends) => Ok(commit),
+        match self.ancestry(&last_good, &commit, target, deadline) {
+            Ok(Ancestry::Descends) => Ok(()),
             Ok(Ancestry::Diverged) => Err(FetchError::Rewritten { remote_ref, last_good }),
             Ok(Ancestry::Unknown) => Err(FetchError::TooShallow { remote_ref, commit, last_good }),
             Err(error) => Err(self.redacted(error.into())),
@@ -174,10 +208,17 @@ impl Fetcher {
     ) -> Result<(), GitError> {
         repository.remove_stale_lock(FETCHED_REF);
         repository.remove_stale_lock("shallow");
-        let command = ["fetch", "--quiet", "--no-tags", "--no-write-fetch-head", depth_flag];
         let refspec = format!("+{}:{FETCHED_REF}", target.name);
-        self.transport.run(repository, &command, &[&refspec], deadline)?;
-        Ok(())
+        let fetch = |negotiation| {
+            self.transport.fetch(repository, &[depth_flag], &[&refspec], negotiation, deadline)
+        };
+        match fetch(Negotiation::Normal) {
+            // A server that has stopped filtering sends deltas against blobs that it left out before.
+            Err(GitError::Failed { stderr }) if stderr.contains("index-pack") => {
+                fetch(Negotiation::Skip)
+            }
+            result => result,
+        }
     }
 
     /// Finds out whether `commit` descends from `last_good`, and fetches more history if necessary.
@@ -266,7 +307,9 @@ impl Fetcher {
 
     fn redacted(&self, error: DownloadError) -> FetchError {
         let remote_ref = self.describe_ref();
-        if let DownloadError::Git(GitError::Timeout(timeout)) = error {
+        if let DownloadError::Git(GitError::Timeout(timeout))
+        | DownloadError::Blob(BlobError::Git(GitError::Timeout(timeout))) = error
+        {
             return FetchError::Timeout { remote_ref, timeout };
         }
         FetchError::Failed { remote_ref, cause: self.remote.redact(error.to_string()) }

@@ -15,10 +15,13 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::TempDir;
 
+use super::cleanup::remove_partial_downloads;
 use crate::control::state_dir::StateDir;
 
 /// The timeout of commands that do not use the network.
 const LOCAL_TIMEOUT: Duration = Duration::from_secs(60);
+/// The longest wait for a killed command to exit, so that its files can be removed.
+const KILL_TIMEOUT: Duration = Duration::from_secs(1);
 /// If a Git hook started sandgate, these variables would point git at the hook's repository.
 const REMOVED_VARIABLES: [&str; 7] = [
     "GIT_DIR",
@@ -30,12 +33,15 @@ const REMOVED_VARIABLES: [&str; 7] = [
     "GIT_GRAFT_FILE",
 ];
 /// These settings override the machine's Git configuration in every command.
-const SETTINGS: [&str; 6] = [
+const SETTINGS: [&str; 7] = [
     "core.fsync=committed",
     "core.hooksPath=/dev/null",
     "core.useReplaceRefs=false",
     "fetch.recurseSubmodules=no",
     "gc.autoDetach=false",
+    // git takes an object for unreachable if only filtered commits lead to it, and expects to be
+    // able to fetch it again. The last good commit must stay readable without the remote.
+    "gc.pruneExpire=never",
     "maintenance.autoDetach=false",
 ];
 /// The most words of a command's standard error that a message quotes.
@@ -56,12 +62,14 @@ pub enum GitError {
     NoTemporaryFolder(io::Error),
     #[error("{0} is not a Git object id")]
     InvalidObjectId(String),
+    #[error("the proxy is shutting down")]
+    Closed,
     #[error(transparent)]
     Io(#[from] io::Error),
 }
 
 /// The folder that holds the repositories: the state folder, or else a temporary one. Dropping it
-/// kills the commands that are still running.
+/// kills the commands that are still running, and removes their partial downloads.
 pub struct Workspace {
     repository: Repository,
     _temporary: Option<TempDir>,
@@ -70,8 +78,15 @@ pub struct Workspace {
 #[derive(Clone)]
 pub struct Repository {
     path: PathBuf,
-    /// The process groups of the running commands, shared by all repositories of a workspace.
-    running: Arc<Mutex<Vec<Pid>>>,
+    running: Arc<Mutex<Running>>,
+}
+
+/// The running commands of all repositories in a workspace.
+#[derive(Default)]
+struct Running {
+    groups: Vec<Pid>,
+    /// Whether the workspace has been dropped, after which no command may start.
+    is_closed: bool,
 }
 
 /// A repository holds objects of one format, so there is one for each. The last good commit then
@@ -152,8 +167,7 @@ impl Workspace {
                 Ok("sha256") => (ObjectFormat::Sha256, ObjectFormat::Sha1),
                 _ => (ObjectFormat::Sha1, ObjectFormat::Sha256),
             };
-        let path = main.path.with_file_name(format!("git-{}", other_format.name()));
-        let other = Repository { path, running: main.running.clone() };
+        let other = main.sibling(other_format);
         // Creating a repository again completes one whose creation was interrupted.
         main.create(main_format)?;
         if other.path.exists() {
@@ -165,9 +179,29 @@ impl Workspace {
 
 impl Drop for Workspace {
     fn drop(&mut self) {
-        for &group in &*self.repository.running.lock() {
+        let mut running = self.repository.running.lock();
+        running.is_closed = true;
+        if running.groups.is_empty() {
+            return;
+        }
+        for &group in &running.groups {
             let _ = kill_process_group(group, Signal::KILL);
         }
+        drop(running);
+
+        // Another thread removes the files, so that a state folder that hangs cannot stop the exit.
+        let main = self.repository.clone();
+        let (sender, finished) = mpsc::channel();
+        let _ = thread::Builder::new().spawn(move || {
+            while !main.running.lock().groups.is_empty() {
+                thread::sleep(Duration::from_millis(5));
+            }
+            main.sibling(ObjectFormat::Sha1).remove_leftovers();
+            main.sibling(ObjectFormat::Sha256).remove_leftovers();
+            main.remove_leftovers();
+            sender.send(())
+        });
+        let _ = finished.recv_timeout(KILL_TIMEOUT);
     }
 }
 
@@ -177,11 +211,22 @@ impl Repository {
         self.path.join("objects").exists()
     }
 
+    /// Returns the repository beside the main one that is used for another object format.
+    fn sibling(&self, format: ObjectFormat) -> Self {
+        let path = self.path.with_file_name(format!("git-{}", format.name()));
+        Self { path, running: self.running.clone() }
+    }
+
+    fn remove_leftovers(&self) {
+        let _ = fs::remove_dir_all(self.temporary_path());
+        remove_partial_downloads(&self.path);
+    }
+
     fn create(&self, format: ObjectFormat) -> Result<(), GitError> {
         for name in ["config", "HEAD", "packed-refs"] {
             self.remove_stale_lock(name);
         }
-        let _ = fs::remove_dir_all(self.temporary_path());
+        self.remove_leftovers();
         let format = format!("--object-format={}", format.name());
         match self.run(&["init", "--quiet", "--bare", "--template=", &format]) {
             Ok(_) => Ok(()),
@@ -215,6 +260,15 @@ impl Repository {
         TempDir::new_in(self.temporary_path())
     }
 
+    /// Creates an empty repository for this id's object format. Dropping the folder removes it.
+    pub fn temporary_repository(&self, id: &str) -> Result<(Self, TempDir), GitError> {
+        let format = ObjectFormat::of(id).ok_or_else(|| GitError::InvalidObjectId(id.into()))?;
+        let folder = self.temporary_folder()?;
+        let repository = Self { path: folder.path().into(), running: self.running.clone() };
+        repository.create(format)?;
+        Ok((repository, folder))
+    }
+
     fn temporary_path(&self) -> PathBuf {
         self.path.join("tmp")
     }
@@ -242,7 +296,8 @@ impl Repository {
         for name in REMOVED_VARIABLES {
             git.env_remove(name);
         }
-        git.env("GIT_TERMINAL_PROMPT", "0").arg("--git-dir").arg(&self.path);
+        git.env("GIT_TERMINAL_PROMPT", "0").env("GIT_NO_LAZY_FETCH", "1");
+        git.arg("--git-dir").arg(&self.path);
         git.args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
         git
     }
@@ -261,18 +316,29 @@ impl Repository {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
+        if self.running.lock().is_closed {
+            return Err(GitError::Closed);
+        }
         let mut child = command.spawn().map_err(|source| GitError::Spawn { program, source })?;
         let group = Pid::from_child(&child);
-        self.running.lock().push(group);
+        let mut running = self.running.lock();
+        running.groups.push(group);
+        if running.is_closed {
+            let _ = kill_process_group(group, Signal::KILL);
+        }
+        drop(running);
 
         // The standard library cannot wait for a child with a timeout, so another thread waits.
         let input = input.to_vec();
         let (sender, receiver) = mpsc::channel();
         let waiter = thread::Builder::new().spawn(move || {
-            if let Some(mut stdin) = child.stdin.take() {
-                let _ = stdin.write_all(&input);
-            }
-            sender.send(child.wait_with_output())
+            let stdin = child.stdin.take().filter(|_| !input.is_empty());
+            // The input is written on a further thread, because the command may write before it has
+            // read everything, and both pipes could fill.
+            let writer = stdin
+                .map(|mut stdin| thread::Builder::new().spawn(move || stdin.write_all(&input)));
+            let output = child.wait_with_output();
+            sender.send(writer.transpose().and(output))
         });
         let finished = match waiter {
             Ok(_) => receiver.recv_timeout(timeout).map_err(|_| GitError::Timeout(timeout)),
@@ -280,8 +346,9 @@ impl Repository {
         };
         if finished.is_err() {
             let _ = kill_process_group(group, Signal::KILL);
+            let _ = receiver.recv_timeout(KILL_TIMEOUT);
         }
-        self.running.lock().retain(|&other| other != group);
+        self.running.lock().groups.retain(|&other| other != group);
 
         let output = finished??;
         if output.status.success() {

@@ -12,11 +12,15 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use percent_encoding::percent_decode_str;
 
+use super::cleanup::remove_partial_downloads;
 use super::repository::{GitError, Repository};
 
 /// A credential helper (gitcredentials(7)) that reads the environment. `printf` is built into the
 /// shell, so no process gets the values as arguments.
 const CREDENTIAL_HELPER: &str = r#"!f() { test "$1" != get || printf 'username=%s\npassword=%s\n' "$SANDGATE_URL_USER" "$SANDGATE_URL_PASSWORD"; }; f"#;
+
+/// The name under which `fetch` configures the remote.
+const PARTIAL_REMOTE: &str = "sandgate-partial";
 
 pub struct Transport {
     /// The ways to call git. If the remote refuses the credentials of one, the next is tried.
@@ -43,6 +47,14 @@ struct Invocation {
     url: String,
     config: Vec<(String, OsString)>,
     variables: Vec<(&'static str, OsString)>,
+}
+
+/// Whether a fetch tells the server which commits the repository has.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Negotiation {
+    Normal,
+    /// The server then assumes that the repository has nothing, not even the blobs of those commits.
+    Skip,
 }
 
 /// One timeout that several commands share.
@@ -89,8 +101,40 @@ impl Transport {
         refs: &[&str],
         deadline: Deadline,
     ) -> Result<Vec<u8>, GitError> {
+        Self::run_attempts(&self.attempts, repository, command, refs, deadline)
+    }
+
+    /// Runs `git fetch`, and asks the server to leave out every blob that is not in `refs`. A server
+    /// that does not support this filter ignores it.
+    pub fn fetch(
+        &self,
+        repository: &Repository,
+        flags: &[&str],
+        refs: &[&str],
+        negotiation: Negotiation,
+        deadline: Deadline,
+    ) -> Result<(), GitError> {
+        let attempts: Vec<_> =
+            self.attempts.iter().map(|attempt| attempt.for_partial_fetch(negotiation)).collect();
+        let command =
+            ["fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--filter=blob:none"];
+        let result =
+            Self::run_attempts(&attempts, repository, &[&command, flags].concat(), refs, deadline);
+        if result.is_err() {
+            remove_partial_downloads(repository.path());
+        }
+        result.map(drop)
+    }
+
+    fn run_attempts(
+        attempts: &[Invocation],
+        repository: &Repository,
+        command: &[&str],
+        refs: &[&str],
+        deadline: Deadline,
+    ) -> Result<Vec<u8>, GitError> {
         let mut result = Err(GitError::Io(std::io::ErrorKind::InvalidInput.into()));
-        for attempt in &self.attempts {
+        for attempt in attempts {
             let mut git = repository.git();
             attempt.configure(&mut git);
             // The test for refused credentials below reads git's message in English.
@@ -181,6 +225,19 @@ impl Invocation {
         invocation.set("protocol.sandgate.allow".into(), "user");
         let alias = "!f() { exec git remote-http sandgate-policy; }; f";
         invocation.set("alias.remote-sandgate".into(), alias);
+        invocation
+    }
+
+    /// Makes the URL a promisor remote for one command, as a filter requires. That
+    /// is not saved in the repository, so no other command can fetch a missing object by itself.
+    fn for_partial_fetch(&self, negotiation: Negotiation) -> Self {
+        let mut invocation = Self { url: PARTIAL_REMOTE.into(), ..self.clone() };
+        invocation.set(format!("remote.{PARTIAL_REMOTE}.url"), &self.url);
+        invocation.set(format!("remote.{PARTIAL_REMOTE}.promisor"), "true");
+        invocation.set(format!("remote.{PARTIAL_REMOTE}.partialCloneFilter"), "blob:none");
+        if negotiation == Negotiation::Skip {
+            invocation.set("fetch.negotiationAlgorithm".into(), "noop");
+        }
         invocation
     }
 

@@ -3,7 +3,7 @@
 //! Nothing is checked out. Symbolic links are resolved within the commit's tree, so a link can
 //! never lead to a file of the machine.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Component, Path};
 use std::rc::Rc;
 
@@ -45,6 +45,8 @@ pub enum EntryError {
     TooManyFolders,
     #[error("the policy is over {MAX_POLICY_MIB} MiB. Check --git-path")]
     TooLarge,
+    #[error("its content has not been downloaded")]
+    NotDownloaded,
     #[error("cannot parse the output of `git ls-tree`")]
     MalformedTree,
     #[error("cannot read the commit: {0}")]
@@ -58,6 +60,8 @@ struct TreeReader<'a> {
     sources: Vec<Source>,
     bytes_left: u64,
     folders_and_links: usize,
+    /// If this is set, the walk reads no file, and collects the blobs that the repository lacks.
+    missing: Option<BTreeSet<String>>,
 }
 
 /// The entries of one folder, by name.
@@ -66,7 +70,8 @@ type Tree = BTreeMap<String, Entry>;
 struct Entry {
     mode: String,
     id: String,
-    size: u64,
+    /// This is `None` if the repository does not have the object.
+    size: Option<u64>,
 }
 
 /// The object id of each folder from the root down to one folder. `..` removes the last id.
@@ -74,35 +79,70 @@ type FolderStack = Vec<String>;
 
 /// The object that a path leads to.
 enum Object {
-    File { id: String, size: u64 },
+    File { id: String, size: Option<u64> },
     Folder(FolderStack),
 }
 
 /// Reads the file at `path`, or all the YAML files under it if it is a folder.
 pub fn read(repository: &Repository, commit: &str, path: &Path) -> Result<Vec<Source>, TreeError> {
-    let path = path.strip_prefix("/").or(path.strip_prefix(".")).unwrap_or(path);
-    let mut reader = TreeReader {
-        repository,
-        trees: HashMap::new(),
-        sources: Vec::new(),
-        bytes_left: MAX_POLICY_MIB << 20,
-        folders_and_links: 0,
-    };
-    let root = reader
-        .resolve(vec![commit.into()], path, 0)
-        .map_err(|source| TreeError::Root { path: printable(path), source })?;
-    reader.collect(path, root)?;
+    let path = relative(path);
+    let mut reader = TreeReader::new(repository, None);
+    reader.walk(commit, path)?;
     if reader.sources.is_empty() {
         return Err(TreeError::NoPolicyFiles(printable(path)));
     }
     Ok(reader.sources)
 }
 
-impl TreeReader<'_> {
+/// Returns the ids of the blobs that `read` needs and the repository lacks. If one of them is a
+/// symbolic link, the blobs behind it are not among them yet.
+pub fn missing_blobs(
+    repository: &Repository,
+    commit: &str,
+    path: &Path,
+) -> Result<Vec<String>, GitError> {
+    let mut reader = TreeReader::new(repository, Some(BTreeSet::new()));
+    match reader.walk(commit, relative(path)) {
+        Err(
+            TreeError::Root { source: EntryError::Git(error), .. }
+            | TreeError::Entry { source: EntryError::Git(error), .. },
+        ) => Err(error),
+        // Any other error is a fault of the commit. `read` stops at the same place, and reports it.
+        Ok(()) | Err(_) => Ok(reader.missing.into_iter().flatten().collect()),
+    }
+}
+
+fn relative(path: &Path) -> &Path {
+    path.strip_prefix("/").or(path.strip_prefix(".")).unwrap_or(path)
+}
+
+impl<'a> TreeReader<'a> {
+    fn new(repository: &'a Repository, missing: Option<BTreeSet<String>>) -> Self {
+        Self {
+            repository,
+            trees: HashMap::new(),
+            sources: Vec::new(),
+            bytes_left: MAX_POLICY_MIB << 20,
+            folders_and_links: 0,
+            missing,
+        }
+    }
+
+    fn walk(&mut self, commit: &str, path: &Path) -> Result<(), TreeError> {
+        let root = self
+            .resolve(vec![commit.into()], path, 0)
+            .map_err(|source| TreeError::Root { path: printable(path), source })?;
+        self.collect(path, root)
+    }
+
     /// Adds a file, or the YAML files under a folder, to `sources`.
     fn collect(&mut self, path: &Path, object: Object) -> Result<(), TreeError> {
         match object {
             Object::File { id, size } => {
+                if let Some(missing) = &mut self.missing {
+                    missing.extend(size.is_none().then_some(id));
+                    return Ok(());
+                }
                 let bytes = self.read_blob(&id, size).map_err(|error| error.at(path))?;
                 let source = Source::decode(&printable(path), &bytes);
                 self.sources.push(source.map_err(TreeError::Encoding)?);
@@ -112,8 +152,10 @@ impl TreeReader<'_> {
                 let tree = self.read_tree(&stack).map_err(|error| error.at(path))?;
                 for name in tree.keys().map(Path::new).filter(|name| !is_hidden(name)) {
                     let path = path.join(name);
-                    let object =
-                        self.resolve(stack.clone(), name, 0).map_err(|error| error.at(&path))?;
+                    let object = match self.resolve(stack.clone(), name, 0) {
+                        Err(EntryError::NotDownloaded) if self.missing.is_some() => continue,
+                        object => object.map_err(|error| error.at(&path))?,
+                    };
                     if matches!(object, Object::Folder(_)) || is_yaml(&path) {
                         self.collect(&path, object)?;
                     }
@@ -178,15 +220,35 @@ impl TreeReader<'_> {
         if let Some(tree) = self.trees.get(id) {
             return Ok(tree.clone());
         }
-        let output = self.repository.run(&["ls-tree", "-z", "--long", id])?;
+        let output = self.repository.run(&["ls-tree", "-z", id])?;
         let tree: Option<Tree> =
             String::from_utf8_lossy(&output).split_terminator('\0').map(parse_entry).collect();
-        let tree = Rc::new(tree.ok_or(EntryError::MalformedTree)?);
+        let mut tree = tree.ok_or(EntryError::MalformedTree)?;
+        self.add_sizes(&mut tree)?;
+        let tree = Rc::new(tree);
         self.trees.insert(id.into(), tree.clone());
         Ok(tree)
     }
 
-    fn read_blob(&mut self, id: &str, size: u64) -> Result<Vec<u8>, EntryError> {
+    fn add_sizes(&self, tree: &mut Tree) -> Result<(), GitError> {
+        let ids: String = tree.values().flat_map(|entry| [&entry.id, "\n"]).collect();
+        let mut git = self.repository.git();
+        git.args(["cat-file", "--batch-check=%(objectsize)"]);
+        let output = self.repository.execute_local(&mut git, ids.as_bytes())?;
+        // Each line is a size, or `ID missing`.
+        for (entry, line) in tree.values_mut().zip(String::from_utf8_lossy(&output).lines()) {
+            entry.size = line.parse().ok();
+        }
+        Ok(())
+    }
+
+    fn read_blob(&mut self, id: &str, size: Option<u64>) -> Result<Vec<u8>, EntryError> {
+        let Some(size) = size else {
+            if let Some(missing) = &mut self.missing {
+                missing.insert(id.into());
+            }
+            return Err(EntryError::NotDownloaded);
+        };
         self.bytes_left = self.bytes_left.checked_sub(size).ok_or(EntryError::TooLarge)?;
         Ok(self.repository.run(&["cat-file", "blob", id])?)
     }
@@ -207,13 +269,13 @@ impl EntryError {
     }
 }
 
-/// Parses `MODE TYPE ID SIZE<tab>NAME`. The size of a folder is `-`.
+/// Parses `MODE TYPE ID<tab>NAME`.
 fn parse_entry(line: &str) -> Option<(String, Entry)> {
     let (metadata, name) = line.split_once('\t')?;
-    let [mode, _type, id, size] = metadata.split_whitespace().collect::<Vec<_>>()[..] else {
+    let [mode, _type, id] = metadata.split_whitespace().collect::<Vec<_>>()[..] else {
         return None;
     };
-    Some((name.into(), Entry { mode: mode.into(), id: id.into(), size: size.parse().unwrap_or(0) }))
+    Some((name.into(), Entry { mode: mode.into(), id: id.into(), size: None }))
 }
 
 /// Replaces control characters, which a committer could use to manipulate the operator's terminal.
