@@ -41,6 +41,12 @@ tests:
         values: 0 1x30
       - series: 'sandgate_firewall_restores_total{job="sandgate", instance="a"}'
         values: 0x30
+      - series: 'sandgate_policy_last_check_timestamp_seconds{job="sandgate", instance="b"}'
+        values: 0+60x30
+      - series: 'sandgate_state_saved{job="sandgate", instance="a"}'
+        values: 1x30
+      - series: 'sandgate_ca_expiry_timestamp_seconds{job="sandgate", instance="a"}'
+        values: 31536000x30
     promql_expr_test:
       - expr: &firing group by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 1m
@@ -180,6 +186,80 @@ tests:
         eval_time: 12m
         exp_samples:
           - {labels: '{alertname="SandgateGitStale"}', value: 1}
+
+  - name: policy files that stop answering
+    interval: 1m
+    input_series:
+      - series: 'sandgate_policy_last_check_timestamp_seconds{job="sandgate", instance="a"}'
+        values: 0 60x10
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 4m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="SandgatePolicySourceStale"}', value: 1}
+
+  - name: a proxy without a policy source has nothing to check
+    interval: 1m
+    input_series:
+      - series: 'sandgate_policy_last_check_timestamp_seconds{job="sandgate", instance="a"}'
+        values: 0x30
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: []
+
+  - name: a Git remote that stops answering raises one alert
+    interval: 1m
+    input_series:
+      - series: 'sandgate_policy_last_check_timestamp_seconds{job="sandgate", instance="a"}'
+        values: 0 60x20
+      - series: 'sandgate_policy_last_fetch_timestamp_seconds{job="sandgate", instance="a"}'
+        values: 0 60x20
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 9m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 13m
+        exp_samples:
+          - {labels: '{alertname="SandgateGitStale"}', value: 1}
+
+  - name: registrations that cannot be saved
+    interval: 1m
+    input_series:
+      - series: 'sandgate_state_saved{job="sandgate", instance="a"}'
+        values: 1 0x3 1x3
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{alertname="SandgateStateNotSaved"}', value: 1}
+      - expr: *firing
+        eval_time: 6m
+        exp_samples: []
+
+  - name: a CA that has 14 days left after five minutes, and is then replaced
+    interval: 1m
+    input_series:
+      - series: 'sandgate_ca_expiry_timestamp_seconds{job="sandgate", instance="a"}'
+        values: 1209900x9 31536000x3
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 4m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 7m
+        exp_samples:
+          - {labels: '{alertname="SandgateCaExpiring"}', value: 1}
+      - expr: *firing
+        eval_time: 11m
+        exp_samples: []
 
   - name: a force-push
     interval: 1m

@@ -95,6 +95,17 @@ groups:
           summary: "{{ $labels.instance }} rejected the latest policy"
           runbook: docs/deploy/runbook.md#sandgatepolicyrejected
 
+      # The metric is 0 without a policy source, and SandgateGitStale covers a Git source.
+      - alert: SandgatePolicySourceStale
+        expr: |
+          time() - (sandgate_policy_last_check_timestamp_seconds > 0) > 180
+          unless sandgate_policy_last_fetch_timestamp_seconds
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not been able to check its policy files for 3 minutes"
+          runbook: docs/deploy/runbook.md#sandgatepolicysourcestale
+
       - alert: SandgateGitStale
         expr: time() - sandgate_policy_last_fetch_timestamp_seconds > 600
         for: 1m
@@ -140,6 +151,22 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has registered sandboxes whose profile is no longer in the policy"
           runbook: docs/deploy/runbook.md#sandgatesandboxunknownprofile
+
+      - alert: SandgateStateNotSaved
+        expr: sandgate_state_saved == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot save its registered sandboxes"
+          runbook: docs/deploy/runbook.md#sandgatestatenotsaved
+
+      - alert: SandgateCaExpiring
+        expr: sandgate_ca_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The CA of {{ $labels.instance }} expires within 14 days, or has expired"
+          runbook: docs/deploy/runbook.md#sandgatecaexpiring
 
       - alert: SandgateAuditDropped
         expr: |

@@ -246,6 +246,38 @@ groups:
     data:
     - datasourceUid: prometheus
       model:
+        expr: 'time() - (sandgate_policy_last_check_timestamp_seconds > 0) > 180
+
+          unless sandgate_policy_last_fetch_timestamp_seconds
+
+          '
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: is_number($A)
+        refId: B
+        type: math
+      refId: B
+    execErrState: Error
+    for: 1m
+    noDataState: OK
+    title: SandgatePolicySourceStale
+    annotations:
+      summary: '{{ $labels.instance }} has not been able to check its policy files for 3 minutes'
+      runbook: docs/deploy/runbook.md#sandgatepolicysourcestale
+    labels:
+      severity: warning
+    uid: SandgatePolicySourceStale
+  - condition: B
+    data:
+    - datasourceUid: prometheus
+      model:
         expr: time() - sandgate_policy_last_fetch_timestamp_seconds > 600
         refId: A
         instant: true
@@ -411,6 +443,62 @@ groups:
     labels:
       severity: warning
     uid: SandgateSandboxUnknownProfile
+  - condition: B
+    data:
+    - datasourceUid: prometheus
+      model:
+        expr: sandgate_state_saved == 0
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: is_number($A)
+        refId: B
+        type: math
+      refId: B
+    execErrState: Error
+    for: 1m
+    noDataState: OK
+    title: SandgateStateNotSaved
+    annotations:
+      summary: '{{ $labels.instance }} cannot save its registered sandboxes'
+      runbook: docs/deploy/runbook.md#sandgatestatenotsaved
+    labels:
+      severity: warning
+    uid: SandgateStateNotSaved
+  - condition: B
+    data:
+    - datasourceUid: prometheus
+      model:
+        expr: sandgate_ca_expiry_timestamp_seconds - time() < 14 * 86400
+        refId: A
+        instant: true
+        range: false
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: is_number($A)
+        refId: B
+        type: math
+      refId: B
+    execErrState: Error
+    for: 1m
+    noDataState: OK
+    title: SandgateCaExpiring
+    annotations:
+      summary: The CA of {{ $labels.instance }} expires within 14 days, or has expired
+      runbook: docs/deploy/runbook.md#sandgatecaexpiring
+    labels:
+      severity: warning
+    uid: SandgateCaExpiring
   - condition: B
     data:
     - datasourceUid: prometheus
