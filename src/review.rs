@@ -10,12 +10,15 @@
 //! | `import` | Converts the allowlists of other proxies. |
 //! | `draft` | Writes the YAML that `learn` and `import` print. |
 //! | `audit_record` | Defines the input of `learn` and `replay`. |
+//! | `frequent`, `bloom_filter` | Keep the memory fixed, whatever the size of a log. |
 //! | `name_sets`, `address_ranges` | Pick a few hosts that represent everything a pattern matches. |
 
 mod address_ranges;
 mod audit_record;
+mod bloom_filter;
 pub mod diff;
 mod draft;
+mod frequent;
 pub mod import;
 mod learn;
 mod lint;
@@ -23,6 +26,7 @@ mod name_sets;
 mod replay;
 
 pub use audit_record::AuditRecord;
+pub use frequent::FrequentKeys;
 pub use learn::Learner;
 pub use replay::{Effect, Impact, Replay};
 

@@ -10,7 +10,6 @@ mod audit_log;
 mod background_writer;
 pub mod console;
 mod fair_share;
-mod frequent;
 mod metrics;
 
 pub use audit_log::event::{

@@ -20,13 +20,13 @@ pub enum ReadError {
     NotAnAuditLog { path: PathBuf },
 }
 
-/// Calls `on_record` for each record in the logs, and returns the number of lines that were
-/// skipped. The path `-` means standard input.
+/// Calls `on_record` for each record in the logs, and warns of what the logs lack. Returns
+/// the counts of all logs together. The path `-` means standard input.
 pub fn read(
     paths: &[PathBuf],
     mut on_record: impl FnMut(&AuditRecord<'_>),
-) -> Result<u64, ReadError> {
-    let mut skipped = 0;
+) -> Result<LineCounts, ReadError> {
+    let mut total = LineCounts::default();
     for path in paths {
         let mut counts = LineCounts::default();
         let result = if path == Path::new("-") {
@@ -40,14 +40,17 @@ pub fn read(
         if counts.read == 0 && counts.skipped > 1 {
             return Err(ReadError::NotAnAuditLog { path: path.clone() });
         }
-        if counts.skipped > 0 {
-            console::warn(format_args!(
-                "{}: skipped {} (incomplete, or not in the audit log's format)",
-                path.display(),
-                pluralize(counts.skipped as usize, "line")
-            ));
+        for (count, verb, noun, explanation) in [
+            (counts.skipped, "skipped", "line", "incomplete, or not in the audit log's format"),
+            (counts.summarized, "left out", "denial", "`deny_summary` lines have only their count"),
+            (counts.dropped, "lacks", "line", "`dropped` lines say that the proxy lost them"),
+        ] {
+            if count > 0 {
+                let amount = pluralize(count as usize, noun);
+                console::warn(format_args!("{}: {verb} {amount} ({explanation})", path.display()));
+            }
         }
-        skipped += counts.skipped;
+        total.add(&counts);
     }
-    Ok(skipped)
+    Ok(total)
 }

@@ -71,10 +71,14 @@ fn replay_logs(logs: &[PathBuf], mut replay: Replay) -> Result<Option<ReplayRepo
     if logs.is_empty() {
         return Ok(None);
     }
-    let skipped_lines = audit_logs::read(logs, |record| replay.add_record(record))?;
+    let counts = audit_logs::read(logs, |record| replay.add_record(record))?;
     Ok(Some(ReplayReport {
         attempts: replay.attempts(),
-        skipped_lines,
+        skipped_lines: counts.skipped,
+        summarized_denials: counts.summarized,
+        dropped_lines: counts.dropped,
+        let_in_omitted: replay.omitted(Effect::NewlyAllowed),
+        cut_off_omitted: replay.omitted(Effect::NewlyDenied),
         newly_allowed: replay.impacts(Effect::NewlyAllowed),
         newly_denied: replay.impacts(Effect::NewlyDenied),
     }))

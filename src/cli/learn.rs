@@ -7,6 +7,7 @@ use super::audit_logs;
 use super::output::{Status, invalid_input, invalid_policy, print_document};
 use crate::control::source;
 use crate::review::Learner;
+use crate::telemetry::console;
 
 /// Propose allow rules from the traffic in audit logs
 ///
@@ -33,6 +34,7 @@ pub fn run(args: &Args) -> Status {
     if let Err(error) = audit_logs::read(&args.logs, |record| learner.add_record(record)) {
         return invalid_input(error);
     }
+    learner.omissions().into_iter().for_each(console::warn);
     let (policy, _rule_count) = learner.propose();
     print_document(policy)
 }

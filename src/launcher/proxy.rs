@@ -53,15 +53,20 @@ impl ProxyProcess {
         console::write_in_background();
 
         let notices = Arc::new(DenialNotices::default());
-        let learner = Learner::new(Some(self.policy.clone()), SystemTime::now());
-        let learner = self.overrides.is_observing.then(|| Arc::new(Mutex::new(learner)));
+        let learner = self.overrides.is_observing.then(|| {
+            let base = Some(self.policy.clone());
+            Arc::new(Mutex::new(Learner::with_capacity(
+                MAX_LEARNED_DESTINATIONS,
+                base,
+                SystemTime::now(),
+            )))
+        });
         let observer = {
             let notices = notices.clone();
             let learner = learner.clone();
             move |event: &Event<'_>| {
                 notices.record(event);
                 if let Some(mut learner) = learner.as_deref().map(Mutex::lock)
-                    && learner.destination_count() < MAX_LEARNED_DESTINATIONS
                     && let Some(record) = event.audit_record()
                 {
                     learner.add_record(&record);

@@ -9,6 +9,8 @@ use crate::model::{Address, Content, Decision, Host, Reason, RequestLine, Target
 use crate::policy::{Facts, Profile, Verdict};
 
 pub struct AuditRecord<'a> {
+    /// The number of identical attempts. It is 1 unless the record comes from a summary.
+    pub count: u64,
     pub decision: Decision,
     pub reason: Option<Reason>,
     /// The sandbox's name. It can hold arbitrary text, so it must be escaped when it is printed.

@@ -2,25 +2,28 @@
 //!
 //! `diff` shows what a change could affect. This shows which real traffic it would have affected.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use serde::Serialize;
 
 use super::audit_record::{AuditRecord, format_destination};
+use super::frequent::FrequentKeys;
 use crate::model::{Content, Decision, Host, Protocol, Reason};
 use crate::policy::{Policy, Profile, Verdict};
 
 /// A log can mention thousands of short-lived sandboxes, so each impact names only a few.
 const MAX_NAMED_SANDBOXES: usize = 5;
+/// Only this many of the most frequent destinations are kept for each effect.
+const MAX_IMPACTS: usize = 10_000;
 
 pub struct Replay<'a> {
     old: &'a Policy,
     new: &'a Policy,
     now: SystemTime,
     attempts: u64,
-    impacts: BTreeMap<ImpactKey, Impact>,
+    /// The index is an `Effect`.
+    impacts: [FrequentKeys<ImpactKey, Sandboxes>; 2],
 }
 
 /// What the new policy would do to an attempt that the old policy treats differently.
@@ -30,16 +33,21 @@ pub enum Effect {
     NewlyDenied,
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Default)]
+struct Sandboxes {
+    named: BTreeSet<String>,
+    has_more: bool,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct ImpactKey {
-    effect: Effect,
     profile: String,
     host: Host,
     port: Option<u16>,
 }
 
 /// The affected attempts from one profile to one destination.
-#[derive(Clone, Default, Serialize)]
+#[derive(Serialize)]
 pub struct Impact {
     pub profile: String,
     pub destination: String,
@@ -50,11 +58,17 @@ pub struct Impact {
 
 impl<'a> Replay<'a> {
     pub fn new(old: &'a Policy, new: &'a Policy, now: SystemTime) -> Self {
-        Self { old, new, now, attempts: 0, impacts: BTreeMap::new() }
+        Self {
+            old,
+            new,
+            now,
+            attempts: 0,
+            impacts: std::array::from_fn(|_| FrequentKeys::new(MAX_IMPACTS)),
+        }
     }
 
     pub fn add_record(&mut self, record: &AuditRecord<'_>) {
-        self.attempts += 1;
+        self.attempts = self.attempts.saturating_add(record.count);
         let old_profile = self.profile_in(self.old, record);
         let new_profile = self.profile_in(self.new, record);
         let content = old_profile.and_then(|profile| self.infer_content(record, profile));
@@ -68,34 +82,38 @@ impl<'a> Replay<'a> {
         };
 
         let key = ImpactKey {
-            effect,
             profile: record.profile.into(),
             host: record.host.clone(),
             port: record.port,
         };
-        let impact = self.impacts.entry(key).or_insert_with(|| Impact {
-            profile: record.profile.into(),
-            destination: format_destination(&record.host, record.port),
-            ..Impact::default()
-        });
-        impact.attempts += 1;
-        if impact.sandboxes.len() < MAX_NAMED_SANDBOXES {
-            impact.sandboxes.insert(record.sandbox.into());
+        let sandboxes = &mut self.impacts[effect as usize].add(key, record.count).value;
+        if sandboxes.named.len() < MAX_NAMED_SANDBOXES {
+            sandboxes.named.insert(record.sandbox.into());
         }
-        impact.has_more_sandboxes |= !impact.sandboxes.contains(record.sandbox);
+        sandboxes.has_more |= !sandboxes.named.contains(record.sandbox);
     }
 
-    /// Returns the number of records, whether or not the change affects them.
+    /// Returns the number of attempts, whether or not the change affects them.
     pub fn attempts(&self) -> u64 {
         self.attempts
     }
 
     /// Returns the impacts that have this effect, the most frequent first.
     pub fn impacts(&self, effect: Effect) -> Vec<Impact> {
-        let matching = self.impacts.iter().filter(|(key, _)| key.effect == effect);
-        let mut impacts: Vec<_> = matching.map(|(_, impact)| impact.clone()).collect();
-        impacts.sort_by_key(|impact| Reverse(impact.attempts));
-        impacts
+        (self.impacts[effect as usize].sorted().into_iter())
+            .map(|(key, entry)| Impact {
+                profile: key.profile.clone(),
+                destination: format_destination(&key.host, key.port),
+                attempts: entry.count,
+                sandboxes: entry.value.named.clone(),
+                has_more_sandboxes: entry.value.has_more,
+            })
+            .collect()
+    }
+
+    /// Returns the number of attempts that have this effect and are in none of its impacts.
+    pub fn omitted(&self, effect: Effect) -> u64 {
+        self.impacts[effect as usize].evicted_count()
     }
 
     /// Returns the profile that the record's sandbox would have under `policy`. A sandbox that was

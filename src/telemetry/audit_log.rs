@@ -249,3 +249,42 @@ fn open_with_flags(path: &Path, flags: i32) -> io::Result<File> {
     }
     Ok(file)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::model::Via;
+
+    #[test]
+    fn searches_and_unseen_denials_are_in_the_summary_that_a_flush_writes() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let dropped = IntCounter::new("dropped", "Lost lines.").unwrap();
+        let log = AuditLog::open(Some(file.path()), None, &dropped).unwrap();
+        let subject = Subject {
+            via: Via::Dns,
+            client: ([127, 0, 0, 1], 1).into(),
+            sandbox: "job",
+            profile: "build",
+            host: None,
+            port: None,
+            transport: None,
+            method: None,
+            path: None,
+            address: None,
+            follows: None,
+            revision: "r",
+        };
+        log.summarize(Event::DnsSearch { subject, reason: Reason::NotListed });
+        log.summarize_unseen("job", "build", Reason::LimitExceeded, 1 << 40);
+        log.flush(Duration::from_secs(10));
+
+        let text = std::fs::read_to_string(file.path()).unwrap();
+        let lines: Vec<Value> = text.lines().map(|line| line.parse().unwrap()).collect();
+        let sum = |field| lines.iter().map(|line| line[field].as_u64().unwrap()).sum::<u64>();
+        assert_eq!((sum("count"), sum("dns_searches")), (1 << 40, 1));
+        assert_eq!(lines.last().unwrap()["reasons"], json!({"limit_exceeded": 1_u64 << 40}));
+        assert!(!log.is_failing() && dropped.get() == 0);
+    }
+}

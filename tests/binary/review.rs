@@ -142,6 +142,72 @@ fn replay_picks_the_profile_of_an_address_by_each_policy() {
 }
 
 #[test]
+fn learn_and_replay_use_the_hosts_of_a_summary_and_say_what_the_log_lacks() {
+    let host =
+        |host, reason, count| json!({"host": host, "port": 443, "reason": reason, "count": count});
+    let hosts = [
+        host("often.test", "not_listed", 60),
+        host("denied.test", "deny_rule", 20),
+        host("mismatch.test", "sni_mismatch", 5),
+    ];
+    let audit = audit_log(&[
+        json!({"host": "denied.test"}),
+        json!({"event": "deny_summary", "count": 100, "hosts": hosts}),
+        json!({"event": "dropped", "lines": 7}),
+    ]);
+    let files =
+        [("old", &b"allow: []"[..]), ("new", b"allow: [often.test]"), ("log", audit.as_bytes())];
+    let learned = run(&files, "learn log").1;
+    assert_eq!(rules_in(&learned), ["\"often.test:443\""]);
+    for text in ["# 60 attempts", "left out 20 denials", "lacks 7 lines"] {
+        assert_contains(&learned, text);
+    }
+    assert_contains(
+        &run(&files, "diff old new --replay log --format markdown").1,
+        "Of 81 attempts in the log, 60 would be let in and 0 cut off. Left out: 20 denials",
+    );
+}
+
+#[test]
+fn replay_lists_the_frequent_destinations_of_a_flood_and_counts_the_rest() {
+    let mut lines = vec![json!({"host": "kept.test", "event": "allow", "reason": null})];
+    lines.extend((0..12_000).map(|number| json!({"host": format!("h{number}.example.com")})));
+    lines.extend(vec![json!({"host": "often.example.com"}); 3]);
+    let audit = audit_log(&lines);
+    let files = [
+        ("old", &b"allow: [kept.test]"[..]),
+        ("new", b"allow: ['*.example.com']"),
+        ("log", audit.as_bytes()),
+    ];
+    let report: Value = run(&files, "diff old new --replay log --format json").1.parse().unwrap();
+    let replay = &report["replay"];
+    let listed = replay["let_in"].as_array().unwrap();
+    assert_fields(&listed[0], json!({"destination": "often.example.com:443", "attempts": 3}));
+    assert!(listed.len() <= 10_000);
+    assert_eq!(replay["let_in_omitted"], 12_000 - (listed.len() - 1));
+    assert_eq!(replay["cut_off"][0]["destination"], "kept.test:443");
+}
+
+#[test]
+fn diff_reports_a_change_of_denial_lines_and_check_rejects_a_bad_value() {
+    let policy = |value| format!("profiles: {{default: {{limits: {{denial_lines: {value}}}}}}}");
+    let policies = ["100000/h", "10/m", "unlimited", "0/h"].map(policy);
+    let mut files = vec![("unset", &b"allow: []"[..])];
+    files.extend(
+        ["same", "few", "all", "bad"].into_iter().zip(policies.iter().map(String::as_bytes)),
+    );
+    assert_eq!(run(&files, "diff unset same").0, 0);
+    for (name, title, change) in
+        [("few", "Opens", "to 10/m, so fewer"), ("all", "Closes", "to unlimited, so more")]
+    {
+        let (status, output) = run(&files, &format!("diff unset {name}"));
+        assert!(status == 1 && output.starts_with(title), "{output}");
+        assert_contains(&output, &format!("from 100000/h {change} denials get a line"));
+    }
+    assert_contains(&run(&files, "check bad").1, "write `unlimited`, or a number above zero");
+}
+
+#[test]
 fn check_annotates_a_pull_request() {
     let (status, output) = run(
         &[("a,b.yaml", b"allow:\n- 10.0.0.0/8\n- \"x\\n::error::%\"")],

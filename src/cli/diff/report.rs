@@ -28,6 +28,17 @@ pub struct Report {
 pub struct ReplayReport {
     pub attempts: u64,
     pub skipped_lines: u64,
+    /// The denials of which the log has only a count, so that they could not be replayed.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub summarized_denials: u64,
+    /// The lines that the proxy could not write.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub dropped_lines: u64,
+    /// The affected attempts to destinations that are too rare to be listed.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub let_in_omitted: u64,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub cut_off_omitted: u64,
     #[serde(rename = "let_in")]
     pub newly_allowed: Vec<Impact>,
     #[serde(rename = "cut_off")]
@@ -87,13 +98,26 @@ impl Report {
             "No change in access.".into()
         };
         if let Some(replay) = &self.replay {
-            let total = |impacts: &[Impact]| impacts.iter().map(|it| it.attempts).sum::<u64>();
+            let total = |impacts: &[Impact], omitted| {
+                impacts.iter().map(|it| it.attempts).fold(omitted, u64::saturating_add)
+            };
             text += &format!(
                 " Of {} in the log, {} would be let in and {} cut off.",
                 pluralize(replay.attempts as usize, "attempt"),
-                total(&replay.newly_allowed),
-                total(&replay.newly_denied)
+                total(&replay.newly_allowed, replay.let_in_omitted),
+                total(&replay.newly_denied, replay.cut_off_omitted)
             );
+            let omitted = replay.let_in_omitted.saturating_add(replay.cut_off_omitted);
+            for (count, noun, explanation) in [
+                (omitted, "attempt", "to the least frequent destinations, counted but not listed"),
+                (replay.summarized_denials, "denial", "of which the log has only a count"),
+                (replay.dropped_lines, "line", "that the proxy could not write"),
+            ] {
+                if count > 0 {
+                    text +=
+                        &format!(" Left out: {} {explanation}.", pluralize(count as usize, noun));
+                }
+            }
         }
         text
     }
@@ -125,6 +149,10 @@ impl Section {
         let columns = ["profile", "destination", "attempts", "sandboxes"];
         Self { title, colour, columns, rows: impacts.iter().map(impact_row).collect() }
     }
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 fn change_row(change: &Change) -> [String; 4] {

@@ -129,7 +129,7 @@ pub struct HostCount<'a> {
 }
 
 /// What a summary keeps of a denial.
-#[derive(Clone, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Destination {
     pub host: Host,
     #[serde(skip_serializing_if = "Option::is_none")]

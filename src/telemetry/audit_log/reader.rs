@@ -18,16 +18,25 @@ use crate::review::AuditRecord;
 /// Every line about traffic is far shorter than this.
 const MAX_LINE_LEN: u64 = 1 << 20;
 const MAX_SANDBOX_LEN: usize = 256;
+/// Reports escape a sandbox's name, which can make it several times longer.
+const MAX_ESCAPED_SANDBOX_LEN: usize = 512;
 
 #[derive(Default)]
 pub struct LineCounts {
     pub read: u64,
     /// The number of lines that were incomplete or not audit lines.
     pub skipped: u64,
+    /// The denials in `deny_summary` lines that did not become records.
+    pub summarized: u64,
+    /// The lines that `dropped` lines report as lost.
+    pub dropped: u64,
 }
 
 enum ParsedLine<'a> {
     Attempt(AuditRecord<'a>),
+    /// The denials that a summary describes well enough, and the number of its others.
+    Summary(Vec<AuditRecord<'a>>, u64),
+    Dropped(u64),
     /// The line is valid, but is not about an attempt that a policy could decide differently.
     Irrelevant,
     /// sandgate could not have written the line.
@@ -53,6 +62,28 @@ struct RawLine<'a> {
     path: Option<Cow<'a, str>>,
     transport: Option<IgnoredAny>,
     follows: Option<IgnoredAny>,
+    count: Option<u64>,
+    #[serde(borrow, default)]
+    hosts: Vec<RawHostCount<'a>>,
+    lines: Option<u64>,
+}
+
+#[derive(Deserialize)]
+struct RawHostCount<'a> {
+    host: &'a str,
+    port: Option<u16>,
+    transport: Option<IgnoredAny>,
+    reason: Option<&'a str>,
+    count: u64,
+}
+
+impl LineCounts {
+    pub fn add(&mut self, other: &Self) {
+        self.read += other.read;
+        self.skipped += other.skipped;
+        self.summarized = self.summarized.saturating_add(other.summarized);
+        self.dropped = self.dropped.saturating_add(other.dropped);
+    }
 }
 
 /// Calls `on_record` for each attempt that a different policy could decide differently.
@@ -74,6 +105,13 @@ pub fn read_log(
                     counts.read += 1;
                     on_record(&record);
                 }
+                ParsedLine::Summary(records, summarized) => {
+                    counts.add(&LineCounts { read: 1, summarized, ..LineCounts::default() });
+                    records.iter().for_each(&mut on_record);
+                }
+                ParsedLine::Dropped(dropped) => {
+                    counts.add(&LineCounts { read: 1, dropped, ..LineCounts::default() });
+                }
                 ParsedLine::Irrelevant => counts.read += 1,
                 ParsedLine::Invalid => counts.skipped += 1,
             }
@@ -88,6 +126,11 @@ impl RawLine<'_> {
         if self.v != FORMAT_VERSION {
             return ParsedLine::Invalid;
         }
+        match &*self.event {
+            "deny_summary" => return self.parse_summary().unwrap_or(ParsedLine::Invalid),
+            "dropped" => return self.lines.map_or(ParsedLine::Invalid, ParsedLine::Dropped),
+            _ => {}
+        }
         let (Ok(decision), Some(host)) = (self.event.parse(), self.host) else {
             return ParsedLine::Irrelevant;
         };
@@ -99,14 +142,44 @@ impl RawLine<'_> {
         ParsedLine::Attempt(record)
     }
 
+    /// A summary has no method, path or content, so only denials of the host itself become records.
+    fn parse_summary(&self) -> Option<ParsedLine<'_>> {
+        let mut others = self.count?;
+        let mut records = Vec::new();
+        for host in self.hosts.iter().filter(|host| host.transport.is_none()) {
+            let reason = host.reason.and_then(|reason| reason.parse::<Reason>().ok());
+            let learning = reason.map(|reason| reason.info().learning);
+            if !matches!(learning, Some(Learning::ProposeRule | Learning::ListForReview)) {
+                continue;
+            }
+            if host.port == Some(0) || host.count == 0 {
+                return None;
+            }
+            others = others.checked_sub(host.count)?;
+            let record = self.to_record(Decision::Deny, host.host)?;
+            records.push(AuditRecord {
+                count: host.count,
+                reason,
+                port: host.port,
+                // No summary has a `client` to compare the name with.
+                identified_by_address: record.sandbox.parse().ok(),
+                ..record
+            });
+        }
+        Some(ParsedLine::Summary(records, others))
+    }
+
     /// Returns `None` if a field is invalid.
     fn to_record(&self, decision: Decision, host: &str) -> Option<AuditRecord<'_>> {
         let sandbox = self.sandbox.as_deref().unwrap_or("-");
-        if sandbox.len() > MAX_SANDBOX_LEN || self.port == Some(0) {
+        let is_too_long = sandbox.len() > MAX_SANDBOX_LEN
+            || sandbox.escape_default().count() > MAX_ESCAPED_SANDBOX_LEN;
+        if is_too_long || self.port == Some(0) {
             return None;
         }
         let client = self.client.and_then(|client| client.parse::<SocketAddr>().ok());
         Some(AuditRecord {
+            count: 1,
             decision,
             reason: self.reason.and_then(|reason| reason.parse().ok()),
             sandbox,
@@ -144,6 +217,7 @@ impl<'a> Event<'a> {
             return None;
         }
         Some(AuditRecord {
+            count: 1,
             decision,
             reason,
             sandbox: subject.sandbox,

@@ -5,13 +5,13 @@ use std::mem;
 
 use super::event::{DenySummary, Destination, Event, HostCount};
 use crate::model::Reason;
-use crate::telemetry::frequent::FrequentItems;
+use crate::review::FrequentKeys;
 
 /// Further sandboxes share one summary for each profile, up to the same number of profiles.
 const MAX_SANDBOXES: usize = 1024;
 /// No sandbox or profile can have this name.
 const OTHER: &str = "(other)";
-const TRACKED_HOSTS: usize = 16;
+const TRACKED_HOSTS: usize = 32;
 const WRITTEN_HOSTS: usize = 5;
 
 /// The tallies by profile and sandbox.
@@ -24,7 +24,7 @@ pub struct Summaries {
 /// What one sandbox has done since its last summary.
 pub struct Tally {
     reasons: BTreeMap<Reason, u64>,
-    hosts: FrequentItems<Destination>,
+    hosts: FrequentKeys<Destination>,
     searches: u64,
     errors: u64,
     /// The `allow`, `observe` and `close` lines that were lost.
@@ -74,7 +74,7 @@ impl Summaries {
 
 impl Tally {
     fn new() -> Self {
-        let hosts = FrequentItems::new(TRACKED_HOSTS);
+        let hosts = FrequentKeys::new(TRACKED_HOSTS);
         Self { reasons: BTreeMap::new(), hosts, searches: 0, errors: 0, lost: 0 }
     }
 
@@ -101,8 +101,8 @@ impl Tally {
         for (&reason, &count) in &other.reasons {
             self.add_denials(reason, count);
         }
-        for (destination, count) in other.hosts.sorted() {
-            self.hosts.add(destination.clone(), count);
+        for (destination, entry) in other.hosts.sorted() {
+            self.hosts.add(destination.clone(), entry.count);
         }
         self.searches += other.searches;
         self.errors += other.errors;
@@ -124,7 +124,9 @@ impl Tally {
                 profile,
                 count,
                 reasons: self.reasons.clone(),
-                hosts: hosts.map(|(destination, count)| HostCount { destination, count }).collect(),
+                hosts: hosts
+                    .map(|(destination, it)| HostCount { destination, count: it.count })
+                    .collect(),
                 dns_searches: self.searches,
                 errors: self.errors,
             };
