@@ -206,7 +206,7 @@ impl Gate {
 
     /// Puts a policy in force. Every open connection is judged again by it.
     pub fn install(&self, policy: Arc<Policy>) {
-        let metrics = self.metrics.switch_policy(&self.policy(), &policy);
+        let metrics = self.metrics.switch_policy(policy.clone());
         self.update_snapshot(|snapshot| {
             snapshot.policy = policy;
             snapshot.metrics = metrics;

@@ -140,7 +140,7 @@ impl ProxyProcess {
 async fn finish_uploads(proxy: &mut Proxy) {
     let gate = proxy.gate();
     let deadline = Instant::now() + UPLOAD_TIMEOUT;
-    let bytes_uploaded = || gate.metrics.bytes_up(&gate.policy());
+    let bytes_uploaded = || gate.metrics.bytes_up();
     loop {
         let before = bytes_uploaded();
         let is_drained = proxy.drain(UPLOAD_IDLE_TIMEOUT).await;

@@ -3,6 +3,7 @@
 //! Their names and labels are a stable interface, which `docs/observability.md` lists.
 
 mod denied_hosts;
+mod profiles;
 
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
@@ -17,11 +18,12 @@ use prometheus::{
 use strum::VariantArray;
 
 use self::denied_hosts::DeniedHosts;
+use self::profiles::PolicySeries;
+pub use self::profiles::ProfileMetrics;
 use super::audit_log::event::{PolicyResult, SelftestRun, Stage, TestResult};
-use crate::model::{Decision, Host, Reason, Via};
-use crate::policy::{Mode, Policy, Profile};
+use crate::model::Host;
+use crate::policy::Policy;
 
-const DIRECTIONS: [&str; 2] = ["up", "down"];
 const LATENCY_BUCKETS: [f64; 12] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
 
@@ -34,32 +36,15 @@ pub struct Metrics {
     #[allow(dead_code)]
     pub policy_last_check: Gauge,
     registry: Registry,
-    requests: IntCounterVec,
-    denied: IntCounterVec,
-    denied_hosts: IntCounterVec,
-    /// The bounded table from which `denied_hosts` is rebuilt for each scrape.
-    denied_hosts_table: Mutex<DeniedHosts>,
-    open_connections: IntGaugeVec,
-    bytes: IntCounterVec,
-    policy_info: IntGaugeVec,
-    profile_enforcing: IntGaugeVec,
+    /// The series of the policy in force. The lock is held only to copy or replace the pointer.
+    policy_series: Mutex<Option<Arc<PolicySeries>>>,
+    denied_hosts: Mutex<DeniedHosts>,
     reloads: IntCounterVec,
     last_reload_successful: IntGauge,
     selftest_passing: IntGauge,
     selftest_runs: IntCounterVec,
     selftest_last_success: Gauge,
     sandboxes: IntGaugeVec,
-    /// This lock is held while series are replaced or read, so that no scrape sees half a change.
-    relabelling: Mutex<()>,
-}
-
-/// One profile's series. They are looked up once for each policy, to keep that off the request path.
-pub struct ProfileMetrics {
-    requests: [[IntCounter; Decision::VARIANTS.len()]; Via::VARIANTS.len()],
-    denied: [IntCounter; Reason::VARIANTS.len()],
-    pub open_connections: IntGauge,
-    pub bytes_up: IntCounter,
-    pub bytes_down: IntCounter,
 }
 
 /// These series exist only if the proxy tests a firewall.
@@ -119,42 +104,8 @@ impl Metrics {
                 "policy_last_check_timestamp_seconds",
                 "Unix time at which the proxy last finished checking the policy source for changes.",
             )))?,
-            requests: builder.counters(
-                "requests_total",
-                "Requests and tunnels, by profile, client protocol and decision.",
-                &["profile", "via", "decision"],
-            )?,
-            denied: builder.counters(
-                "denied_total",
-                "Denied attempts, by profile and reason.",
-                &["profile", "reason"],
-            )?,
-            denied_hosts: builder.counters(
-                "denied_hosts_total",
-                "Denied attempts by host. Hosts beyond 500 series are counted as (other).",
-                &["profile", "host"],
-            )?,
-            denied_hosts_table: Mutex::default(),
-            open_connections: builder.gauges(
-                "open_connections",
-                "Open connections to origins.",
-                &["profile"],
-            )?,
-            bytes: builder.counters(
-                "bytes_total",
-                "Bytes sent to origins (up) and received from them (down).",
-                &["profile", "direction"],
-            )?,
-            policy_info: builder.gauges(
-                "policy_info",
-                "Always 1. The label is the revision of the policy in force.",
-                &["revision"],
-            )?,
-            profile_enforcing: builder.gauges(
-                "profile_enforcing",
-                "1 if the profile enforces its rules, 0 if it is in observe mode.",
-                &["profile"],
-            )?,
+            policy_series: Mutex::default(),
+            denied_hosts: Mutex::default(),
             reloads: builder.counters(
                 "policy_reloads_total",
                 "Policy reloads, by whether the policy was applied or rejected.",
@@ -182,7 +133,6 @@ impl Metrics {
                 "Registered sandboxes, by state.",
                 &["state"],
             )?,
-            relabelling: Mutex::default(),
             registry: builder.0,
         };
         // Series that exist at zero let `increase()` see the first event.
@@ -203,19 +153,22 @@ impl Metrics {
         Builder(self.registry.clone()).add(Gauge::with_opts(opts(name, help)))
     }
 
-    /// Replaces one policy's series with another's, and returns those of each new profile, in order.
-    pub fn switch_policy(&self, old: &Policy, new: &Policy) -> Vec<Arc<ProfileMetrics>> {
-        let _relabelling = self.relabelling.lock();
-        for removed in old.profiles().iter().filter(|old| new.profile_named(&old.name).is_none()) {
-            self.remove_profile(&removed.name);
+    /// Replaces the series of the policy in force, and returns those of each new profile, in order.
+    pub fn switch_policy(&self, policy: Arc<Policy>) -> Vec<Arc<ProfileMetrics>> {
+        let old = self.policy_series();
+        let new = Arc::new(PolicySeries::new(policy, old.as_deref()));
+        for profile in old.iter().flat_map(|old| old.policy.profiles()) {
+            if new.profile_named(&profile.name).is_none() {
+                self.denied_hosts.lock().remove_profile(&profile.name);
+            }
         }
-        self.policy_info.reset();
-        self.policy_info.with_label_values(&[&**new.revision()]).set(1);
-        new.profiles().iter().map(|profile| Arc::new(self.add_profile(profile))).collect()
+        *self.policy_series.lock() = Some(new.clone());
+        new.profiles.clone()
     }
 
+    /// A denial that is not attributed to a host is counted as `(other)`.
     pub fn count_denied_host(&self, profile: &Arc<str>, host: Option<&Host>, count: u64) {
-        self.denied_hosts_table.lock().count(profile, host, count, Instant::now());
+        self.denied_hosts.lock().count(profile, host, count, Instant::now());
     }
 
     pub fn count_reload(&self, result: PolicyResult) {
@@ -245,57 +198,25 @@ impl Metrics {
     }
 
     /// Returns the total bytes sent to origins by the profiles of the policy in force.
-    pub fn bytes_up(&self, policy: &Policy) -> u64 {
-        let sent = |profile: &Profile| self.bytes.with_label_values(&[&*profile.name, "up"]).get();
-        policy.profiles().iter().map(sent).sum()
+    pub fn bytes_up(&self) -> u64 {
+        let series = self.policy_series();
+        series.iter().flat_map(|series| &series.profiles).map(|it| it.bytes_up.get()).sum()
     }
 
-    /// Returns all metrics in Prometheus's text format.
+    /// Returns all metrics in Prometheus's text format. No lock is held while the text is written.
     pub fn render(&self) -> prometheus::Result<String> {
-        let _relabelling = self.relabelling.lock();
-        self.denied_hosts.reset();
-        for (profile, host, count) in self.denied_hosts_table.lock().series(Instant::now()) {
-            self.denied_hosts.with_label_values(&[profile, &host]).inc_by(count);
+        let mut text = TextEncoder::new().encode_to_string(&self.registry.gather())?;
+        if let Some(series) = self.policy_series() {
+            let mut denied_hosts = self.denied_hosts.lock().scrape(Instant::now());
+            denied_hosts.sort_unstable();
+            (series.write(&mut text, &denied_hosts))
+                .map_err(|error| prometheus::Error::Msg(error.to_string()))?;
         }
-        TextEncoder::new().encode_to_string(&self.registry.gather())
+        Ok(text)
     }
 
-    fn add_profile(&self, profile: &Profile) -> ProfileMetrics {
-        let name = &*profile.name;
-        let is_enforcing = profile.mode == Mode::Enforce;
-        self.profile_enforcing.with_label_values(&[name]).set(is_enforcing.into());
-        let [bytes_up, bytes_down] =
-            DIRECTIONS.map(|direction| self.bytes.with_label_values(&[name, direction]));
-        ProfileMetrics {
-            requests: per_variant(|via: Via| {
-                let labels = |decision: Decision| [name, via.into_str(), decision.into_str()];
-                per_variant(|decision| self.requests.with_label_values(&labels(decision)))
-            }),
-            denied: per_variant(|reason: Reason| {
-                self.denied.with_label_values(&[name, reason.into_str()])
-            }),
-            open_connections: self.open_connections.with_label_values(&[name]),
-            bytes_up,
-            bytes_down,
-        }
-    }
-
-    /// Errors are ignored, because removing a series fails only if it does not exist.
-    fn remove_profile(&self, profile: &str) {
-        for via in Via::VARIANTS {
-            for decision in Decision::VARIANTS {
-                let labels = [profile, via.into_str(), decision.into_str()];
-                let _ = self.requests.remove_label_values(&labels);
-            }
-        }
-        for reason in Reason::VARIANTS {
-            let _ = self.denied.remove_label_values(&[profile, reason.into_str()]);
-        }
-        for direction in DIRECTIONS {
-            let _ = self.bytes.remove_label_values(&[profile, direction]);
-        }
-        let _ = self.open_connections.remove_label_values(&[profile]);
-        let _ = self.profile_enforcing.remove_label_values(&[profile]);
+    fn policy_series(&self) -> Option<Arc<PolicySeries>> {
+        self.policy_series.lock().clone()
     }
 }
 
@@ -350,17 +271,6 @@ impl GitMetrics {
     }
 }
 
-impl ProfileMetrics {
-    pub fn count(&self, via: Via, decision: Decision) {
-        self.requests[via as usize][decision as usize].inc();
-    }
-
-    pub fn count_denials(&self, via: Via, reason: Reason, count: u64) {
-        self.requests[via as usize][Decision::Deny as usize].inc_by(count);
-        self.denied[reason as usize].inc_by(count);
-    }
-}
-
 impl Builder {
     fn counter(&self, name: &str, help: &str) -> prometheus::Result<IntCounter> {
         self.add(IntCounter::with_opts(opts(name, help)))
@@ -400,9 +310,4 @@ impl Builder {
 
 fn opts(name: &str, help: &str) -> Opts {
     Opts::new(name, help).namespace("sandgate")
-}
-
-/// Builds an array that `variant as usize` indexes.
-fn per_variant<E: VariantArray + Copy, T, const N: usize>(make: impl Fn(E) -> T) -> [T; N] {
-    std::array::from_fn(|index| make(E::VARIANTS[index]))
 }

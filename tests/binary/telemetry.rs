@@ -85,6 +85,18 @@ fn the_series_of_a_removed_profile_are_removed() {
 }
 
 #[test]
+fn a_profile_keeps_its_counts_through_a_reload_that_moves_it() {
+    let proxy = Proxy::start("profiles: {b: {clients: 127.0.0.0/8}}");
+    proxy.connect("bad.test:443");
+    proxy.apply("profiles: {a: {}, b: {clients: 127.0.0.0/8}}");
+    proxy.connect("bad.test:443");
+    let denied = |profile| proxy.metric("sandgate_denied_total", &[("profile", profile)]);
+    assert_eq!((denied("a"), denied("b")), (0.0, 2.0));
+    let series = "\nsandgate_denied_hosts_total{host=\"bad.test\",profile=\"b\"} 2\n";
+    assert_contains(&proxy.admin_get("/metrics").body, series);
+}
+
+#[test]
 fn the_manual_lists_exactly_the_metrics_that_are_served() {
     let Some(repository) = repository::Repository::new("allow: []") else { return };
     let proxy = repository.start_proxy(&[]);
@@ -98,7 +110,9 @@ fn the_manual_lists_exactly_the_metrics_that_are_served() {
         .filter_map(|row| row.strip_prefix("| `sandgate_")?.split('`').next())
         .collect();
     listed.sort();
-    assert_eq!(served.collect::<Vec<_>>(), listed);
+    let mut served: Vec<_> = served.collect();
+    served.sort();
+    assert_eq!(served, listed);
     assert!(proxy.metric("process_resident_memory_bytes", &[]) > 0.0);
 }
 

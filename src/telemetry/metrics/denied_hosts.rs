@@ -2,72 +2,165 @@
 //!
 //! Sandboxes choose the hosts, so the number of series is bounded. The series are shared evenly
 //! among the profiles that need them, so that one profile cannot hide the denials of another.
+//!
+//! Once all series are taken, new hosts are counted as `(other)` and in a sketch. A host that proves
+//! more frequent than one that has a series replaces it. A flood of unique names therefore neither
+//! hides a frequent host nor gives Prometheus new series at every scrape.
+//!
+//! Counts only ever move between a host and `(other)`, so a profile's series add up to its denials.
+//! No count that a scrape has seen moves out of `(other)`, so that series never decreases.
 
-use std::collections::HashMap;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::model::Host;
+use foldhash::HashMap;
+use foldhash::quality::RandomState;
 
+use crate::model::Host;
+use crate::review::FrequentKeys;
+
+/// This includes the `(other)` series of each profile that has had a denial.
 const MAX_SERIES: usize = 500;
+/// Hosts get this many series however many profiles there are.
+const MIN_HOST_SERIES: usize = 250;
+const MAX_CANDIDATES: usize = 8192;
+/// When all series are taken, those that have been idle for this long are removed.
 const IDLE_EXPIRY: Duration = Duration::from_secs(3600);
 
-#[derive(Default)]
 pub struct DeniedHosts {
-    /// The series by profile and host. The host `None` counts all hosts that have no series.
-    profiles: HashMap<Arc<str>, HashMap<Option<Host>, Series>>,
-    series_count: usize,
+    /// The series of hosts, by profile. No inner table is empty.
+    hosts: HashMap<Arc<str>, HashMap<Host, Series>>,
+    host_series: usize,
+    others: HashMap<Arc<str>, Other>,
+    /// The hosts that have no series, by a hash of the profile and the host.
+    candidates: FrequentKeys<u64>,
+    hasher: RandomState,
 }
 
 struct Series {
     count: u64,
+    /// The count, plus the earlier denials that had to stay in `(other)`.
+    frequency: u64,
     last_seen: Instant,
+}
+
+#[derive(Default)]
+struct Other {
+    count: u64,
+    scraped: u64,
+}
+
+/// One series. The host `None` is `(other)`.
+pub type Sample = (Arc<str>, Option<Host>, u64);
+
+impl Default for DeniedHosts {
+    fn default() -> Self {
+        Self {
+            hosts: HashMap::default(),
+            host_series: 0,
+            others: HashMap::default(),
+            candidates: FrequentKeys::new(MAX_CANDIDATES),
+            hasher: RandomState::default(),
+        }
+    }
 }
 
 impl DeniedHosts {
     pub fn count(&mut self, profile: &Arc<str>, host: Option<&Host>, count: u64, now: Instant) {
-        let largest = self.profiles.values().map(HashMap::len).max().unwrap_or(0);
-        let hosts = self.profiles.entry(profile.clone()).or_default();
-        let own_key = host.cloned();
-        // A profile below its fair share takes a series from the one that has the most.
-        let may_add = self.series_count < MAX_SERIES || hosts.len() + 1 < largest;
-        let key = if may_add || hosts.contains_key(&own_key) { own_key } else { None };
-        let series = hosts.entry(key).or_insert_with(|| {
-            self.series_count += 1;
-            Series { count: 0, last_seen: now }
-        });
-        series.count += count;
-        series.last_seen = now;
-        if self.series_count > MAX_SERIES {
-            self.evict();
+        if let Some(series) = host.and_then(|host| self.hosts.get_mut(profile)?.get_mut(host)) {
+            series.count += count;
+            series.frequency += count;
+            series.last_seen = now;
+            return;
+        }
+        self.others.entry(profile.clone()).or_default().count += count;
+        // A profile's first denial takes a series for its `(other)`.
+        if self.host_series > self.capacity() {
+            self.evict_rarest(self.largest_share(), u64::MAX);
+        }
+        let Some(host) = host else { return };
+        let key = self.hasher.hash_one((profile, host));
+        let frequency = self.candidates.add(key, count).count;
+        if self.make_room(profile, frequency) {
+            self.candidates.remove(&key);
+            let other = self.others.entry(profile.clone()).or_default();
+            let count = frequency.min(other.count - other.scraped);
+            other.count -= count;
+            let series = Series { count, frequency, last_seen: now };
+            self.hosts.entry(profile.clone()).or_default().insert(host.clone(), series);
+            self.host_series += 1;
         }
     }
 
-    /// Drops the idle series, and lists the rest as profile, host and count.
-    pub fn series(&mut self, now: Instant) -> impl Iterator<Item = (&str, String, u64)> {
-        self.profiles.retain(|_, hosts| {
-            hosts.retain(|_, series| now.duration_since(series.last_seen) < IDLE_EXPIRY);
+    /// Lists the series for a scrape.
+    pub fn scrape(&mut self, now: Instant) -> Vec<Sample> {
+        if self.host_series >= self.capacity() {
+            self.remove_series(|series| now.duration_since(series.last_seen) >= IDLE_EXPIRY);
+        }
+        let mut samples = Vec::new();
+        for (profile, hosts) in &self.hosts {
+            let sample =
+                |(host, it): (&Host, &Series)| (profile.clone(), Some(host.clone()), it.count);
+            samples.extend(hosts.iter().map(sample));
+        }
+        for (profile, other) in self.others.iter_mut().filter(|(_, other)| other.count > 0) {
+            other.scraped = other.count;
+            samples.push((profile.clone(), None, other.count));
+        }
+        samples
+    }
+
+    pub fn remove_profile(&mut self, profile: &str) {
+        self.host_series -= self.hosts.remove(profile).map_or(0, |hosts| hosts.len());
+        self.others.remove(profile);
+    }
+
+    fn capacity(&self) -> usize {
+        MAX_SERIES.saturating_sub(self.others.len()).max(MIN_HOST_SERIES)
+    }
+
+    fn largest_share(&self) -> usize {
+        self.hosts.values().map(HashMap::len).max().unwrap_or(0)
+    }
+
+    /// Returns whether a host of this profile and frequency may have a series.
+    fn make_room(&mut self, profile: &str, frequency: u64) -> bool {
+        if self.host_series < self.capacity() {
+            return true;
+        }
+        let (own, largest) =
+            (self.hosts.get(profile).map_or(0, HashMap::len), self.largest_share());
+        if own + 1 < largest {
+            // A profile below its fair share takes a series from the one that has the most.
+            self.evict_rarest(largest, u64::MAX)
+        } else {
+            // A flood of unique names need not pay for the search.
+            frequency > 1 && self.evict_rarest(own, frequency)
+        }
+    }
+
+    /// Removes the least frequent series of the profiles that have at least `min_share` series, if
+    /// it is less frequent than `frequency`.
+    fn evict_rarest(&mut self, min_share: usize, frequency: u64) -> bool {
+        let rarest = (self.hosts.values().filter(|hosts| hosts.len() >= min_share))
+            .flat_map(HashMap::values)
+            .filter(|series| series.frequency < frequency)
+            .min_by_key(|series| (series.frequency, series.last_seen));
+        let Some(rarest) = rarest.map(std::ptr::from_ref) else { return false };
+        self.remove_series(|series| std::ptr::eq(series, rarest));
+        true
+    }
+
+    /// Moves the counts of the matching series into `(other)`.
+    fn remove_series(&mut self, matches: impl Fn(&Series) -> bool) {
+        self.hosts.retain(|profile, hosts| {
+            for (_, series) in hosts.extract_if(|_, series| matches(series)) {
+                self.others.entry(profile.clone()).or_default().count += series.count;
+                self.host_series -= 1;
+            }
             !hosts.is_empty()
         });
-        self.series_count = self.profiles.values().map(HashMap::len).sum();
-        self.profiles.iter().flat_map(|(profile, hosts)| {
-            hosts.iter().map(move |(host, series)| {
-                (&**profile, host.as_ref().map_or("(other)".into(), Host::to_string), series.count)
-            })
-        })
-    }
-
-    /// Removes the least recently used series of the profile that has the most. Its `(other)`
-    /// series goes last.
-    fn evict(&mut self) {
-        let Some(hosts) = self.profiles.values_mut().max_by_key(|hosts| hosts.len()) else {
-            return;
-        };
-        let oldest = hosts.iter().min_by_key(|(host, series)| (host.is_none(), series.last_seen));
-        if let Some(host) = oldest.map(|(host, _)| host.clone()) {
-            hosts.remove(&host);
-            self.series_count -= 1;
-        }
     }
 }
 
@@ -75,34 +168,84 @@ impl DeniedHosts {
 mod tests {
     use super::*;
 
+    fn deny(table: &mut DeniedHosts, profile: &str, host: &str, now: Instant) {
+        table.count(&profile.into(), Some(&host.parse().unwrap()), 1, now);
+    }
+
     fn flood(table: &mut DeniedHosts, profile: &str, hosts: usize, now: Instant) {
-        for number in 0..hosts {
-            table.count(&profile.into(), Some(&format!("h{number}.test").parse().unwrap()), 1, now);
-        }
+        (0..hosts).for_each(|number| deny(table, profile, &format!("h{number}.test"), now));
+    }
+
+    fn count_of(samples: &[Sample], host: &str) -> Option<u64> {
+        samples.iter().find(|it| it.1 == host.parse().ok()).map(|it| it.2)
     }
 
     #[test]
     fn a_noisy_profile_does_not_crowd_out_the_others() {
-        let mut table = DeniedHosts::default();
-        let now = Instant::now();
+        let (mut table, now) = (DeniedHosts::default(), Instant::now());
         flood(&mut table, "noisy", 10_000, now);
         flood(&mut table, "quiet", 3, now);
         flood(&mut table, "late", 10_000, now);
-        let mut share = |name| table.series(now).filter(|series| series.0 == name).count();
-        let (noisy, quiet, late) = (share("noisy"), share("quiet"), share("late"));
-        assert_eq!((quiet, noisy + quiet + late), (3, MAX_SERIES));
-        assert!(noisy.abs_diff(late) <= 1, "{noisy} and {late}");
-        assert!(table.series(now).any(|series| series == ("noisy", "(other)".into(), 9_500)));
+        let samples = table.scrape(now);
+        let share = |name| samples.iter().filter(|sample| &*sample.0 == name).count();
+        assert_eq!((share("quiet"), share("noisy") + share("late")), (3, MAX_SERIES - 4));
+        assert!(share("noisy").abs_diff(share("late")) <= 1);
     }
 
     #[test]
-    fn idle_series_expire() {
-        let mut table = DeniedHosts::default();
-        let start = Instant::now();
-        flood(&mut table, "p", 1000, start);
-        let later = start + IDLE_EXPIRY;
-        assert_eq!(table.series(later).count(), 0);
-        flood(&mut table, "p", 1, later);
-        assert_eq!(table.series(later).collect::<Vec<_>>(), [("p", "h0.test".into(), 1)]);
+    fn a_flood_of_unique_names_hides_no_frequent_host_and_creates_no_other_series() {
+        let (mut table, now) = (DeniedHosts::default(), Instant::now());
+        flood(&mut table, "p", 500, now);
+        let before = table.scrape(now);
+        for number in 0..30_000 {
+            deny(&mut table, "p", &format!("junk{number}.test"), now);
+            if number % 1000 == 0 {
+                deny(&mut table, "p", "often.test", now);
+            }
+        }
+        let after = table.scrape(now);
+        assert_eq!(count_of(&after, "often.test"), Some(30));
+        assert_eq!(after.iter().filter(|new| before.iter().all(|old| old.1 != new.1)).count(), 1);
+    }
+
+    #[test]
+    fn the_series_stay_bounded_and_add_up_and_other_never_decreases() {
+        for profiles in [3, 600] {
+            let (mut table, mut now) = (DeniedHosts::default(), Instant::now());
+            let mut random = fastrand::Rng::with_seed(7);
+            let (mut totals, mut others) = (vec![0; profiles], vec![0; profiles]);
+            for _ in 0..40 {
+                for _ in 0..200 {
+                    let (profile, spread) = (random.usize(..profiles), random.u32(1..2000));
+                    let host = format!("h{}.test", random.u32(..spread));
+                    deny(&mut table, &profile.to_string(), &host, now);
+                    totals[profile] += 1;
+                }
+                now += IDLE_EXPIRY / 10;
+                let samples = table.scrape(now);
+                assert!(samples.len() <= MAX_SERIES.max(MIN_HOST_SERIES + profiles));
+                let mut sums = vec![0; profiles];
+                for (profile, host, count) in samples {
+                    let profile: usize = profile.parse().unwrap();
+                    sums[profile] += count;
+                    if host.is_none() {
+                        assert!(count >= std::mem::replace(&mut others[profile], count));
+                    }
+                }
+                assert_eq!(sums, totals);
+            }
+        }
+    }
+
+    #[test]
+    fn idle_series_expire_only_when_all_are_taken() {
+        let (mut table, start) = (DeniedHosts::default(), Instant::now());
+        flood(&mut table, "p", 10, start);
+        assert_eq!(table.scrape(start + IDLE_EXPIRY).len(), 10);
+        flood(&mut table, "p", 1000, start + IDLE_EXPIRY);
+        let later = start + 2 * IDLE_EXPIRY;
+        assert_eq!(table.scrape(later), [("p".into(), None, 1010)]);
+        deny(&mut table, "p", "new.test", later);
+        assert_eq!(count_of(&table.scrape(later), "new.test"), Some(1));
     }
 }
