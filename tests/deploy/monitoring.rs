@@ -171,7 +171,7 @@ fn a_denial_reaches_the_webhook_and_every_panel_has_data() {
     assert_eq!(proxy.get(&format!("http://{}/", origin.target())).status, 200);
     proxy.apply("profiles: {build: {allow: []}}");
     proxy.register("vm-7", json!({"profile": "build", "client": "10.200.7.2"}));
-    proxy.after(|| proxy.replace_policy("alow: []"));
+    proxy.policy_event_after(|| proxy.replace_policy("alow: []"));
     proxy.apply("allow: []");
     shell("nft flush ruleset");
     await_alert("SandgateFirewallRestored");
