@@ -5,6 +5,7 @@
 //! covers all of them over time.
 
 use std::collections::HashSet;
+use std::ptr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -16,6 +17,9 @@ use crate::telemetry::Stage;
 
 /// This many changed profiles are probed in full.
 const CHANGED_IN_FULL: usize = 16;
+/// The single probes request at most this many different revoked rules, because the reference
+/// evaluator reads every rule again for each new host. Past that, they request an unlisted host.
+const MAX_REVOKED_RULES: usize = 256;
 /// The profiles that a run takes from the rotation. A reload takes few, because a revocation waits.
 const ROTATION_STEP_IN_RELOAD: usize = 16;
 const ROTATION_STEP_PERIODIC: usize = 128;
@@ -48,12 +52,18 @@ impl ProfileSample {
         fastrand::shuffle(&mut changed);
         let mut sample = Self { unlisted: specs::unlisted(), in_full: vec![], single: vec![] };
         let mut probed = HashSet::new();
+        let mut revoked_rules = HashSet::new();
         for ChangedProfile { profile, revocation } in changed {
             let is_new_group = probed.insert(RuleIdentity::of(profile));
             if sample.in_full.len() < CHANGED_IN_FULL {
                 sample.in_full.push(profile.id);
             } else if is_new_group {
-                let revoked = revocation.and_then(specs::example_target);
+                if revoked_rules.len() < MAX_REVOKED_RULES {
+                    revoked_rules.extend(revocation.map(ptr::from_ref));
+                }
+                let revoked =
+                    revocation.filter(|&rule| revoked_rules.contains(&ptr::from_ref(rule)));
+                let revoked = revoked.and_then(specs::example_target);
                 let revoked = revoked.map(|target| ProbeSpec::new(profile, target));
                 // Every listener set has CONNECT, so this ensures that the probe can be sent.
                 let spec = revoked.filter(|spec| spec.applies_to(Via::Connect));
@@ -163,6 +173,16 @@ mod tests {
         let mut probed = names(single);
         probed.extend(names(&sample.full_specs(&new, &Rotation::default(), Stage::Candidate)));
         assert_eq!(probed.len(), new.profiles().len());
+    }
+
+    #[test]
+    fn many_different_revocations_probe_every_profile_with_a_bounded_number_of_hosts() {
+        let new = policy("", |n| format!("allow: [other{n}.test]"));
+        let sample = sample(&policy("", own_rule), &new);
+        let single = sample.single_specs(Stage::Candidate);
+        assert_eq!(names(single).len() + sample.in_full.len(), PROFILES);
+        let hosts: BTreeSet<_> = single.iter().map(|spec| &spec.target.host).collect();
+        assert_eq!(hosts.len(), MAX_REVOKED_RULES + 1);
     }
 
     #[test]
