@@ -1,0 +1,341 @@
+//! Measures the proxy with very large policies, pools and logs, and prints each figure beside its
+//! target: `cargo bench --bench scale [-- CASE...]`. `docs/performance.md` gives the method.
+//!
+//! `BINARY` names another build to measure. `cargo test --bench scale` then needs no release build.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a failure must stop the benchmark")]
+#![allow(clippy::print_stdout, clippy::print_stderr, reason = "the figures are the output")]
+#![allow(clippy::disallowed_methods, reason = "the benchmark is the proxy's client")]
+
+#[allow(dead_code, unused_imports, reason = "only part of the test support code is needed")]
+#[path = "../tests/binary/support/mod.rs"]
+mod support;
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::process::{Command, ExitCode, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::time::clock_getcpuclockid;
+use nix::unistd::Pid;
+use serde_json::json;
+use support::netns::{Netns, isolate_for_namespaces};
+use support::{Client, Origin, Proxy, allowing, eventually, shell, text_of};
+use tempfile::TempDir;
+
+const CASES: [(&str, fn()); 7] = [
+    ("profiles", profiles),
+    ("globs", globs),
+    ("namespaces", namespaces),
+    ("check", check),
+    ("scrape", scrape),
+    ("put", put),
+    ("logs", logs),
+];
+
+/// Each shape gives a list of 10,000 globs, with a different number in place of each `N`.
+const GLOB_SHAPES: [&str; 6] = [
+    "appN-*.example.com",
+    "*-appN.example.com",
+    "a*bN.example.com",
+    "*appN-*.example.com",
+    "a*b.zoneN.example.com",
+    "appN.*.example.com",
+];
+const GLOBS: usize = 10_000;
+/// A top-level deny rule is the most expensive revocation, because it changes every profile.
+const REVOCATION: &str = "deny: [good.test]\n";
+
+fn main() -> ExitCode {
+    let chosen: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    let known = CASES.map(|(name, _)| name);
+    if let Some(name) = chosen.iter().find(|name| !known.contains(&name.as_str())) {
+        eprintln!("there is no case `{name}`: choose from {}", known.join(", "));
+        return ExitCode::FAILURE;
+    }
+    println!("| case | figure | measured | target |\n| --- | --- | ---: | ---: |");
+    for (name, case) in CASES {
+        if chosen.is_empty() || chosen.iter().any(|chosen| chosen == name) {
+            // Each case has its own thread, because `namespaces` moves its thread to a new network.
+            thread::spawn(case).join().unwrap();
+        }
+    }
+    ExitCode::SUCCESS
+}
+
+fn profiles() {
+    let origin = Origin::echo();
+    let allowed = allowing(origin.port, "tcp");
+    let shared_globs = glob_rules("a*bN.example.com");
+    for (case, policy, max_time, max_cpu) in [
+        ("1,000 profiles", allowed.clone() + &profile_list(1000), Some(1.0), None),
+        ("5,000 profiles", allowed.clone() + &profile_list(5000), None, Some(2.0)),
+        (
+            "5,000 profiles that share 10,000 globs",
+            allowed + &shared_globs + &profile_list(5000),
+            None,
+            Some(2.0),
+        ),
+    ] {
+        let proxy = start(&policy, &[]);
+        report(case, "start-up", cpu_time_once_idle(&proxy).as_secs_f64(), "CPU s", None);
+        let cost = revoke(&proxy, &policy, proxy.client(), &origin);
+        report(case, "revocation", cost.time.as_secs_f64(), "s", max_time);
+        report(case, "revocation", cost.cpu.as_secs_f64(), "CPU s", max_cpu);
+        drop(proxy);
+        report(case, "periodic self-test", periodic_cpu(&policy).as_secs_f64(), "CPU s", None);
+    }
+}
+
+fn globs() {
+    const DENIALS: u32 = 2000;
+    let origin = Origin::echo();
+    for shape in GLOB_SHAPES {
+        let case = &format!("10,000 of `{shape}`");
+        let policy = allowing(origin.port, "tcp") + &glob_rules(shape);
+        let proxy = start(&policy, &[]);
+        let before = cpu_time_once_idle(&proxy);
+        for number in 0..DENIALS {
+            // The name matches a glob and only the port is wrong, so the whole lookup is done.
+            let filler: String =
+                (0..16).filter_map(|_| fastrand::choice(["a", "b", "p", "1", "2", "-"])).collect();
+            let host = shape.replace('N', &number.to_string()).replace('*', &format!("x{filler}x"));
+            assert_eq!(proxy.connect(&format!("{host}:22")).status, 403);
+        }
+        let denial = (cpu_time(&proxy) - before) / DENIALS;
+        report(case, "denied CONNECT", denial.as_secs_f64() * 1000.0, "CPU ms", None);
+        let cost = revoke(&proxy, &policy, proxy.client(), &origin);
+        report(case, "revocation", cost.time.as_secs_f64(), "s", Some(1.0));
+        report(case, "revocation", cost.cpu.as_secs_f64(), "CPU s", None);
+    }
+}
+
+fn namespaces() {
+    const COUNT: usize = 2000;
+    if !isolate_for_namespaces() {
+        return;
+    }
+    let origin = Origin::echo();
+    let policy = allowing(origin.port, "tcp");
+    let proxy = start(&policy, &["--state-dir", "state"]);
+    shell(&format!("seq -f 'netns add job-%.0f' {COUNT} | ip -batch -"));
+    let all: Vec<_> = (1..=COUNT).map(|number| Netns(format!("job-{number}").leak())).collect();
+    for netns in &all {
+        proxy.register(netns.0, json!({"profile": "default", "netns": netns.path()}));
+    }
+    let cost = revoke(&proxy, &policy, all[COUNT - 1].client(), &origin);
+    report("2,000 namespaces", "revocation", cost.time.as_secs_f64(), "s", Some(1.0));
+    report("2,000 namespaces", "revocation", cost.cpu.as_secs_f64(), "CPU s", None);
+}
+
+fn check() {
+    let folder = TempDir::new().unwrap();
+    let measure = |case: &str, policy: String| {
+        fs::write(folder.path().join("policy.yaml"), policy).unwrap();
+        let start = Instant::now();
+        let output = binary().args(["check", "policy.yaml"]).current_dir(&folder).output().unwrap();
+        assert!(output.status.success(), "{}", text_of(&output));
+        report(case, "`check`", start.elapsed().as_secs_f64(), "s", Some(3.0));
+    };
+    for shape in GLOB_SHAPES {
+        measure(&format!("10,000 of `{shape}`"), format!("allow:\n{}", glob_rules(shape)));
+    }
+    let allow = glob_rules("appN-*.example.com");
+    let deny = glob_rules("a*bN.example.com");
+    measure("10,000 allow and 10,000 deny globs", format!("allow:\n{allow}deny:\n{deny}"));
+}
+
+fn scrape() {
+    const SCRAPES: usize = 10;
+    let origin = Origin::mirror();
+    let proxy = start(&(allowing(origin.port, "http") + &profile_list(5000)), &[]);
+    let url = format!("http://{}/", origin.target());
+    let slowest_request_during = |work: &(dyn Fn() + Sync)| {
+        thread::scope(|scope| {
+            let worker = scope.spawn(work);
+            let mut slowest = Duration::ZERO;
+            while !worker.is_finished() {
+                slowest = slowest.max(timed(|| assert_eq!(proxy.get(&url).status, 200)));
+                thread::sleep(Duration::from_millis(1));
+            }
+            slowest.as_secs_f64() * 1000.0
+        })
+    };
+    cpu_time_once_idle(&proxy);
+    let at_rest = slowest_request_during(&|| thread::sleep(Duration::from_secs(1)));
+    let during_scrapes = slowest_request_during(&|| {
+        for _ in 0..SCRAPES {
+            assert_eq!(proxy.admin_get("/metrics").status, 200);
+            thread::sleep(Duration::from_millis(100));
+        }
+    });
+    let size = proxy.admin_get("/metrics").body.len() as f64 / 1e6;
+    report("5,000 profiles", "size of a scrape", size, "MB", None);
+    report("5,000 profiles", "slowest request, without scrapes", at_rest, "ms", None);
+    report("5,000 profiles", "slowest request during scrapes", during_scrapes, "ms", Some(50.0));
+}
+
+fn put() {
+    const SAMPLES: u32 = 101;
+    let proxy = start("allow: []", &["--state-dir", "state"]);
+    let register = |number: u32| {
+        let client = Ipv4Addr::from_bits(Ipv4Addr::new(127, 1, 0, 1).to_bits() + number);
+        proxy.register(&format!("job-{number}"), json!({"profile": "default", "client": client}));
+    };
+    let mut registered = 0;
+    let [few, many] = [200, 20_000].map(|count| {
+        (registered..count).for_each(register);
+        registered = count + SAMPLES;
+        let mut times: Vec<_> = (count..registered).map(|n| timed(|| register(n))).collect();
+        times.sort();
+        times[times.len() / 2].as_secs_f64() * 1000.0
+    });
+    report("200 registrations", "median `PUT`", few, "ms", None);
+    report("20,000 registrations", "median `PUT`", many, "ms", None);
+    report("20,000 registrations", "`PUT`, compared with 200", many / few, "times", Some(2.0));
+}
+
+fn logs() {
+    let folder = TempDir::new().unwrap();
+    write_log(&folder.path().join("audit.log"), 1_000_000);
+    fs::write(folder.path().join("old.yaml"), "allow: []").unwrap();
+    // Every line's verdict changes, so that the replay has to report every host.
+    fs::write(folder.path().join("new.yaml"), "allow: [.example.com]").unwrap();
+    for (figure, line, exit_code) in [
+        ("peak memory of `learn`", "learn audit.log", 0),
+        ("peak memory of `diff --replay`", "diff old.yaml new.yaml --replay audit.log", 1),
+    ] {
+        let peak = peak_memory_mib(binary().args(line.split(' ')).current_dir(&folder), exit_code);
+        report("1,000,000 hosts in a log", figure, peak, "MiB", Some(500.0));
+    }
+}
+
+/// Returns profiles that each have a rule of their own, so that no two can share a probe.
+fn profile_list(count: usize) -> String {
+    let profile = |n| format!("  team-{n}: {{extends: default, allow: [team-{n}.example.org]}}\n");
+    format!("profiles:\n{}", (0..count).map(profile).collect::<String>())
+}
+
+fn glob_rules(shape: &str) -> String {
+    (0..GLOBS)
+        .map(|number| format!("  - '{}'\n", shape.replace('N', &number.to_string())))
+        .collect()
+}
+
+/// Writes an audit log in which each line denies a different host.
+fn write_log(path: &Path, lines: usize) {
+    let mut log = BufWriter::new(File::create(path).unwrap());
+    for number in 0..lines {
+        writeln!(
+            log,
+            r#"{{"v":1,"time":"2026-01-05T09:30:00.000Z","id":"{number:016x}","event":"deny","via":"connect","client":"127.0.0.1:40000","sandbox":"job-{}","profile":"default","host":"host-{number}.example.com","port":443,"revision":"0123456789ab","reason":"not_listed"}}"#,
+            number % 100
+        )
+        .unwrap();
+    }
+    log.flush().unwrap();
+}
+
+struct RevocationCost {
+    /// The time from the rename of the policy file until the proxy has closed the tunnel.
+    time: Duration,
+    /// The CPU time until the proxy is idle again, which includes the self-tests that follow.
+    cpu: Duration,
+}
+
+/// Opens a tunnel through `client`, and then changes the policy to deny its host.
+fn revoke(proxy: &Proxy, policy: &str, client: Client, origin: &Origin) -> RevocationCost {
+    let mut tunnel = client.tunnel(&origin.target());
+    tunnel.assert_echoes();
+    let cpu_before = cpu_time_once_idle(proxy);
+    proxy.replace_policy(&format!("{REVOCATION}{policy}"));
+    let time = timed(|| drop(tunnel.read_rest()));
+    let cpu = cpu_time_once_idle(proxy) - cpu_before;
+    assert_eq!(proxy.event("close")["reason"], "revoked");
+    RevocationCost { time, cpu }
+}
+
+/// Returns the mean CPU time of a periodic self-test.
+fn periodic_cpu(policy: &str) -> Duration {
+    const RUNS: usize = 3;
+    let proxy = start(policy, &["--selftest-interval", "1s"]);
+    let cpu_after_run = |number| {
+        let finished = || proxy.log().matches(r#""stage":"periodic""#).count();
+        eventually("a periodic self-test", || (finished() >= number).then(|| cpu_time(&proxy)))
+    };
+    let before = cpu_after_run(1);
+    (cpu_after_run(1 + RUNS) - before) / RUNS as u32
+}
+
+fn binary() -> Command {
+    let path = std::env::var_os("BINARY").unwrap_or(env!("CARGO_BIN_EXE_sandgate").into());
+    let mut command = Command::new(std::path::absolute(path).unwrap());
+    command.env_clear();
+    command
+}
+
+fn start(policy: &str, flags: &[&str]) -> Proxy {
+    Proxy::custom(|command, folder| {
+        fs::write(folder.join("policy.yaml"), policy).unwrap();
+        // A `Command` cannot change its program, so its settings are copied to a new one.
+        let mut replacement = binary();
+        replacement.args(command.get_args()).args(["--policy", "policy.yaml"]).args(flags);
+        replacement.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        replacement.current_dir(folder);
+        *command = replacement;
+    })
+}
+
+/// Returns the CPU time of all the proxy's threads, including their time in the kernel.
+fn cpu_time(proxy: &Proxy) -> Duration {
+    clock_getcpuclockid(Pid::from_raw(proxy.id() as i32)).unwrap().now().unwrap().into()
+}
+
+/// Waits until the proxy uses less than a twentieth of a core, and returns its CPU time so far.
+fn cpu_time_once_idle(proxy: &Proxy) -> Duration {
+    const WINDOW: Duration = Duration::from_millis(500);
+    const MAX_WINDOWS: usize = 240;
+    for _ in 0..MAX_WINDOWS {
+        let before = cpu_time(proxy);
+        thread::sleep(WINDOW);
+        if cpu_time(proxy) - before < WINDOW / 20 {
+            return before;
+        }
+    }
+    panic!("the proxy did not become idle");
+}
+
+/// Runs a command, and reads the kernel's record of its peak memory every 2 ms until it exits.
+fn peak_memory_mib(command: &mut Command, exit_code: i32) -> f64 {
+    let mut child = command.stdout(Stdio::null()).spawn().unwrap();
+    let mut peak_kib = 0.0;
+    while child.try_wait().unwrap().is_none() {
+        let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+        // The line is missing once the process has begun to exit.
+        if let Some((_, rest)) = status.split_once("VmHWM:") {
+            peak_kib = rest.split_whitespace().next().unwrap().parse().unwrap();
+        }
+        thread::sleep(Duration::from_millis(2));
+    }
+    assert_eq!(child.wait().unwrap().code(), Some(exit_code));
+    peak_kib / 1024.0
+}
+
+fn timed(work: impl FnOnce()) -> Duration {
+    let start = Instant::now();
+    work();
+    start.elapsed()
+}
+
+/// Prints one row of the table. The target is the most that the figure may be.
+fn report(case: &str, figure: &str, measured: f64, unit: &str, target: Option<f64>) {
+    let target = match target {
+        Some(most) if measured > most => format!("**missed:** {most} {unit} "),
+        Some(most) => format!("{most} {unit} "),
+        None => String::new(),
+    };
+    let decimals = if measured < 10.0 { 2 } else { 0 };
+    println!("| {case} | {figure} | {measured:.decimals$} {unit} | {target}|");
+}
