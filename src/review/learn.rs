@@ -23,9 +23,10 @@ use crate::policy::{NamePattern, NameScope, Policy, Verdict, shared_suffix};
 /// A wildcard is suggested, as a comment, when this many hosts share a parent domain.
 const MIN_HOSTS_FOR_WILDCARD: usize = 3;
 const MAX_NETWORKS_PER_RULE: usize = 16;
-const MAX_DESTINATIONS: usize = 100_000;
+/// One destination can take 5 KiB while it is printed, if it has a long name and many networks.
+const MAX_DESTINATIONS: usize = 50_000;
 /// The filter of forbidden destinations has room for this many times as many entries.
-const FORBIDDEN_PER_DESTINATION: usize = 40;
+const FORBIDDEN_PER_DESTINATION: usize = 80;
 
 pub struct Learner {
     /// An existing policy. What it already allows, or denies with a deny rule, is not proposed.
