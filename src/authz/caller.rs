@@ -8,15 +8,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::limiter::Limiter;
+use super::limiter::{ConnectionGuard, Limiter, Side};
+use super::quota::LimitExceeded;
 use super::recorder::Recorder;
 use super::resolver::Resolver;
 use super::sandbox::Sandbox;
 use super::snapshot::{Readiness, Snapshot, SnapshotWatcher};
 use super::token::TokenKey;
-use crate::model::{Name, Reason, Target};
+use crate::model::{Limit, Name, Reason, Target};
 use crate::policy::{Profile, ProfileId};
 use crate::telemetry::ProfileMetrics;
 
@@ -33,7 +35,14 @@ pub struct Caller {
     pub(super) sandbox: Arc<Sandbox>,
     pub(super) services: Arc<Services>,
     credential: Credential,
+    /// The count of the client's socket. It moves to the sandbox that a token names.
+    connection: Mutex<Option<ConnectionGuard>>,
+    /// The limit that stopped the socket from moving to this caller's sandbox.
+    pub(super) exceeded: Option<Limit>,
 }
+
+/// Counts a client's socket against its sandbox until it is dropped.
+pub struct ClientGuard(Arc<Caller>);
 
 /// Everything outside the caller that is used to judge it.
 ///
@@ -80,7 +89,14 @@ impl Caller {
         sandbox: Arc<Sandbox>,
         services: Arc<Services>,
     ) -> Arc<Self> {
-        Arc::new(Self { address, sandbox, services, credential: Credential::None })
+        Arc::new(Self {
+            address,
+            sandbox,
+            services,
+            credential: Credential::None,
+            connection: Mutex::new(None),
+            exceeded: None,
+        })
     }
 
     pub(super) fn with_token(
@@ -89,16 +105,47 @@ impl Caller {
         key: TokenKey,
         expires: SystemTime,
     ) -> Arc<Self> {
-        self.with_credential(sandbox, Credential::Token { key, expires })
+        let mut caller = self.with_credential(sandbox, Credential::Token { key, expires });
+        if let Some(guard) = &mut *self.connection.lock() {
+            let moved = self
+                .services
+                .limiter
+                .transfer(guard, &caller.sandbox, || caller.profile_connections());
+            caller.exceeded = moved.err().map(|exceeded| exceeded.limit);
+        }
+        Arc::new(caller)
     }
 
     pub(super) fn with_invalid_token(&self) -> Arc<Self> {
-        self.with_credential(self.sandbox.clone(), Credential::Invalid)
+        Arc::new(self.with_credential(self.sandbox.clone(), Credential::Invalid))
     }
 
-    fn with_credential(&self, sandbox: Arc<Sandbox>, credential: Credential) -> Arc<Self> {
+    fn with_credential(&self, sandbox: Arc<Sandbox>, credential: Credential) -> Self {
         let services = self.services.clone();
-        Arc::new(Self { address: self.address, sandbox, services, credential })
+        Self {
+            address: self.address,
+            sandbox,
+            services,
+            credential,
+            connection: Mutex::new(None),
+            exceeded: None,
+        }
+    }
+
+    pub(super) fn count_connection(self: &Arc<Self>) -> Result<ClientGuard, LimitExceeded> {
+        let guard = self
+            .services
+            .limiter
+            .acquire(&self.sandbox, Side::Client, || self.profile_connections())?;
+        *self.connection.lock() = Some(guard);
+        Ok(ClientGuard(self.clone()))
+    }
+
+    /// Returns the profile's `connections`, unless a token could still give the caller another profile.
+    fn profile_connections(&self) -> Option<u64> {
+        let binding = ProfileBinding::current(self, &mut self.watch());
+        let is_final = self.sandbox.profile.is_some() || binding.snapshot.token_keys.is_none();
+        binding.profile_or_default().limits.connections.filter(|_| is_final)
     }
 
     pub fn sandbox(&self) -> &Arc<Sandbox> {
@@ -129,6 +176,12 @@ impl Caller {
             Credential::Token { expires, .. } => Some(expires),
             Credential::None | Credential::Invalid => None,
         }
+    }
+}
+
+impl Drop for ClientGuard {
+    fn drop(&mut self) {
+        self.0.connection.lock().take();
     }
 }
 

@@ -208,7 +208,7 @@ impl AuthzContext {
     /// Counts a new connection to the origin against the proxy's connection limits.
     pub fn acquire_connection(&self) -> Result<ConnectionGuard, Box<Refusal>> {
         let caller = &self.attempt.caller;
-        let guard = caller.services.limiter.acquire(&caller.sandbox, Side::Origin);
+        let guard = caller.services.limiter.acquire(&caller.sandbox, Side::Origin, || None);
         guard.map_err(|exceeded| self.deny_limit(exceeded))
     }
 

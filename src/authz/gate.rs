@@ -10,13 +10,13 @@ use std::time::{Duration, Instant, SystemTime};
 use futures_util::future::Either;
 use tokio::sync::watch;
 
-use super::caller::{Caller, ListenerId, ProfileBinding, Services};
+use super::caller::{Caller, ClientGuard, ListenerId, ProfileBinding, Services};
 use super::context::{Attempt, AuthzContext};
 use super::denial::{self, DenialDetails, Refusal};
 use super::denial_lines::DenialLines;
 use super::dns_client::DnsClient;
 use super::dns_query::{self, DnsVerdict};
-use super::limiter::{Capacity, ConnectionGuard, Limiter, Side};
+use super::limiter::{Capacity, Limiter};
 use super::permit::{self, Permit};
 use super::probe::{ProbeOverrides, ProbeRegistration, ProbeTable};
 use super::recorder::AuditRecorder;
@@ -68,10 +68,10 @@ impl Gate {
     /// Counts a client's new connection against the proxy's connection limits.
     pub fn acquire_connection(
         &self,
-        caller: &Caller,
+        caller: &Arc<Caller>,
         via: Via,
-    ) -> Result<ConnectionGuard, Box<Refusal>> {
-        caller.services.limiter.acquire(&caller.sandbox, Side::Client).map_err(|exceeded| {
+    ) -> Result<ClientGuard, Box<Refusal>> {
+        caller.count_connection().map_err(|exceeded| {
             let binding = ProfileBinding::current(caller, &mut caller.watch());
             let details = DenialDetails::limit_exceeded(exceeded, binding.profile_or_default());
             denial::deny_caller(caller, &binding, via, details)

@@ -1,6 +1,8 @@
-//! The proxy's own connection limits, which stop one client from taking every file descriptor.
+//! The proxy's own connection limits, which stop one sandbox from taking every file descriptor.
 //!
-//! The limits that a profile sets for each sandbox are in `quota`.
+//! Every socket counts against a sandbox from the moment that it is accepted, even if it never sends a
+//! byte. The last part of the capacity is reserved for sandboxes that hold few connections. The limits
+//! that a profile sets on tunnels and requests are in `quota`.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -10,6 +12,10 @@ use super::quota::{ConnectionCounts, LimitExceeded};
 use super::sandbox::Sandbox;
 use crate::model::Limit;
 use crate::policy::{Limits, Profile};
+
+/// A sandbox may always keep this many more sockets than its profile's `connections` needs, because
+/// clients connect ahead of their requests and keep idle connections alive.
+const SPARE_SOCKETS: usize = 16;
 
 /// Maximum client connections. The same limits apply separately to origin connections.
 #[derive(Clone, Copy)]
@@ -50,21 +56,71 @@ impl Limiter {
         if self.capacity.is_some() { profile.limits } else { Limits::default() }
     }
 
+    /// `profile_limit` returns the profile's `connections`. It is called only if that could matter.
     pub fn acquire(
         &self,
         sandbox: &Arc<Sandbox>,
         side: Side,
+        profile_limit: impl FnOnce() -> Option<u64>,
     ) -> Result<ConnectionGuard, LimitExceeded> {
         // The connection is counted before the check, so that two cannot both take the last place.
         let own = side.count(&sandbox.usage.connections).fetch_add(1, Relaxed);
         let total = side.count(&self.total).fetch_add(1, Relaxed);
         let guard = ConnectionGuard { total: self.total.clone(), sandbox: sandbox.clone(), side };
-        let limit = match self.capacity {
-            Some(capacity) if own >= capacity.per_client => Limit::Client,
-            Some(capacity) if total >= capacity.total => Limit::Proxy,
-            _ => return Ok(guard),
+        self.check(own, total, profile_limit).map(|()| guard)
+    }
+
+    /// Counts an open connection against another sandbox, if that sandbox has room for it.
+    pub fn transfer(
+        &self,
+        guard: &mut ConnectionGuard,
+        sandbox: &Arc<Sandbox>,
+        profile_limit: impl FnOnce() -> Option<u64>,
+    ) -> Result<(), LimitExceeded> {
+        if Arc::ptr_eq(&guard.sandbox, sandbox) {
+            return Ok(());
+        }
+        let count = guard.side.count(&sandbox.usage.connections);
+        let others = guard.side.count(&self.total).load(Relaxed).saturating_sub(1);
+        let result = self.check(count.fetch_add(1, Relaxed), others, profile_limit);
+        let released = match result {
+            Ok(()) => std::mem::replace(&mut guard.sandbox, sandbox.clone()),
+            Err(_) => sandbox.clone(),
+        };
+        guard.side.count(&released.usage.connections).fetch_sub(1, Relaxed);
+        result
+    }
+
+    /// Decides whether a sandbox that holds `own` of the `total` open connections may have one more.
+    fn check(
+        &self,
+        own: usize,
+        total: usize,
+        profile_limit: impl FnOnce() -> Option<u64>,
+    ) -> Result<(), LimitExceeded> {
+        let Some(capacity) = self.capacity else { return Ok(()) };
+        let needed = own.checked_sub(SPARE_SOCKETS).map(|sockets| sockets as u64 / 2);
+        let limit = if needed.is_some_and(|needed| profile_limit().is_some_and(|max| needed >= max))
+        {
+            Limit::Connections
+        } else if own >= capacity.per_client {
+            Limit::Client
+        } else if !capacity.has_room(own, total) {
+            Limit::Proxy
+        } else {
+            return Ok(());
         };
         Err(LimitExceeded { limit, retry_after: None })
+    }
+}
+
+impl Capacity {
+    fn has_room(self, own: usize, total: usize) -> bool {
+        // One client can always reach `per_client` by itself, so the reserve is what that leaves.
+        let reserve = (self.total / 4).min(self.total.saturating_sub(self.per_client));
+        let free = self.total.saturating_sub(total);
+        // Each sandbox gets a small share of what is left, so many floods are needed to use it up.
+        free > reserve || (free > 0 && own < 4 + free / 16)
     }
 }
 
@@ -81,5 +137,40 @@ impl Drop for ConnectionGuard {
     fn drop(&mut self) {
         self.side.count(&self.sandbox.usage.connections).fetch_sub(1, Relaxed);
         self.side.count(&self.total).fetch_sub(1, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn flood(limiter: &Limiter, connections: Option<u64>) -> Vec<ConnectionGuard> {
+        let sandbox = Sandbox::new("job".into(), None);
+        std::iter::from_fn(|| limiter.acquire(&sandbox, Side::Client, || connections).ok())
+            .collect()
+    }
+
+    #[test]
+    fn a_newcomer_finds_room_after_fifty_floods() {
+        let limiter = Limiter::new(Capacity { total: 8800, per_client: 4400 });
+        let floods: Vec<_> = (0..50).map(|_| flood(&limiter, None)).collect();
+        assert_eq!([floods[0].len(), floods[1].len()], [4400, 2200]);
+        assert!(flood(&limiter, None).len() >= 4);
+    }
+
+    #[test]
+    fn one_client_reaches_the_limit_that_it_was_given() {
+        for per_client in [1, 50, 90, 100] {
+            assert_eq!(
+                flood(&Limiter::new(Capacity { total: 100, per_client }), None).len(),
+                per_client
+            );
+        }
+    }
+
+    #[test]
+    fn a_profile_limit_bounds_the_sockets() {
+        let limiter = Limiter::new(Capacity { total: 1000, per_client: 500 });
+        assert_eq!(flood(&limiter, Some(5)).len(), 2 * 5 + SPARE_SOCKETS);
     }
 }

@@ -54,6 +54,9 @@ pub(super) async fn authorize(attempt: Attempt) -> Result<Permit, Box<Refusal>> 
 
 /// Takes a `connections` slot and counts the attempt against `rate`, or uses the tunnel's.
 fn charge_limits(context: &AuthzContext) -> Result<Slot, LimitExceeded> {
+    if let Some(limit) = context.attempt.caller.exceeded {
+        return Err(LimitExceeded { limit, retry_after: None });
+    }
     let usage = &context.attempt.caller.sandbox.usage;
     let tunnel = context.attempt.tunnel.as_ref();
     let (limits, now) = (context.limits(), Instant::now());

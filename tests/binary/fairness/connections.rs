@@ -170,3 +170,41 @@ fn endless_interim_responses_in_http2_get_a_502() {
     let response = client.send("GET / HTTP/1.1\r\nHost: good.test\r\n\r\n").response();
     response.assert_refused(502, "http_protocol_error");
 }
+
+#[test]
+fn silent_sockets_count_against_their_sandbox() {
+    let origin = Origin::echo();
+    let policy = with_limits(&allowing(origin.port, "tcp"), "connections: 5");
+    let proxy = Proxy::with_flags(&policy, &["--max-connections", "200"]);
+    let _silent: Vec<_> =
+        (0..200).map(|n| proxy.client_from(["127.0.0.2", "127.0.0.3"][n % 2])).collect();
+    // Each sandbox may keep 2 × 5 + 16 sockets.
+    let denials = proxy.events("deny", 200 - 2 * 26);
+    assert!(denials.iter().all(|line| line["limit"] == "connections"));
+    proxy.tunnel(&origin.target()).assert_echoes();
+}
+
+#[test]
+fn sandboxes_with_tokens_are_counted_apart_behind_one_address() {
+    let origin = Origin::echo();
+    let proxy = Proxy::custom(|command, folder| {
+        std::fs::write(folder.join("policy.yaml"), allowing(origin.port, "tcp")).unwrap();
+        std::fs::write(folder.join("key"), "k".repeat(32)).unwrap();
+        command.args("--policy policy.yaml --token-key-file key --max-connections 20".split(' '));
+    });
+    let connect_as = |sandbox: &str| {
+        let mut command = sandgate();
+        command.args(["token", "--profile", "default", "--sandbox", sandbox, "--key-file"]);
+        let token = text_of(&command.arg(proxy.path("key")).output().unwrap());
+        let header = format!("Proxy-Authorization: Bearer {}", token.trim());
+        let mut client = proxy.client();
+        client.send(format!("CONNECT {} HTTP/1.1\r\n{header}\r\n\r\n", origin.target()));
+        (client.response().status, client)
+    };
+    let noisy: Vec<_> = (0..12).map(|_| connect_as("noisy")).collect();
+    assert_eq!(noisy.iter().filter(|(status, _)| *status == 200).count(), 10);
+    assert_eq!(proxy.events("deny", 2)[0]["sandbox"], "noisy");
+    let (status, mut quiet) = connect_as("quiet");
+    assert_eq!(status, 200);
+    quiet.assert_echoes();
+}

@@ -14,12 +14,17 @@ fn one_client_gets_half_the_connections_and_the_admin_listener_always_answers() 
     let proxy = capped("ulimit -n 256; ulimit -Sn 64", &allowing(origin.port, "tcp"), &[]);
     let at_rest = proxy.descriptors();
     let mut open = Vec::new();
-    for client in ["127.0.0.2", "127.0.0.3"] {
-        open.extend((0..32).map(|_| proxy.client_from(client).tunnel(&origin.target())));
-        proxy.client_from(client).response().assert_refused(429, "limit_exceeded");
-        assert_eq!(proxy.events("deny", open.len() / 32)[0]["limit"], "max_connections_per_client");
+    // The last quarter of the 64 connections is for clients that hold few.
+    let shares = [32, 16, 4, 4, 4, 4, 0];
+    for (index, share) in shares.into_iter().enumerate() {
+        let client = format!("127.0.0.{}", index + 2);
+        open.extend((0..share).map(|_| proxy.client_from(&client).tunnel(&origin.target())));
+        let refusal = proxy.client_from(&client).response();
+        refusal.assert_refused(429, "limit_exceeded");
+        let limit = if index == 0 { "max_connections_per_client" } else { "max_connections" };
+        assert_eq!(proxy.events("deny", index + 1)[index]["limit"], limit);
+        assert_contains(&refusal.head, &format!("(--{})", limit.replace('_', "-")));
     }
-    assert_contains(&proxy.client_from("127.0.0.4").response().head, "(--max-connections)");
     assert_eq!(proxy.api("POST", "/v1/reload", "").status, 200, "a full proxy still tests itself");
     open.iter_mut().for_each(Client::assert_echoes);
     drop(open);
