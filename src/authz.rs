@@ -5,6 +5,7 @@
 //! `outbound` dials with the permit and gets a [`Lease`], which ends if the policy changes against it.
 //! Each verdict is logged and counted here, at the moment that it is reached.
 
+mod backlog;
 mod caller;
 mod context;
 mod denial;
@@ -29,6 +30,7 @@ mod token;
 mod tunnel_quota;
 mod upstream_proxy;
 
+pub use backlog::LARGE_WINDOW_PERIOD;
 pub use caller::{Caller, ListenerId};
 pub use context::{Attempt, LOCAL_API_HOST};
 pub use denial::{Cause, Refusal};

@@ -6,6 +6,7 @@
 //! Every HTTP request, plain or inspected, is read by `h1` or `h2` and sent to the origin by `forward`.
 //! `responses` writes refusals.
 
+mod client_socket;
 mod close;
 mod context;
 mod forward;
@@ -22,6 +23,7 @@ mod sniff;
 mod splice;
 mod tunnel;
 
+pub use client_socket::ClientSocket;
 pub use close::linger;
 pub use context::{ProxyContext, UnmetRequirement};
 pub use h1::ClientEvent;

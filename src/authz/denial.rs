@@ -77,6 +77,9 @@ impl DenialDetails<'_> {
                 "this client has too many connections (--max-connections-per-client)".into()
             }
             (Limit::Proxy, _) => "the proxy has too many connections (--max-connections)".into(),
+            (Limit::SocketMemory, _) => {
+                "the sandbox has too many transfers whose data is not being read".into()
+            }
             _ => format!("the sandbox has reached its `{limit}` limit"),
         };
         Self { exceeded: Some(exceeded), ..Self::new(Reason::LimitExceeded, summary) }

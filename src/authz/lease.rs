@@ -201,7 +201,7 @@ impl Lease {
         }
     }
 
-    /// Records a failure, or a denial if the `upload` limit is what caused it.
+    /// Records a failure, or a denial if a limit is what caused it.
     pub fn fail(&mut self, failure: Failure) -> Box<Refusal> {
         self.deny_if_over_quota().unwrap_or_else(|| self.context.fail(failure))
     }

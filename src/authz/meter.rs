@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::backlog::Backlog;
 use super::quota::LimitExceeded;
 use super::sandbox::Sandbox;
 use crate::model::Limit;
@@ -22,8 +23,9 @@ pub struct TrafficMeter {
     profile: Arc<str>,
     metrics: Option<Arc<ProfileMetrics>>,
     upload_quota: Mutex<Option<Quota>>,
-    /// The quota has blocked a write, and that denial has not been recorded yet.
+    /// A limit has stopped the connection, and that denial has not been recorded yet.
     is_over_quota: AtomicBool,
+    is_over_memory: AtomicBool,
     opened: Instant,
     /// The time of the last byte, in milliseconds after `opened`.
     last_active: AtomicU64,
@@ -46,6 +48,7 @@ impl TrafficMeter {
             metrics,
             upload_quota: Mutex::new(None),
             is_over_quota: AtomicBool::new(false),
+            is_over_memory: AtomicBool::new(false),
             opened: Instant::now(),
             last_active: AtomicU64::new(0),
             bytes_up: AtomicU64::new(0),
@@ -93,6 +96,19 @@ impl TrafficMeter {
         self.mark_active();
     }
 
+    pub fn backlog(&self) -> &Backlog {
+        &self.sandbox.usage.backlog
+    }
+
+    /// Changes what a backed-up transfer is charged. It fails if the sandbox's budget is exceeded.
+    pub fn replace_memory_charge(&self, previous: u32, next: u32) -> io::Result<()> {
+        if self.backlog().replace_charge(previous, next) {
+            return Ok(());
+        }
+        self.is_over_memory.store(true, Relaxed);
+        Err(io::ErrorKind::QuotaExceeded.into())
+    }
+
     pub(super) fn bytes_up(&self) -> u64 {
         self.bytes_up.load(Relaxed)
     }
@@ -110,11 +126,14 @@ impl TrafficMeter {
     }
 
     pub(super) fn is_over_quota(&self) -> bool {
-        self.is_over_quota.load(Relaxed)
+        self.is_over_quota.load(Relaxed) || self.is_over_memory.load(Relaxed)
     }
 
-    /// Returns the exceeded limit once for each time that the quota has blocked a write.
+    /// Returns the exceeded limit once for each time that one has stopped the connection.
     pub(super) fn take_over_quota(&self) -> Option<LimitExceeded> {
+        if self.is_over_memory.swap(false, Relaxed) {
+            return Some(LimitExceeded { limit: Limit::SocketMemory, retry_after: None });
+        }
         let exceeded = || self.sandbox.usage.upload.lock().exceeded(Limit::Upload, Instant::now());
         self.is_over_quota.swap(false, Relaxed).then(exceeded)
     }

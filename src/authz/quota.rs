@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::backlog::Backlog;
 use crate::model::Limit;
 use crate::policy::{Limits, Quota};
 
@@ -24,6 +25,7 @@ pub(super) struct Usage {
     pub connections: ConnectionCounts,
     requests: Mutex<Window>,
     pub upload: Mutex<Window>,
+    pub backlog: Backlog,
 }
 
 #[derive(Default)]

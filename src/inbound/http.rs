@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::Method;
 use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
 
 use super::connect::ConnectTarget;
 use super::{local_api, socks5};
@@ -14,7 +15,8 @@ use crate::authz::{Attempt, Caller};
 use crate::model::{CloseReason, RequestLine, Via};
 use crate::outbound::{ConnectionPool, Stream};
 use crate::proxy::{
-    ClientEvent, CloseAction, HttpConnection, ProxyContext, refuse, refuse_immediately,
+    ClientEvent, ClientSocket, CloseAction, HttpConnection, ProxyContext, refuse,
+    refuse_immediately,
 };
 use crate::wire::request::{connect_target, credential, url_target};
 
@@ -26,7 +28,15 @@ enum Switch {
     Socks5,
 }
 
-pub async fn serve(context: &ProxyContext, client: impl Stream + 'static, caller: Arc<Caller>) {
+pub fn serve(
+    context: &ProxyContext,
+    client: TcpStream,
+    caller: Arc<Caller>,
+) -> impl Future<Output = ()> {
+    serve_stream(context, ClientSocket::new(client), caller)
+}
+
+async fn serve_stream(context: &ProxyContext, client: impl Stream + 'static, caller: Arc<Caller>) {
     // This is boxed so that a tunnel does not keep the HTTP state in memory while it is open.
     if let Some((target, client, early)) = Box::pin(negotiate(context, client, caller)).await {
         target.run(context, client, early).await;
@@ -113,7 +123,7 @@ mod tests {
     use std::time::Duration;
 
     use tokio::io::{AsyncReadExt, duplex};
-    use tokio::net::{TcpListener, TcpStream};
+    use tokio::net::TcpListener;
 
     use super::*;
     use crate::authz::{Capacity, DnsClient, Gate, ListenerId, Options};
@@ -148,7 +158,8 @@ mod tests {
             let (mut client, stream) = duplex(4096);
             client.write_all(request.as_bytes()).await.unwrap();
             client.shutdown().await.unwrap();
-            serve(&context, stream, context.gate.identify(&ListenerId::new(None), address)).await;
+            serve_stream(&context, stream, context.gate.identify(&ListenerId::new(None), address))
+                .await;
             let mut response = String::new();
             client.read_to_string(&mut response).await.unwrap();
             response

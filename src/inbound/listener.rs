@@ -13,6 +13,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::descriptors::SpareDescriptors;
 use crate::authz::SnapshotWatcher;
+use crate::proxy::ClientSocket;
 
 const BACKLOG: i32 = 4096;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -88,6 +89,7 @@ impl Listener {
     pub fn from_socket(socket: Socket) -> io::Result<Self> {
         // Accepted sockets inherit this option, which saves a system call for each.
         socket.set_tcp_nodelay(true)?;
+        ClientSocket::configure_listener((&socket).into());
         socket.set_nonblocking(true)?;
         socket.listen(BACKLOG)?;
         let (address, local_address) = addresses_of(&socket)?;

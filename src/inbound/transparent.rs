@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 use super::connect::ConnectTarget;
 use crate::authz::{Attempt, Caller};
 use crate::model::Via;
-use crate::proxy::{ProxyContext, refuse_transparent};
+use crate::proxy::{ClientSocket, ProxyContext, refuse_transparent};
 
 pub async fn serve(context: &ProxyContext, client: TcpStream, caller: Arc<Caller>) {
     let Some(destination) = destination(&client) else { return };
@@ -21,7 +21,7 @@ pub async fn serve(context: &ProxyContext, client: TcpStream, caller: Arc<Caller
     match Box::pin(ConnectTarget::open(context, Attempt::new(caller, Via::Transparent, target)))
         .await
     {
-        Ok(target) => target.run(context, client, Bytes::new()).await,
+        Ok(target) => target.run(context, ClientSocket::new(client), Bytes::new()).await,
         Err(refusal) => Box::pin(refuse_transparent(client, &refusal)).await,
     }
 }

@@ -100,4 +100,6 @@ pub enum Limit {
     /// The proxy's limit on the connections of all clients together.
     #[strum(serialize = "max_connections")]
     Proxy,
+    /// The proxy's limit on the kernel memory that one sandbox's unread data may pin.
+    SocketMemory,
 }

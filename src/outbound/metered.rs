@@ -1,4 +1,4 @@
-//! A TCP connection to an origin that counts its bytes on a `TrafficMeter`.
+//! A TCP connection to an origin that counts its bytes on a `SocketMeter`.
 //!
 //! Every write asks the meter first, which is how the `upload` limit is enforced.
 
@@ -10,19 +10,20 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
+use super::socket_meter::SocketMeter;
 use super::stream::{RawSocket, Source, Stream};
 use crate::authz::{ConnectionGuard, TrafficMeter};
 
 pub struct MeteredStream {
     stream: TcpStream,
-    meter: Arc<TrafficMeter>,
+    meter: SocketMeter,
     ignores_write_errors: bool,
     _guard: ConnectionGuard,
 }
 
 impl MeteredStream {
     pub(super) fn new(stream: TcpStream, meter: Arc<TrafficMeter>, guard: ConnectionGuard) -> Self {
-        Self { stream, meter, ignores_write_errors: false, _guard: guard }
+        Self { stream, meter: SocketMeter::new(meter), ignores_write_errors: false, _guard: guard }
     }
 
     /// Returns whether the origin has neither sent anything nor closed the connection.
@@ -42,9 +43,10 @@ impl MeteredStream {
         offered: usize,
         write: impl FnOnce(Pin<&mut TcpStream>, usize) -> Poll<io::Result<usize>>,
     ) -> Poll<io::Result<usize>> {
-        match ready!(
-            self.meter.upload(offered, |allowed| write(Pin::new(&mut self.stream), allowed))
-        ) {
+        self.meter.prepare_write(&self.stream, offered);
+        let written =
+            self.meter.write(offered, |allowed| write(Pin::new(&mut self.stream), allowed));
+        match ready!(written) {
             Err(error)
                 if self.ignores_write_errors && error.kind() != io::ErrorKind::QuotaExceeded =>
             {
@@ -70,9 +72,11 @@ impl AsyncRead for MeteredStream {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
-        self.meter.count_down(buffer.filled().len() - before);
-        Poll::Ready(Ok(()))
+        if Pin::new(&mut self.stream).poll_read(cx, buffer)?.is_pending() {
+            self.meter.note_empty();
+            return Poll::Pending;
+        }
+        Poll::Ready(self.meter.count_read(&self.stream, buffer.filled().len() - before))
     }
 }
 

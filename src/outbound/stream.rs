@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncWrite, BufReader, Join};
 use tokio::net::TcpStream;
 use tokio_rustls::{client, server};
 
-use crate::authz::TrafficMeter;
+use super::socket_meter::SocketMeter;
 
 /// A stream that can be read.
 pub trait Source: AsyncRead + Send + Unpin {
@@ -30,7 +30,7 @@ pub trait Stream: Source + AsyncWrite {
 pub struct RawSocket<'a> {
     pub socket: &'a TcpStream,
     /// The meter of an origin's socket. Code that bypasses the stream must count its bytes here.
-    pub meter: Option<&'a TrafficMeter>,
+    pub meter: Option<&'a SocketMeter>,
 }
 
 /// Implements `AsyncWrite`'s methods by calling those of a field, for a wrapper that changes only reads.

@@ -62,7 +62,7 @@ impl Limits {
     pub fn format_limit(&self, limit: Limit) -> Option<String> {
         match limit {
             Limit::Connections => self.connections.map(|count| count.to_string()),
-            Limit::Client | Limit::Proxy => None,
+            Limit::Client | Limit::Proxy | Limit::SocketMemory => None,
             Limit::Rate => self.rate.map(|quota| quota.format(quota.amount)),
             Limit::Upload => self.upload.map(|quota| quota.format(exact_size(quota.amount))),
         }

@@ -134,7 +134,7 @@ impl Direction {
             (&mut self.splicer, source.raw_socket(), sink.raw_socket())
         {
             ready!(splicer.poll_empty(cx, sink))?;
-            match ready!(splicer.poll_fill(cx, source)) {
+            match ready!(splicer.poll_fill(cx, source, sink)) {
                 Ok(0) => self.splicer = None,
                 Ok(_) => return Poll::Ready(Ok(State::Flowing)),
                 Err(_) => return Poll::Ready(Ok(State::SourceFailed)),

@@ -83,12 +83,19 @@ impl Splicer {
         &mut self,
         cx: &mut Context<'_>,
         source: RawSocket<'_>,
+        sink: RawSocket<'_>,
     ) -> Poll<io::Result<usize>> {
         if self.short_reads == MAX_SHORT_READS {
             return Poll::Ready(Ok(0));
         }
         loop {
-            ready!(source.socket.poll_read_ready(cx))?;
+            if source.socket.poll_read_ready(cx)?.is_pending() {
+                source.meter.inspect(|meter| meter.note_empty());
+                return Poll::Pending;
+            }
+            if !source.meter.or(sink.meter).is_none_or(|meter| meter.may_splice()) {
+                return Poll::Ready(Ok(0));
+            }
             let Some(pipe) = self.free_list.take() else { return Poll::Ready(Ok(0)) };
             let fill = || {
                 Ok(splice(
@@ -102,8 +109,10 @@ impl Splicer {
             };
             let filled = source.socket.try_io(Interest::READABLE, fill);
             if let Ok(count @ 1..) = filled {
-                source.meter.iter().for_each(|meter| meter.count_down(count));
                 self.loaded = Some((pipe, count));
+                if let Some(meter) = source.meter {
+                    meter.count_read(source.socket, count)?;
+                }
                 self.short_reads = if count < MIN_BULK_LEN { self.short_reads + 1 } else { 0 };
                 return Poll::Ready(Ok(count));
             }
@@ -120,15 +129,18 @@ impl Splicer {
         sink: RawSocket<'_>,
     ) -> Poll<io::Result<()>> {
         while let Some((pipe, left @ 1..)) = &mut self.loaded {
-            ready!(sink.socket.poll_write_ready(cx))?;
-            let send = |max| {
+            let mut send = |max| {
+                ready!(sink.socket.poll_write_ready(cx))?;
                 let send = || {
                     Ok(splice(&pipe.reader, None, sink.socket, None, max, SpliceFlags::NONBLOCK)?)
                 };
                 Poll::Ready(sink.socket.try_io(Interest::WRITABLE, send))
             };
-            match ready!(sink.meter.map_or_else(|| send(*left), |meter| meter.upload(*left, send)))
-            {
+            let sent = match sink.meter {
+                Some(meter) => meter.write(*left, send),
+                None => send(*left),
+            };
+            match ready!(sent) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Ok(0) => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
                 sent => *left -= sent?,

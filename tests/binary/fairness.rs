@@ -3,3 +3,4 @@
 mod connections;
 mod dns;
 mod log;
+mod memory;
