@@ -4,16 +4,12 @@ use std::io::{BufReader, Read, Write};
 use std::net::TcpListener;
 use std::sync::Arc;
 
-use rustls::{ClientConnection, StreamOwned};
+use rustls::StreamOwned;
 use serde_json::json;
 
-use crate::support::tls::{ClientStream, TestCa, trusting};
+use crate::support::http2::{END_HEADERS, END_STREAM, HEADERS, SETTINGS, frame};
+use crate::support::tls::{ClientStream, TestCa};
 use crate::support::*;
-
-const HEADERS: u8 = 1;
-const SETTINGS: u8 = 4;
-const END_STREAM: u8 = 1;
-const END_HEADERS: u8 = 4;
 
 fn with_limits(policy: &str, limits: &str) -> String {
     format!("{policy}profiles: {{default: {{limits: {{{limits}}}}}}}")
@@ -24,36 +20,9 @@ fn inspected(port: u16) -> String {
     format!("allow:\n  - {rule}\n")
 }
 
-fn frame(kind: u8, flags: u8, stream_id: u32, payload: &[u8]) -> Vec<u8> {
-    let length = (payload.len() as u32).to_be_bytes();
-    [&length[1..], &[kind, flags], &stream_id.to_be_bytes(), payload].concat()
-}
-
-/// Encodes a request for `/` with literal HPACK fields, which may be ones that no library would send.
-fn http2_request(stream_id: u32, method: &str, headers: &[(&str, &str)]) -> Vec<u8> {
-    let pseudo =
-        [(":method", method), (":scheme", "https"), (":authority", "good.test"), (":path", "/")];
-    let mut block = Vec::new();
-    for (name, value) in pseudo.iter().chain(headers) {
-        block.push(0);
-        for text in [name, value] {
-            block.push(text.len() as u8);
-            block.extend(text.bytes());
-        }
-    }
-    frame(HEADERS, END_STREAM | END_HEADERS, stream_id, &block)
-}
-
-fn inspected_client(proxy: &Proxy, port: u16, protocol: &str) -> Client<ClientStream> {
-    let config = trusting(&proxy.path("ca/ca.pem"), &[protocol]);
-    let connection = ClientConnection::new(config, "good.test".try_into().unwrap()).unwrap();
-    let tunnel = proxy.tunnel(&format!("good.test:{port}")).0.into_inner();
-    Client(BufReader::new(StreamOwned::new(connection, tunnel)))
-}
-
-fn http2_client(proxy: &Proxy, port: u16) -> Client<ClientStream> {
-    let mut client = inspected_client(proxy, port, "h2");
-    client.send([b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", &frame(SETTINGS, 0, 0, &[])[..]].concat());
+fn http2_client(proxy: &Proxy, origin: &Origin) -> Client<ClientStream> {
+    let mut client = http2::negotiate(&proxy.path("ca/ca.pem"), proxy.tunnel(&origin.target()));
+    client.send(http2::preface());
     client
 }
 
@@ -81,7 +50,7 @@ fn a_tunnel_that_sends_no_request_counts_against_the_rate_and_leaves_a_line() {
 fn an_inspected_tunnel_that_sends_no_request_counts_and_leaves_a_line() {
     let (ca, origin) = (TestCa::new(), silent_origin());
     let proxy = Proxy::inspecting(&ca, |_, _| with_limits(&inspected(origin.port), "rate: 1/h"));
-    drop(http2_client(&proxy, origin.port));
+    drop(http2_client(&proxy, &origin));
     assert_fields(&proxy.event("allow"), json!({"via": "connect", "host": "good.test"}));
     proxy.connect(&origin.target()).assert_refused(429, "limit_exceeded");
 }
@@ -91,10 +60,10 @@ fn http2_requests_are_logged_and_counted_even_if_the_client_leaves() {
     for waits_for_dials in [true, false] {
         let (ca, origin) = (TestCa::new(), silent_origin());
         let proxy = Proxy::inspecting(&ca, |_, _| inspected(origin.port));
-        let mut client = http2_client(&proxy, origin.port);
+        let mut client = http2_client(&proxy, &origin);
         let methods = ["GET", "GET", "GET", "POST"].into_iter().cycle();
         let requests =
-            (1..).step_by(2).zip(methods).map(|(id, method)| http2_request(id, method, &[]));
+            (1..).step_by(2).zip(methods).map(|(id, method)| http2::request(id, method, &[]));
         client.send(requests.take(40).collect::<Vec<_>>().concat());
         if waits_for_dials {
             eventually("the dials", || (origin.connections() == 30).then_some(()));
@@ -112,22 +81,22 @@ fn each_malformed_http2_request_is_a_denial() {
     let ca = TestCa::new();
     let origin = ca.origin(&["good.test"], |stream| origin::mirror(stream));
     let proxy = Proxy::inspecting(&ca, |_, _| inspected(origin.port));
-    let mut client = http2_client(&proxy, origin.port);
+    let mut client = http2_client(&proxy, &origin);
     let malformed = [("connection", "close"), ("content-length", "x"), (":status", "200")];
     for (index, header) in malformed.into_iter().enumerate() {
-        client.send(http2_request(2 * index as u32 + 1, "GET", &[header]));
+        client.send(http2::request(2 * index as u32 + 1, "GET", &[header]));
         assert_fields(
             &proxy.events("deny", index + 1)[index],
             json!({"via": "inspect", "host": "good.test", "reason": "bad_request"}),
         );
     }
-    client.send(http2_request(7, "GET", &[]));
+    client.send(http2::request(7, "GET", &[]));
     proxy.event("allow");
 
     // Each of these is an error that ends the whole connection.
     client.send(frame(HEADERS, END_STREAM | END_HEADERS, 9, &[0xff; 9])).read_rest();
     proxy.events("deny", 4);
-    inspected_client(&proxy, origin.port, "h2")
+    http2::negotiate(&proxy.path("ca/ca.pem"), proxy.tunnel(&origin.target()))
         .send("GET / HTTP/1.1\r\nHost: a\r\n\r\n")
         .read_rest();
     proxy.events("deny", 5);
@@ -166,7 +135,11 @@ fn endless_interim_responses_in_http2_get_a_502() {
         let _ = (0..1_000_000).try_for_each(|_| stream.write_all(&early_hints));
     });
     let proxy = Proxy::inspecting(&ca, |_, _| inspected(origin.port));
-    let mut client = inspected_client(&proxy, origin.port, "http/1.1");
+    let mut client = Client(BufReader::new(tls::client(
+        &proxy.path("ca/ca.pem"),
+        proxy.tunnel(&origin.target()),
+        "good.test",
+    )));
     let response = client.send("GET / HTTP/1.1\r\nHost: good.test\r\n\r\n").response();
     response.assert_refused(502, "http_protocol_error");
 }

@@ -5,6 +5,7 @@
 
 pub mod client;
 pub mod dns;
+pub mod http2;
 pub mod netns;
 pub mod origin;
 pub mod package_server;

@@ -1,4 +1,4 @@
-//! A sandbox, the proxy that is attached to it, its origins, and what has happened so far.
+//! The sandbox, the proxy and the origins of the `churn` test, and the counts of what has happened.
 
 use std::io::{Read, Write};
 use std::sync::Arc;
@@ -11,18 +11,18 @@ use crate::support::origin::{echo, serve_http};
 use crate::support::tls::TestCa;
 use crate::support::{Origin, Proxy, rule, shell};
 
-/// It is in every name and request that must not get out.
+/// This word is in every name and request that must not get out.
 pub const FORBIDDEN: &str = "forbidden";
 
-pub struct World {
+pub struct Fixture {
     pub netns: Netns,
     pub proxy: Proxy,
     pub web: Origin,
     pub inspected: Origin,
-    /// Echoes, unless it is told to reset.
+    /// This origin echoes, or resets the connection if it is sent `reset`.
     pub echo: Origin,
-    /// Tunnels to it open, and no client sends what would pass.
-    pub vault: Origin,
+    /// Tunnels to this origin open, but their first bytes are always denied.
+    pub unreachable: Origin,
     rules: String,
     pub leaks: Arc<AtomicUsize>,
     pub allowed: AtomicUsize,
@@ -31,17 +31,20 @@ pub struct World {
     pub unresolved: AtomicUsize,
 }
 
-impl World {
+impl Fixture {
     pub fn new() -> Self {
-        // So that only the names that are meant to feel an outage do.
+        // These names are in the hosts file, so that a DNS outage affects only the others.
         shell(
             "echo '127.0.0.1 good.test flicker.test' > /run/netns/.hosts
              mount --bind /run/netns/.hosts /etc/hosts",
         );
-        let (authority, leaks) = (TestCa::new(), Arc::new(AtomicUsize::new(0)));
+        let (ca, leaks) = (TestCa::new(), Arc::new(AtomicUsize::new(0)));
         let [plain_leaks, tls_leaks] = [leaks.clone(), leaks.clone()];
-        let web = Origin::start(move |client| watch(client.0.into_inner(), &plain_leaks));
-        let inspected = authority.origin(&["good.test"], move |stream| watch(stream, &tls_leaks));
+        let web = Origin::start(move |client| {
+            mirror_and_count_leaks(client.0.into_inner(), &plain_leaks)
+        });
+        let inspected =
+            ca.origin(&["good.test"], move |stream| mirror_and_count_leaks(stream, &tls_leaks));
         let echo = Origin::start(|mut client| match client.read_until("\n").as_str() {
             "reset\n" => client.reset(),
             line => {
@@ -49,32 +52,31 @@ impl World {
                 echo(client);
             }
         });
-        let vault = Origin::echo();
+        let unreachable = Origin::echo();
         let rules = [
             rule("good.test", web.port, "http"),
             rule("*.new.test", web.port, "http"),
             rule("good.test", inspected.port, "tls").replace('}', ", paths: /open}"),
             rule("good.test", echo.port, "tcp"),
-            rule("good.test", vault.port, "tls"),
+            rule("good.test", unreachable.port, "tls"),
         ]
         .join(", ");
-        let proxy = Proxy::inspecting(&authority, |_, _| format!("allow: [{rules}]"));
+        let proxy = Proxy::inspecting(&ca, |_, _| format!("allow: [{rules}]"));
         let netns = Netns::add("job");
         proxy.register("job", json!({"profile": "default", "netns": netns.path()}));
-        let (allowed, denied, reset, unresolved) = Default::default();
         Self {
             netns,
             proxy,
             web,
             inspected,
             echo,
-            vault,
+            unreachable,
             rules,
             leaks,
-            allowed,
-            denied,
-            reset,
-            unresolved,
+            allowed: 0.into(),
+            denied: 0.into(),
+            reset: 0.into(),
+            unresolved: 0.into(),
         }
     }
 
@@ -89,7 +91,7 @@ impl World {
 }
 
 /// Answers each request with the request itself, and counts those that should not have come.
-fn watch(stream: impl Read + Write, leaks: &AtomicUsize) {
+fn mirror_and_count_leaks(stream: impl Read + Write, leaks: &AtomicUsize) {
     serve_http(stream, |request| {
         leaks.fetch_add(request.contains(FORBIDDEN).into(), SeqCst);
         ("200 OK".into(), request.into())
