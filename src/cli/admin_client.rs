@@ -36,8 +36,8 @@ pub enum AdminError {
     /// The proxy rejected the request with this message.
     #[error("{0}")]
     Rejected(String),
-    #[error("the admin API at {address} answered {status}")]
-    Status { address: Target, status: StatusCode },
+    #[error("the admin API at {address} answered {status}: {text}")]
+    Status { address: Target, status: StatusCode, text: String },
 }
 
 impl AdminClient {
@@ -57,16 +57,20 @@ impl AdminClient {
             .header(CONTENT_TYPE, "application/json")
             .body(body)
             .map_err(|_| AdminError::InvalidToken)?;
-        let (status, body) = self
+        let (status, bytes) = self
             .send(request)
             .map_err(|cause| AdminError::Unreachable { address: self.admin.clone(), cause })?;
-        let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let body: Value = serde_json::from_slice(&bytes).unwrap_or_default();
         if status.is_success() {
             return Ok(body);
         }
         Err(match body["error"].as_str() {
             Some(message) => AdminError::Rejected(message.replace(char::is_control, "?")),
-            None => AdminError::Status { address: self.admin.clone(), status },
+            None => {
+                let text = String::from_utf8_lossy(&bytes);
+                let text = text.chars().take_while(|c| !c.is_control()).take(80).collect();
+                AdminError::Status { address: self.admin.clone(), status, text }
+            }
         })
     }
 

@@ -13,6 +13,7 @@ use crate::control::{self, Config, Error, FirewallMode, Settings};
 use crate::model::{parse_duration, parse_interval};
 use crate::netns::LinkPattern;
 use crate::policy::{DEFAULT_PROFILE, SecretSource};
+use crate::telemetry::console;
 use crate::secrets::{CertificateAuthority, SecretStore};
 
 const EXAMPLES: &str = "\
@@ -213,6 +214,13 @@ pub fn run(args: Args) -> Status {
 
 fn build_config(args: Args) -> Result<Config, Error> {
     let Args { identity, firewall, inspection, shutdown, .. } = args;
+    let GitArgs { git_ref, git_path, git_verify, .. } = &args.git;
+    if args.policy.is_some() && (git_ref.is_some() || git_path.is_some() || git_verify.is_some()) {
+        console::warn(
+            "--git-ref, --git-path and --git-verify have no effect with --policy, so no signature \
+             is checked. To follow a repository, use --policy-git instead",
+        );
+    }
     let policy = match (args.git.into_remote(), args.policy) {
         (Some(remote), _) => Location::Git(remote),
         (None, Some(path)) => Location::Path(path),

@@ -19,6 +19,8 @@ pub enum TestRequestError {
     PathWithoutScheme,
     #[error("the path has a character that a URL cannot contain: percent-encode it")]
     InvalidPath,
+    #[error("write the port after a colon, with no space, as in app.example.com:8000")]
+    PortAfterSpace,
     #[error(transparent)]
     Method(#[from] MethodError),
     #[error(transparent)]
@@ -28,6 +30,9 @@ pub enum TestRequestError {
 /// Parses `HOST[:PORT]` or `[METHOD] URL`. A URL with a path and no method is a GET.
 pub fn parse_test_request(text: &str) -> Result<TestRequest, TestRequestError> {
     let (method, url) = match text.trim().split_once(' ') {
+        Some((_, port)) if port.trim().parse::<u16>().is_ok() => {
+ return Err(TestRequestError::PortAfterSpace);
+}
         Some((method, url)) => (Some(parse_method(method)?), url.trim()),
         None => (None, text.trim()),
     };

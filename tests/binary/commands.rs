@@ -136,3 +136,16 @@ profiles: {build: {allow: ['git.example.com:22']}}
         }
     }
 }
+
+#[test]
+fn explain_names_the_fix_for_a_private_address_and_for_a_port_after_a_space() {
+    let private = "explain good.test --policy p.yaml --resolves-to 10.0.0.1";
+    assert_output(POLICY, private, 1, r#"networks: ["10.0.0.1"]"#);
+    assert_output(POLICY, "explain good.test 8000 --policy p.yaml", 2, "port after a colon");
+}
+
+#[test]
+fn serve_warns_that_git_flags_do_nothing_with_a_policy_file() {
+    let proxy = Proxy::with_flags("allow: []", &["--git-verify", "signers"]);
+    assert_contains(&proxy.stderr(), "no signature is checked");
+}
