@@ -131,8 +131,11 @@ impl Explanation<'_> {
             text += &format!("\n  {label:9}{value}");
         }
         if let Some(fix) = self.advice().and_then(|advice| advice.remedy()) {
-// The advice is written for a sandbox, which must not learn the address. This user gave it.
-let fix = match self.facts.address { Some(address) => fix.replace("ITS_ADDRESS", &format!("\"{}\"", address.ip())), None => fix };
+            // The advice is written for a sandbox, which must not learn the address. This user gave it.
+            let fix = match self.facts.address {
+                Some(address) => fix.replace("ITS_ADDRESS", &format!("\"{}\"", address.ip())),
+                None => fix,
+            };
             text += &format!("\n\n{fix}");
         }
         text

@@ -13,8 +13,8 @@ use crate::control::{self, Config, Error, FirewallMode, Settings};
 use crate::model::{parse_duration, parse_interval};
 use crate::netns::LinkPattern;
 use crate::policy::{DEFAULT_PROFILE, SecretSource};
-use crate::telemetry::console;
 use crate::secrets::{CertificateAuthority, SecretStore};
+use crate::telemetry::console;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -134,7 +134,7 @@ struct FirewallArgs {
 #[command(next_help_heading = "Inspecting HTTPS requests")]
 struct InspectionArgs {
     /// Folder with ca.pem and ca.key, from `sandgate ca init`. The proxy needs them to decrypt
-    /// HTTPS for rules that have `methods`, `paths` or `inject`
+    /// HTTPS for rules that have `methods`, `paths` or `inject`. SIGHUP loads it again
     #[arg(long, value_name = "DIR", env = "SANDGATE_CA_DIR")]
     ca_dir: Option<PathBuf>,
 

@@ -1,5 +1,6 @@
 //! Runs `sandgate serve`: starts the parts of the proxy in order, handles signals, and shuts down.
 
+use std::io;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -25,8 +26,14 @@ use super::{Error, runtime};
 use crate::authz::{Gate, Sandbox};
 use crate::inbound::{DatagramReceiver, Listener};
 use crate::netns::{CurrentNamespace, Gateway, LinkPattern};
-use crate::secrets::read_secret;
+use crate::secrets::{BackgroundReader, read_secret};
 use crate::telemetry::console;
+
+/// A reload waits this long for the audit log to be reopened, so that its lines go to the new file.
+const REOPEN_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// Opening a file can hang, so the audit log is reopened on a thread of its own.
+type LogReopener = BackgroundReader<Result<(), Arc<io::Error>>>;
 
 pub struct Config {
     pub settings: Settings,
@@ -104,13 +111,16 @@ async fn run(
     let shutdown = Arc::new(ShutdownState::default());
     let Running { reload_handle, sandboxes } =
         start(proxy, config, state_dir, policy_source, shutdown.clone()).await?;
-    let gate = proxy.gate().clone();
+    let audit = proxy.gate().audit.clone();
+    let log_reopener = Arc::new(LogReopener::new(move || audit.reopen().map_err(Arc::new)));
     loop {
         tokio::select! {
-            () = stop_signal() => break,
-            _ = hangup.recv() => handle_sighup(&gate, reload_handle.as_ref()),
-            error = proxy.task_failure() => return Err(error.into()),
+                    () = stop_signal() => break,
+                    _ = hangup.recv() => {
+        tokio::spawn(handle_sighup(log_reopener.clone(), reload_handle.clone()));
         }
+                    error = proxy.task_failure() => return Err(error.into()),
+                }
     }
     shutdown.begin();
     sandboxes.begin_shutdown();
@@ -293,13 +303,17 @@ fn start_gateway(
 }
 
 /// Reopens the audit log, for log rotation, and reloads the policy.
-fn handle_sighup(gate: &Gate, reload_handle: Option<&ReloadHandle>) {
-    if let Err(error) = gate.audit.reopen() {
+async fn handle_sighup(log_reopener: Arc<LogReopener>, reload_handle: Option<ReloadHandle>) {
+    let error = match log_reopener.read(REOPEN_TIMEOUT).await {
+        Ok(result) => result.err(),
+        Err(timeout) => Some(Arc::new(timeout)),
+    };
+    if let Some(error) = error {
         console::warn(format_args!(
             "cannot reopen the audit log, so the file that is already open stays in use: {error}"
         ));
     }
-    request_reload(reload_handle);
+    request_reload(reload_handle.as_ref());
 }
 
 /// Starts a reload without waiting for its result.

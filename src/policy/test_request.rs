@@ -31,8 +31,8 @@ pub enum TestRequestError {
 pub fn parse_test_request(text: &str) -> Result<TestRequest, TestRequestError> {
     let (method, url) = match text.trim().split_once(' ') {
         Some((_, port)) if port.trim().parse::<u16>().is_ok() => {
- return Err(TestRequestError::PortAfterSpace);
-}
+            return Err(TestRequestError::PortAfterSpace);
+        }
         Some((method, url)) => (Some(parse_method(method)?), url.trim()),
         None => (None, text.trim()),
     };
