@@ -10,6 +10,7 @@ pub mod http;
 mod listener;
 mod local_api;
 pub mod packet_log;
+mod rate_limit;
 mod socks5;
 pub mod transparent;
 mod udp;

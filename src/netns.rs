@@ -16,7 +16,7 @@ mod sandbox_ruleset;
 mod socket_factory;
 
 pub use dns_sockets::{DnsSockets, ProbeTag};
-pub use gateway::{Gateway, GatewayPorts, LinkPattern};
+pub use gateway::{Gateway, GatewayPorts, LinkPattern, PacketLog};
 pub use io_context::IoContext;
 pub use listeners::NetnsListeners;
 pub use namespace::{Namespace, NamespaceError};

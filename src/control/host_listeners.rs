@@ -6,6 +6,8 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use rustix::process::{Resource, getrlimit};
+
 use super::Error;
 use super::listener_set::ListenerSet;
 use super::proxy::Proxy;
@@ -47,11 +49,11 @@ impl HostListeners {
         if let Some(address) = dns {
             let (tcp, udp) = Listener::bind_with_udp(address, "--dns")?;
             bound.dns = Some(tcp.address);
-            listener_set.add_dns(
-                DnsSockets::new(&CurrentNamespace, udp),
-                tcp,
-                ProbePath::Directly,
-            )?;
+            let sockets = match bound.sandbox {
+                Some(_) => DnsSockets::new(&CurrentNamespace, udp),
+                None => DnsSockets::shared(udp, max_dns_sockets())?,
+            };
+            listener_set.add_dns(sockets, tcp, ProbePath::Directly)?;
         }
         for &address in bound.proxies.iter().chain(&bound.transparent).chain(&bound.dns) {
             proxy.gate().protect_listener(address);
@@ -78,6 +80,12 @@ impl HostListeners {
             dns: port_of(self.dns, "--dns")?,
         })
     }
+}
+
+/// The DNS listener's sockets take a small part of the descriptors that connections leave in reserve.
+fn max_dns_sockets() -> usize {
+    let limit = getrlimit(Resource::Nofile).maximum.and_then(|limit| limit.try_into().ok());
+    limit.unwrap_or(usize::MAX) / 64
 }
 
 /// This is the start of the `ready:` line. Scripts parse it, so its format must not change.

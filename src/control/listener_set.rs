@@ -14,13 +14,15 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio_util::task::TaskTracker;
 
+use super::blocking;
 use super::selftest::{ProbeEndpoint, ProbePath, Transport};
 use crate::authz::{Caller, ListenerId, Sandbox, SnapshotWatcher};
 use crate::inbound;
-use crate::inbound::dns::NameServer;
+use crate::inbound::dns::{NameServer, Queue, ReservedQueues};
+use crate::inbound::packet_log::{record_gateway, record_sandbox};
 use crate::inbound::{DatagramReceiver, Listener, addresses_of};
 use crate::model::Via;
-use crate::netns::{DnsSockets, NetnsListeners, SocketFactory};
+use crate::netns::{DnsSockets, NetnsListeners, PacketLog, SocketFactory};
 use crate::proxy::{ProxyContext, refuse_immediately};
 
 /// What all the listeners of a proxy share.
@@ -68,7 +70,7 @@ impl ListenerSet {
         self.add_dns(listeners.dns_udp, Listener::from_socket(listeners.dns_tcp)?, path)?;
         if let Ok(packet_log) = listeners.packet_log {
             self.add_transparent(Listener::from_socket(listeners.transparent)?, path);
-            self.add_packet_log(packet_log)?;
+            self.add_packet_log(PacketLog { socket: packet_log, counters: None })?;
         }
         Ok(())
     }
@@ -109,14 +111,26 @@ impl ListenerSet {
         streams: Listener,
         path: ProbePath,
     ) -> io::Result<()> {
-        let DnsSockets { clients, probes, probe_tag } = datagrams;
-        let udp = Transport::Udp { probe_tag };
-        let listener_id = self.add_endpoints(&[Via::Dns], udp, addresses_of(&clients)?, path);
-        for socket in [clients].into_iter().chain(probes) {
+        let DnsSockets { clients, reserved, steering, probes, probe_tag } = datagrams;
+        let addresses = addresses_of(clients.first().ok_or(io::ErrorKind::InvalidInput)?)?;
+        let listener_id =
+            self.add_endpoints(&[Via::Dns], Transport::Udp { probe_tag }, addresses, path);
+        let queues = ReservedQueues::new(reserved.len(), move |sources| {
+            steering.as_ref().ok_or(io::ErrorKind::Unsupported)?.reserve(sources)
+        });
+        let is_private = self.sandbox.is_some();
+        let clients = clients.into_iter().map(|socket| {
+            (socket, if is_private { Queue::Private } else { Queue::Shared(queues.clone()) })
+        });
+        let reserved = reserved.into_iter().enumerate();
+        let reserved =
+            reserved.map(|(index, socket)| (socket, Queue::Reserved(queues.clone(), index)));
+        let probes = probes.map(|socket| (socket, Queue::Probes));
+        for (socket, queue) in clients.chain(reserved).chain(probes) {
             let (name_server, listener_id, receiver) =
                 (self.name_server.clone(), listener_id.clone(), self.receiver(socket)?);
             self.loops.push(Box::pin(async move {
-                name_server.serve_datagrams(&listener_id, receiver).await
+                name_server.serve_datagrams(&listener_id, receiver, queue).await
             }));
         }
         let (name_server, watcher) = (self.name_server.clone(), self.watch());
@@ -145,13 +159,20 @@ impl ListenerSet {
         (endpoints, shared.connections.track_future(serving))
     }
 
-    pub fn add_packet_log(&mut self, socket: Socket) -> io::Result<()> {
+    pub fn add_packet_log(&mut self, log: PacketLog) -> io::Result<()> {
         let gate = self.shared.context.gate.clone();
         let (listener_id, receiver) =
-            (ListenerId::new(self.sandbox.clone()), self.receiver(socket)?);
-        self.loops.push(Box::pin(async move {
-            inbound::packet_log::record(&gate, &listener_id, receiver).await;
-        }));
+            (ListenerId::new(self.sandbox.clone()), self.receiver(log.socket)?);
+        self.loops.push(match log.counters.map(Arc::new) {
+            None => Box::pin(async move { record_sandbox(&gate, &listener_id, receiver).await }),
+            Some(counters) => Box::pin(async move {
+                let read_counters = move || {
+                    let counters = counters.clone();
+                    blocking(move || counters.read())
+                };
+                record_gateway(&gate, &listener_id, receiver, read_counters).await;
+            }),
+        });
         Ok(())
     }
 

@@ -1,86 +1,211 @@
 //! The name server for sandboxes. It answers from the policy alone, so no query can carry data out.
 //!
 //! An allowed name gets a synthetic address, and any other gets NXDOMAIN.
+//!
+//! Each sandbox has a rate limit, for UDP and TCP together. `queues` keeps its excess away from the
+//! other sandboxes' queries.
 
+mod clients;
 mod lookups;
+mod queues;
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use clients::Clients;
 use hickory_proto::rr::RecordType;
-use lookups::Lookups;
-use parking_lot::Mutex;
+use queues::Backlog;
+pub use queues::{Queue, ReservedQueues};
+use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::sync::Notify;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::sync::Mutex;
+use tokio::task::yield_now;
+use tokio::time::{Instant, timeout};
 
-use super::udp::DatagramReceiver;
+use super::udp::{Datagram, DatagramReceiver};
 use crate::authz::fake_ip::is_fake_ip;
-use crate::authz::{Caller, DnsVerdict, Gate, ListenerId, SnapshotWatcher};
+use crate::authz::{Caller, DnsVerdict, DrainState, Gate, ListenerId, SnapshotWatcher};
 use crate::model::{Name, RequestError, Via};
 use crate::wire::dns::{Answer, Query, QueryName};
 
 const STREAM_TIMEOUT: Duration = Duration::from_secs(10);
+/// This bounds the kernel memory of a TCP client that sends too fast, or does not read.
+const STREAM_BUFFER_LEN: usize = 16 * 1024;
+/// A query takes one more token for each time that it is this long. No ordinary query is.
+const BYTES_PER_TOKEN: usize = 400;
 
 pub struct NameServer {
     gate: Arc<Gate>,
-    lookups: Mutex<Lookups>,
-    has_pending_denial: Notify,
+    clients: Clients,
+    /// The clients' queues take turns, so that together they use the runtime like one task.
+    turn: Mutex<()>,
 }
 
 impl NameServer {
     pub fn new(gate: Arc<Gate>) -> Self {
-        Self { gate, lookups: Mutex::default(), has_pending_denial: Notify::new() }
+        Self { gate, clients: Clients::default(), turn: Mutex::default() }
     }
 
     /// Records the denials that turn out not to be search-domain attempts, until the drain.
     pub async fn record_pending_denials(&self, mut watcher: SnapshotWatcher) {
-        let record = async {
-            loop {
-                let next = self.lookups.lock().deny_due(Instant::now());
-                match next {
-                    Some(deadline) => sleep_until(deadline).await,
-                    None => self.has_pending_denial.notified().await,
-                }
-            }
-        };
         tokio::select! {
-            () = watcher.until_draining() => self.lookups.lock().deny_all(),
-            () = record => {}
+            () = watcher.until_draining() => self.clients.deny_all_pending(),
+            () = self.clients.sweep_periodically() => {}
         }
     }
 
-    pub async fn serve_datagrams(&self, listener_id: &ListenerId, mut receiver: DatagramReceiver) {
-        while let Some(query) = receiver.next().await {
-            let Some(peer) = query.sender else { continue };
-            let caller = self.gate.identify(listener_id, peer);
-            if let Some(response) = self.respond(&caller, &query.payload).await {
-                receiver.reply(&query, &response);
+    pub async fn serve_datagrams(
+        &self,
+        listener_id: &ListenerId,
+        receiver: DatagramReceiver,
+        queue: Queue,
+    ) {
+        match queue {
+            Queue::Private => self.serve_one_sandbox(listener_id, receiver, || {}).await,
+            Queue::Reserved(queues, index) => {
+                let note_busy = || queues.note_busy(index, Instant::now());
+                self.serve_one_sandbox(listener_id, receiver, note_busy).await;
             }
+            Queue::Shared(queues) => {
+                self.serve_shared(listener_id, receiver, &self.turn, Some(&queues)).await;
+            }
+            // Clients hold their turn while they wait for the first policy, which waits for probes.
+            Queue::Probes => self.serve_shared(listener_id, receiver, &Mutex::new(()), None).await,
         }
         // The last queries are read after the drain has begun.
-        self.lookups.lock().deny_all();
+        self.clients.deny_all_pending();
+    }
+
+    /// Reads a queue no faster than its sandbox's rate limit.
+    async fn serve_one_sandbox(
+        &self,
+        listener_id: &ListenerId,
+        mut receiver: DatagramReceiver,
+        note_busy: impl Fn(),
+    ) {
+        let mut last_caller = None;
+        while let Some(batch) = receiver.next_batch().await {
+            let turn = self.turn.lock().await;
+            let mut delay = Duration::ZERO;
+            for query in batch {
+                let Some(peer) = query.sender else { continue };
+                let caller = last_caller.insert(self.gate.identify(listener_id, peer));
+                delay = self.take_tokens(caller, &query.payload);
+                self.reply(&receiver, caller, &query).await;
+            }
+            if let (Some(caller), count @ 1..) = (&last_caller, receiver.take_drop_count()) {
+                self.gate.deny_dropped(caller, Via::Dns, count);
+            }
+            if receiver.is_empty() {
+                last_caller = None;
+            }
+            if !receiver.is_empty() || !delay.is_zero() {
+                note_busy();
+            }
+            yield_now().await;
+            drop(turn);
+            receiver.pause(delay).await;
+        }
+    }
+
+    /// Reads a queue as fast as it can, and drops the queries that are over their sandbox's limit.
+    async fn serve_shared(
+        &self,
+        listener_id: &ListenerId,
+        mut receiver: DatagramReceiver,
+        turn: &Mutex<()>,
+        reserved_queues: Option<&ReservedQueues>,
+    ) {
+        let mut backlog = Backlog::default();
+        while let Some(batch) = receiver.next_batch().await {
+            let _turn = turn.lock().await;
+            for query in batch {
+                let Some(peer) = query.sender else { continue };
+                let caller = self.gate.identify(listener_id, peer);
+                let (source, tokens) = (peer.ip().to_canonical(), tokens_for(&query.payload));
+                let now = Instant::now();
+                let (is_within_limit, is_near_limit) =
+                    self.clients.with(caller.sandbox(), |client| {
+                        (
+                            client.rate_limit.try_take(tokens, now),
+                            client.rate_limit.is_half_empty(now),
+                        )
+                    });
+                let is_heavy = backlog.add(source, &caller, tokens);
+                if let Some(queues) = reserved_queues.filter(|_| is_heavy || is_near_limit) {
+                    queues.reserve(source, now);
+                }
+                if is_within_limit {
+                    self.reply(&receiver, &caller, &query).await;
+                } else {
+                    self.gate.deny_dropped(&caller, Via::Dns, 1);
+                }
+            }
+            if receiver.is_empty() || backlog.is_window_full() {
+                if let (Some(caller), count @ 1..) =
+                    (backlog.heaviest(), receiver.take_drop_count())
+                {
+                    self.gate.deny_dropped(caller, Via::Dns, count);
+                }
+                if receiver.is_empty() {
+                    backlog = Backlog::default();
+                } else {
+                    backlog.next_window();
+                }
+            }
+            yield_now().await;
+        }
     }
 
     pub async fn serve_stream(&self, mut stream: TcpStream, caller: Arc<Caller>) {
-        let mut serve_one = async || {
-            let mut packet = vec![0; stream.read_u16().await?.into()];
-            stream.read_exact(&mut packet).await?;
-            let response =
-                self.respond(&caller, &packet).await.ok_or(io::ErrorKind::InvalidData)?;
-            stream
-                .write_all(&[&(response.len() as u16).to_be_bytes(), &response[..]].concat())
-                .await
-        };
-        let serve_all =
-            async { while let Ok(Ok(())) = timeout(STREAM_TIMEOUT, serve_one()).await {} };
+        let socket = SockRef::from(&stream);
+        let _ = socket.set_recv_buffer_size(STREAM_BUFFER_LEN);
+        let _ = socket.set_send_buffer_size(STREAM_BUFFER_LEN);
         let mut watcher = self.gate.watch_sandbox(Some(caller.sandbox()));
-        tokio::select! {
-            biased;
-            () = serve_all => {}
-            () = watcher.until_draining() => {}
+        let _ = self.answer_stream(&mut stream, &caller, &mut watcher).await;
+        if watcher.drain_state() != DrainState::Running {
+            self.clients.with(caller.sandbox(), |client| client.lookups.deny_all());
+        }
+    }
+
+    /// Answers queries until an error, a timeout or the drain.
+    async fn answer_stream(
+        &self,
+        stream: &mut TcpStream,
+        caller: &Arc<Caller>,
+        watcher: &mut SnapshotWatcher,
+    ) -> io::Result<()> {
+        loop {
+            let read = async {
+                let mut packet = vec![0; stream.read_u16().await?.into()];
+                stream.read_exact(&mut packet).await.map(|_| packet)
+            };
+            let packet = before_drain(read, watcher).await?;
+            // The wait comes first, so that a new connection for each query does not avoid it.
+            let delay = self.take_tokens(caller, &packet);
+            if !delay.is_zero() {
+                let _ = timeout(delay, watcher.until_draining()).await;
+            }
+            let response = self.respond(caller, &packet).await.ok_or(io::ErrorKind::InvalidData)?;
+            let response = [&(response.len() as u16).to_be_bytes(), &response[..]].concat();
+            before_drain(stream.write_all(&response), watcher).await?;
+            if !delay.is_zero() && watcher.drain_state() != DrainState::Running {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Returns how long the caller must wait to stay within its rate limit.
+    fn take_tokens(&self, caller: &Caller, packet: &[u8]) -> Duration {
+        let tokens = tokens_for(packet);
+        self.clients.with(caller.sandbox(), |client| client.rate_limit.take(tokens, Instant::now()))
+    }
+
+    async fn reply(&self, receiver: &DatagramReceiver, caller: &Arc<Caller>, query: &Datagram) {
+        if let Some(response) = self.respond(caller, &query.payload).await {
+            receiver.reply(query, &response);
         }
     }
 
@@ -105,16 +230,38 @@ impl NameServer {
     }
 
     async fn answer(&self, caller: &Arc<Caller>, name: &Name, kind: RecordType) -> Answer {
-        let sandbox = &caller.sandbox().id;
-        let is_repeat = self.lookups.lock().note(sandbox, name, kind);
-        match self.gate.authorize_dns(caller.clone(), name, is_repeat).await {
+        let sandbox = caller.sandbox();
+        let is_repeat = self.clients.with(sandbox, |client| client.lookups.note(name, kind));
+        let mut verdict = self.gate.authorize_dns(caller.clone(), name, is_repeat).await;
+        let exists = matches!(verdict, DnsVerdict::Exists);
+        let existed = self.clients.with(sandbox, |client| client.lookups.note_answer(name, exists));
+        if is_repeat && existed && !exists {
+            // The name was revoked in the middle of the lookup, so no denial has been recorded yet.
+            verdict = self.gate.authorize_dns(caller.clone(), name, false).await;
+        }
+        match verdict {
             DnsVerdict::Exists => return Answer::Address(caller.fake_ip_for(name)),
             DnsVerdict::Refused => {}
             DnsVerdict::MaybeSearch(denial) => {
-                self.lookups.lock().classify(sandbox, name, denial);
-                self.has_pending_denial.notify_one();
+                self.clients.with(sandbox, |client| client.lookups.classify(name, denial));
             }
         }
         Answer::NoSuchName
     }
+}
+
+/// Runs a read or a write on a stream. It fails if it has to wait too long, or during the drain.
+async fn before_drain<T>(
+    operation: impl Future<Output = io::Result<T>>,
+    watcher: &mut SnapshotWatcher,
+) -> io::Result<T> {
+    tokio::select! {
+        biased;
+        result = timeout(STREAM_TIMEOUT, operation) => result?,
+        () = watcher.until_draining() => Err(io::ErrorKind::Interrupted.into()),
+    }
+}
+
+fn tokens_for(packet: &[u8]) -> u32 {
+    1 + (packet.len() / BYTES_PER_TOKEN) as u32
 }

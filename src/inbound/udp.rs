@@ -4,9 +4,12 @@
 //! prefers. Connection tracking would not match that reply to the redirected query, and the client
 //! would discard it.
 
+mod sys;
+
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
 
 use nix::sys::socket::sockopt::{Ipv4PacketInfo, Ipv6RecvPacketInfo};
 use nix::sys::socket::{
@@ -16,14 +19,25 @@ use socket2::Socket;
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 
-use crate::authz::SnapshotWatcher;
+use crate::authz::{DrainState, SnapshotWatcher};
 
 const MAX_DATAGRAM_LEN: usize = 8192;
+/// How many datagrams are handled before other tasks get to run.
+const BATCH_LEN: usize = 32;
+/// This is more than a receive queue holds. It keeps a flood from prolonging the drain.
+const MAX_BATCHES_IN_DRAIN: usize = 2048;
 
 pub struct DatagramReceiver {
     /// This may also be a netlink socket, because tokio is only used to wait for readiness.
     socket: UdpSocket,
     watcher: SnapshotWatcher,
+    /// Whether the last batch left the socket empty.
+    is_empty: bool,
+    batches_in_drain: usize,
+    /// The kernel's count of dropped datagrams at the last batch.
+    total_drops: u32,
+    /// The drops that `take_drop_count` has not returned yet.
+    drop_count: u64,
 }
 
 pub struct Datagram {
@@ -47,27 +61,97 @@ impl DatagramReceiver {
             None => {}
         }
         socket.set_nonblocking(true)?;
-        Ok(Self { socket: UdpSocket::from_std(socket.into())?, watcher })
+        let socket = UdpSocket::from_std(socket.into())?;
+        Ok(Self {
+            socket,
+            watcher,
+            is_empty: true,
+            batches_in_drain: 0,
+            total_drops: 0,
+            drop_count: 0,
+        })
     }
 
     /// Returns `None` once the proxy drains and the socket is empty.
     pub async fn next(&mut self) -> Option<Datagram> {
         let receive = || receive(&self.socket);
         loop {
+            tokio::task::coop::consume_budget().await;
             let received = tokio::select! {
                 biased;
                 // What a command sent just before it exited must still be recorded.
                 () = self.watcher.until_draining() => receive(),
                 received = self.socket.async_io(Interest::READABLE | Interest::ERROR, receive) => received,
             };
-            // Other tasks must get to run during a flood, also while the proxy drains.
-            tokio::task::coop::consume_budget().await;
             match received {
                 Ok(datagram) => return Some(datagram),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return None,
                 // The kernel reports an overrun once, and the socket goes on working.
                 Err(_) => {}
             }
+        }
+    }
+
+    /// Like `next`, but returns several datagrams. The caller must yield after each batch.
+    ///
+    /// A batch may have no datagrams, so that the caller always learns that the socket `is_empty`.
+    pub async fn next_batch(&mut self) -> Option<Vec<Datagram>> {
+        self.batches_in_drain += usize::from(self.watcher.drain_state() != DrainState::Running);
+        if self.batches_in_drain > MAX_BATCHES_IN_DRAIN {
+            return None;
+        }
+        let first = if self.is_empty { Some(self.next().await?) } else { None };
+        Some(self.fill_batch(first.into_iter().collect()))
+    }
+
+    /// Reads a batch without waiting.
+    pub fn read_batch(&mut self) -> Vec<Datagram> {
+        self.fill_batch(Vec::new())
+    }
+
+    fn fill_batch(&mut self, mut batch: Vec<Datagram>) -> Vec<Datagram> {
+        self.is_empty = false;
+        for _ in batch.len()..BATCH_LEN {
+            match receive(&self.socket) {
+                Ok(datagram) => batch.push(datagram),
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => {}
+                // After new drops it reads again, in case the queue has filled since the last read.
+                Err(_) if self.update_drops() => {}
+                Err(_) => {
+                    self.is_empty = true;
+                    return batch;
+                }
+            }
+        }
+        self.update_drops();
+        batch
+    }
+
+    /// Reads the kernel's count. Returns whether it has changed.
+    fn update_drops(&mut self) -> bool {
+        let total = sys::drop_count(self.socket.as_fd()).unwrap_or(self.total_drops);
+        let new = total.wrapping_sub(std::mem::replace(&mut self.total_drops, total));
+        self.drop_count += u64::from(new);
+        new > 0
+    }
+
+    /// Returns whether the last batch left the socket empty.
+    pub fn is_empty(&self) -> bool {
+        self.is_empty
+    }
+
+    /// Returns how many datagrams the kernel has dropped, from the last call up to the last batch.
+    ///
+    /// A datagram is dropped when the queue is full, so another batch always follows. Calling this
+    /// after each batch therefore also counts the end of a flood.
+    pub fn take_drop_count(&mut self) -> u64 {
+        std::mem::take(&mut self.drop_count)
+    }
+
+    /// Leaves datagrams in the kernel's queue for `delay`, unless the proxy drains.
+    pub async fn pause(&mut self, delay: Duration) {
+        if !delay.is_zero() {
+            let _ = tokio::time::timeout(delay, self.watcher.until_draining()).await;
         }
     }
 

@@ -21,6 +21,11 @@ use super::namespace::Namespace;
 use super::nftables::{Nftables, Table, TableContents, subscribe_to_log};
 use super::routes::Routes;
 use super::socket_factory::{CurrentNamespace, SocketFactory, SocketKind};
+use crate::wire::packet_log::{Cause, DropCount};
+
+/// This holds the first burst of reports from about 30 links that flood at the same moment.
+const LOG_QUEUE_SIZE: usize = 32 << 20;
+const PROBE_LOG_QUEUE_SIZE: usize = 256 << 10;
 
 pub struct Gateway {
     nftables: Nftables,
@@ -35,13 +40,42 @@ pub struct Gateway {
 /// The netlink sockets on which the kernel reports to a gateway.
 pub struct GatewaySockets {
     /// The log of the UDP packets that sandboxes tried to send.
-    pub packet_log: Socket,
+    pub packet_log: PacketLog,
     /// The log of the probes' UDP packets. It is separate so that a sandbox cannot overflow it.
     pub probe_log: Socket,
     /// This becomes readable when any nftables rule has changed.
     pub rule_changes: Socket,
     /// This becomes readable when a link, its forwarding setting or an IPv6 routing rule changes.
     pub link_changes: Socket,
+}
+
+/// Where the kernel reports the packets that a firewall has blocked.
+pub struct PacketLog {
+    pub socket: Socket,
+    /// Only a gateway has these. The log of a sandbox's namespace has a single sender.
+    pub counters: Option<DropCounters>,
+}
+
+/// The firewall's counts of blocked packets for each link.
+pub struct DropCounters(Nftables);
+
+impl DropCounters {
+    /// This blocks. There are no counts while the table is missing or being replaced.
+    pub fn read(&self) -> Vec<DropCount> {
+        let Some(table_handle) = self.0.handle(ruleset::TABLE) else { return Vec::new() };
+        let sets = [(Cause::Udp, ruleset::BLOCKED_UDP), (Cause::DnsFlood, ruleset::DROPPED_DNS)];
+        let read_set = |(cause, set)| {
+            let counts = self.0.packet_counts(ruleset::TABLE, set).unwrap_or_default();
+            counts.into_iter().map(move |(link, packets)| DropCount {
+                cause,
+                link,
+                packets,
+                table_handle,
+            })
+        };
+        let counts = sets.into_iter().flat_map(read_set).collect();
+        if self.0.handle(ruleset::TABLE) == Some(table_handle) { counts } else { Vec::new() }
+    }
 }
 
 impl Gateway {
@@ -56,15 +90,20 @@ impl Gateway {
         let expected = contents_when_installed(&table, &probe_link.namespace)?;
 
         // Only one socket can have a log group, so this also keeps a second gateway from starting.
-        let packet_log =
-            subscribe_to_log(&CurrentNamespace, ruleset::LOG_GROUP).map_err(|error| {
+        let packet_log = subscribe_to_log(&CurrentNamespace, ruleset::LOG_GROUP, LOG_QUEUE_SIZE)
+            .map_err(|error| {
                 io::Error::new(error.kind(), format!("{error}. Is another --gateway running here?"))
             })?;
         // Subscribing before the installation leaves no moment in which a change could be missed.
         let link_groups = [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_NETCONF, libc::RTNLGRP_IPV6_RULE];
+        let counters = Some(DropCounters(Nftables::of(&CurrentNamespace)?));
         let sockets = GatewaySockets {
-            packet_log,
-            probe_log: subscribe_to_log(&CurrentNamespace, ruleset::PROBE_LOG_GROUP)?,
+            packet_log: PacketLog { socket: packet_log, counters },
+            probe_log: subscribe_to_log(
+                &CurrentNamespace,
+                ruleset::PROBE_LOG_GROUP,
+                PROBE_LOG_QUEUE_SIZE,
+            )?,
             rule_changes: subscribe(SocketKind::Netfilter, &[libc::NFNLGRP_NFTABLES as u32])?,
             link_changes: subscribe(SocketKind::Routing, &link_groups)?,
         };

@@ -2,27 +2,30 @@
 //!
 //! `sandbox_ruleset` and `gateway` define the tables.
 
+mod link_set;
 mod rule;
 
 use std::io;
 
+pub use link_set::LinkSet;
+use link_set::PacketCounts;
 use netlink_packet_core::{NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, Nla};
-use netlink_packet_netfilter::nflog::{ConfigCmd, ConfigFlags, ConfigMode, ConfigNla, ULogMessage};
+use netlink_packet_netfilter::nflog::{ConfigCmd, ConfigMode, ConfigNla, ULogMessage};
 pub use netlink_packet_netfilter::nftables::InetHookNumber as HookPoint;
 use netlink_packet_netfilter::nftables::{
     ChainAttribute, ChainMessage, Hook, NfTablesMessage, RuleAttribute, RuleMessage,
-    TableAttribute, TableMessage,
+    SetElementList, SetElementMessage, TableAttribute, TableMessage,
 };
 use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
-pub use rule::Rule;
+pub use rule::{Rate, Rule};
 use socket2::Socket;
 
 use super::IoContext;
 use super::netlink::{Batch, Netlink};
-use super::socket_factory::{SocketFactory, SocketKind};
+use super::socket_factory::{SocketFactory, SocketKind, set_queue_size};
 
 /// This covers the IP and UDP headers, and little of the payload.
 const LOGGED_LEN: u32 = 68;
@@ -30,6 +33,7 @@ const LOGGED_LEN: u32 = 68;
 /// A table of the `inet` family, which sees both IPv4 and IPv6.
 pub struct Table {
     pub name: &'static str,
+    pub sets: Vec<LinkSet>,
     pub chains: Vec<Chain>,
 }
 
@@ -64,6 +68,11 @@ impl Nftables {
         let create = || (NfTablesMessage::NewTable(table_message(table.name)), NLM_F_CREATE);
         let mut changes =
             vec![create(), (NfTablesMessage::DeleteTable(table_message(table.name)), 0), create()];
+        changes.extend(
+            table.sets.iter().zip(1..).map(|(set, id)| {
+                (NfTablesMessage::NewSet(set.message(table.name, id)), NLM_F_CREATE)
+            }),
+        );
         for chain in &table.chains {
             let hook = vec![Hook::Number(chain.hook.into()), Hook::Priority(chain.priority as u32)];
             let attributes = vec![
@@ -111,6 +120,28 @@ impl Nftables {
         Ok(Some(TableContents(objects.into_iter().filter_map(without_handles).collect())))
     }
 
+    /// Returns the number that the kernel gave the table when it was last installed.
+    pub fn handle(&self, table: &str) -> Option<u64> {
+        let request = in_inet_family(NfTablesMessage::GetTable(table_message(table)));
+        let reply = self.0.get(request).ok()?.pop()?;
+        let NetfilterMessageInner::NfTables(NfTablesMessage::NewTable(table)) = reply.inner else {
+            return None;
+        };
+        table.attributes.into_iter().find_map(|attribute| match attribute {
+            TableAttribute::Handle(handle) => Some(handle),
+            _ => None,
+        })
+    }
+
+    /// Returns each link's index and packet count, from a set that `Rule::count_by_link` fills.
+    pub fn packet_counts(&self, table: &str, set: LinkSet) -> io::Result<Vec<(u32, u64)>> {
+        let attributes =
+            vec![SetElementList::Table(table.into()), SetElementList::Set(set.name.into())];
+        let request = NfTablesMessage::GetSetElement(SetElementMessage { attributes });
+        let messages = self.0.dump::<PacketCounts>(in_inet_family(request))?;
+        Ok(messages.into_iter().flat_map(|counts| counts.0).collect())
+    }
+
     fn commit(&self, changes: Vec<(NfTablesMessage, u16)>) -> io::Result<()> {
         let subsystem = libc::NFNL_SUBSYS_NFTABLES as u16;
         let header = || NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, subsystem);
@@ -124,20 +155,25 @@ impl Nftables {
     }
 }
 
-/// Returns a socket that receives each packet that a rule logs to `group`, without batching and
-/// with a sequence number. The kernel gives a group to one socket at a time.
-pub fn subscribe_to_log(socket_factory: &dyn SocketFactory, group: u16) -> io::Result<Socket> {
+/// Returns a socket that receives each packet that a rule logs to `group`, without batching. A
+/// report takes about 1 KiB of `queue_size`. The kernel gives a group to one socket at a time.
+pub fn subscribe_to_log(
+    socket_factory: &dyn SocketFactory,
+    group: u16,
+    queue_size: usize,
+) -> io::Result<Socket> {
     let settings = vec![
         ConfigNla::Cmd(ConfigCmd::Bind),
         ConfigNla::Mode(ConfigMode::new_packet(LOGGED_LEN)),
         ConfigNla::QThresh(1),
-        ConfigNla::Flags(ConfigFlags::SEQ),
     ];
     let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, group);
     let Nftables(netlink) = Nftables::of(socket_factory)?;
     let request = NetfilterMessage::new(header, ULogMessage::Config(settings));
     netlink.change(request, 0).context("subscribe to the packet log")?;
-    Ok(netlink.into_socket())
+    let socket = netlink.into_socket();
+    set_queue_size(&socket, queue_size);
+    Ok(socket)
 }
 
 fn without_handles(message: NetfilterMessage) -> Option<NfTablesMessage> {

@@ -34,6 +34,7 @@ use super::socket_factory::SocketFactory;
 
 const TABLE: &str = "sandgate";
 const LOG_GROUP: u16 = 1;
+const LOG_QUEUE_SIZE: usize = 2 << 20;
 
 /// The ports of the listeners that traffic is redirected to.
 pub struct Ports {
@@ -45,7 +46,7 @@ pub struct Ports {
 /// Installs the rules. Returns the socket on which the kernel reports dropped UDP.
 pub fn install(socket_factory: &dyn SocketFactory, ports: &Ports) -> io::Result<Socket> {
     Nftables::of(socket_factory)?.replace(&table(ports))?;
-    subscribe_to_log(socket_factory, LOG_GROUP)
+    subscribe_to_log(socket_factory, LOG_GROUP, LOG_QUEUE_SIZE)
 }
 
 pub fn remove(socket_factory: &dyn SocketFactory) -> io::Result<()> {
@@ -82,5 +83,5 @@ fn table(ports: &Ports) -> Table {
             udp().log(LOG_GROUP),
         ],
     };
-    Table { name: TABLE, chains: vec![redirect, refuse] }
+    Table { name: TABLE, sets: Vec::new(), chains: vec![redirect, refuse] }
 }

@@ -5,6 +5,8 @@
 
 use std::io;
 
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::RcvBufForce;
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
@@ -41,5 +43,14 @@ impl SocketFactory for CurrentNamespace {
             SocketKind::Routing => netlink(libc::NETLINK_ROUTE),
             SocketKind::Netfilter => netlink(libc::NETLINK_NETFILTER),
         }
+    }
+}
+
+/// Lets a socket's receive queue take `size` bytes of kernel memory. Without `CAP_NET_ADMIN` it gets
+/// at most twice `net.core.rmem_max`.
+pub(super) fn set_queue_size(socket: &Socket, size: usize) {
+    // The kernel doubles the value.
+    if setsockopt(socket, RcvBufForce, &(size / 2)).is_err() {
+        let _ = socket.set_recv_buffer_size(size / 2);
     }
 }

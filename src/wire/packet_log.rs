@@ -2,7 +2,9 @@
 //!
 //! `inbound::packet_log` records each one as a denial.
 
+use std::ffi::CStr;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use netlink_packet_core::NetlinkPayload;
 use netlink_packet_netfilter::nflog::{PacketNla, ULogMessage};
@@ -12,10 +14,33 @@ use super::netlink::messages;
 
 const UDP: u8 = libc::IPPROTO_UDP as u8;
 
+/// The kernel deletes a link's `DropCount` when it has not changed for this long.
+pub const COUNTER_TIMEOUT: Duration = Duration::from_secs(600);
+/// The log prefix of the rule that reports `Cause::DnsFlood`.
+pub const DNS_FLOOD_PREFIX: &CStr = c"dns flood";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cause {
+    /// The packet is UDP other than DNS, which is never allowed.
+    Udp,
+    /// The packet is a DNS query over a gateway's limit for its link.
+    DnsFlood,
+}
+
+/// How many packets from one link a gateway's firewall has blocked, whether it reported them or not.
+pub struct DropCount {
+    pub cause: Cause,
+    pub link: u32,
+    pub packets: u64,
+    /// This changes, and the count starts again, when the firewall is restored.
+    pub table_handle: u64,
+}
+
 /// One blocked packet.
 pub struct Dropped {
-    /// The number of the report. It increases by one each time, so a gap shows how many were lost.
-    pub sequence: u32,
+    pub cause: Cause,
+    /// The index of the link that the packet arrived on, or 0 if it was sent from this namespace.
+    pub link: u32,
     pub source: SocketAddr,
     pub destination: SocketAddr,
 }
@@ -26,17 +51,20 @@ pub fn reports(datagram: &[u8]) -> impl Iterator<Item = Dropped> {
         let NetfilterMessageInner::ULog(ULogMessage::Packet(attributes)) = message.inner else {
             return None;
         };
-        let mut sequence = None;
+        let (mut cause, mut link) = (Cause::Udp, 0);
         let mut addresses = None;
         for attribute in attributes {
             match attribute {
-                PacketNla::Seq(number) => sequence = Some(number),
+                PacketNla::Prefix(prefix) if *prefix == *DNS_FLOOD_PREFIX => {
+                    cause = Cause::DnsFlood
+                }
+                PacketNla::IfIndexInDev(index) => link = index,
                 PacketNla::Payload(packet) => addresses = endpoints(&packet),
                 _ => {}
             }
         }
         let (source, destination) = addresses?;
-        Some(Dropped { sequence: sequence?, source, destination })
+        Some(Dropped { cause, link, source, destination })
     })
 }
 

@@ -59,7 +59,7 @@ fn the_proxy_starts_and_reloads_while_clients_flood_its_dns_listener() {
         proxy.apply("allow: [good.test, new.test]");
         is_done.store(true, SeqCst);
         assert_eq!(proxy.metric("sandgate_selftest_runs_total", &[("result", "fail")]), 0.0);
-        assert_eq!(proxy.metric("sandgate_denied_total", &[]), 0.0);
+        assert!(proxy.logged_so_far("deny").iter().all(|line| line["host"].is_null()));
     });
 }
 
@@ -108,6 +108,31 @@ fn a_query_that_only_looks_like_a_search_attempt_is_a_denial() {
     proxy.signal(rustix::process::Signal::TERM);
     assert!(proxy.exit_status().success());
     assert_eq!(hosts(&proxy, "deny", 3)[2], "last.cluster.local");
+}
+
+#[test]
+fn a_refusal_is_logged_even_if_the_query_looks_like_a_repeat_or_a_reverse_lookup() {
+    let proxy = Proxy::with_flags("allow: [good.test]", &["--dns", "127.0.0.1:0"]);
+    let server = proxy.listeners[1];
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+    let ask = |kind| {
+        socket.send_to(&query("good.test", kind), server).unwrap();
+        socket.recv(&mut [0; 512]).unwrap();
+    };
+    ask(RecordType::A);
+    proxy.policy_event_after(|| {
+        proxy.replace_policy("allow: []");
+        proxy.signal(rustix::process::Signal::HUP);
+    });
+    ask(RecordType::AAAA);
+
+    let reverse =
+        ["text.1.0.0.127.in-addr.arpa", "text.127.in-addr.arpa", "9.1.0.0.127.in-addr.arpa"];
+    for name in ["1.0.0.127.in-addr.arpa"].into_iter().chain(reverse) {
+        assert_eq!(look_up(server, name), ResponseCode::NXDomain);
+    }
+    assert_eq!(hosts(&proxy, "deny", 4), [&["good.test"], &reverse[..]].concat());
 }
 
 #[test]

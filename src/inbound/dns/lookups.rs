@@ -4,7 +4,6 @@
 //! on `ndots`, it asks for the name itself first or last.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
 use std::time::Duration;
 
 use hickory_proto::rr::RecordType;
@@ -16,15 +15,14 @@ use crate::model::Name;
 /// Queries that are this close together can belong to one lookup.
 const LOOKUP_WINDOW: Duration = Duration::from_secs(2);
 /// How long a query under a search domain waits for a query for its base name.
-const SEARCH_TIMEOUT: Duration = Duration::from_secs(1);
+pub const SEARCH_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_RECENT: usize = 1024;
 const MAX_PENDING: usize = 256;
 
-type SandboxId = Arc<str>;
-
+/// The lookups of one sandbox.
 #[derive(Default)]
 pub struct Lookups {
-    recent: HashMap<(SandboxId, Name), QueryCounts>,
+    recent: HashMap<Name, QueryCounts>,
     /// The oldest comes first.
     pending: VecDeque<Pending>,
 }
@@ -34,10 +32,11 @@ struct QueryCounts {
     since: Instant,
     /// The counts for A, AAAA, HTTPS and all other types.
     by_type: [u32; 4],
+    /// Whether the last query was answered with an address.
+    existed: bool,
 }
 
 struct Pending {
-    sandbox: SandboxId,
     name: Name,
     deadline: Instant,
     denial: Box<PendingDenial>,
@@ -45,14 +44,14 @@ struct Pending {
 
 impl Lookups {
     /// Notes a query. Returns whether it belongs to a lookup that another record type has begun.
-    pub fn note(&mut self, sandbox: &SandboxId, name: &Name, kind: RecordType) -> bool {
-        self.record_searches(sandbox, |pending| pending.denial.base_names.contains(name));
+    pub fn note(&mut self, name: &Name, kind: RecordType) -> bool {
+        self.record_searches(|pending| pending.denial.base_names.contains(name));
         if self.recent.len() >= MAX_RECENT {
             // At worst, a lookup that is under way is recorded twice.
             self.recent.clear();
         }
-        let fresh = || QueryCounts { since: Instant::now(), by_type: [0; 4] };
-        let counts = self.recent.entry((sandbox.clone(), name.clone())).or_insert_with(fresh);
+        let fresh = || QueryCounts { since: Instant::now(), by_type: [0; 4], existed: false };
+        let counts = self.recent.entry(name.clone()).or_insert_with(fresh);
         if counts.since.elapsed() > LOOKUP_WINDOW {
             *counts = fresh();
         }
@@ -63,10 +62,17 @@ impl Lookups {
         *count <= lookups
     }
 
+    /// Notes whether a query found the name to exist. Returns whether the one before it did.
+    pub fn note_answer(&mut self, name: &Name, exists: bool) -> bool {
+        self.recent
+            .get_mut(name)
+            .is_some_and(|counts| std::mem::replace(&mut counts.existed, exists))
+    }
+
     /// Records the query as a search if its base name has just been asked for, or else keeps it.
-    pub fn classify(&mut self, sandbox: &SandboxId, name: &Name, denial: Box<PendingDenial>) {
+    pub fn classify(&mut self, name: &Name, denial: Box<PendingDenial>) {
         let is_recent = |base: &Name| {
-            let counts = self.recent.get(&(sandbox.clone(), base.clone()));
+            let counts = self.recent.get(base);
             counts.is_some_and(|counts| counts.since.elapsed() <= LOOKUP_WINDOW)
         };
         if denial.base_names.iter().any(is_recent) {
@@ -75,13 +81,14 @@ impl Lookups {
         if self.pending.len() >= MAX_PENDING {
             self.deny_oldest();
         }
-        let (sandbox, name, deadline) =
-            (sandbox.clone(), name.clone(), Instant::now() + SEARCH_TIMEOUT);
-        self.pending.push_back(Pending { sandbox, name, deadline, denial });
+        let deadline = Instant::now() + SEARCH_TIMEOUT;
+        self.pending.push_back(Pending { name: name.clone(), deadline, denial });
     }
 
-    /// Records the denials that are due at `now`, and returns when the next one is.
-    pub fn deny_due(&mut self, now: Instant) -> Option<Instant> {
+    /// Forgets old queries, and records the denials that are due. Returns when the next one is.
+    pub fn expire(&mut self, now: Instant) -> Option<Instant> {
+        self.recent.retain(|_, counts| now <= counts.since + LOOKUP_WINDOW);
+        self.recent.shrink_to(2 * self.recent.len());
         while self.pending.front()?.deadline <= now {
             self.deny_oldest();
         }
@@ -89,22 +96,29 @@ impl Lookups {
     }
 
     pub fn deny_all(&mut self) {
-        self.deny_due(Instant::now() + SEARCH_TIMEOUT);
+        while !self.pending.is_empty() {
+            self.deny_oldest();
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.recent.is_empty() && self.pending.is_empty()
     }
 
     /// Some resolvers never ask for a one-label name by itself. The first of its queries is then
     /// the denial, and the others are searches.
     fn deny_oldest(&mut self) {
         let Some(oldest) = self.pending.pop_front() else { return };
-        self.record_searches(&oldest.sandbox, |other| {
+        self.record_searches(|other| {
             let mut bases = other.denial.base_names.iter();
             other.name != oldest.name && bases.any(|base| oldest.denial.base_names.contains(base))
         });
     }
 
-    fn record_searches(&mut self, sandbox: &SandboxId, is_search: impl Fn(&Pending) -> bool) {
-        let matches = |pending: &Pending| pending.sandbox == *sandbox && is_search(pending);
-        while let Some(index) = self.pending.iter().position(matches) {
+    fn record_searches(&mut self, is_search: impl Fn(&Pending) -> bool) {
+        let mut index = 0;
+        while let Some(offset) = self.pending.range(index..).position(&is_search) {
+            index += offset;
             if let Some(pending) = self.pending.remove(index) {
                 pending.denial.record_as_search();
             }

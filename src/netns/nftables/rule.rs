@@ -5,13 +5,16 @@
 //! Each match loads a value into register 1 and compares it. The library has no types for some
 //! expressions, so their attribute numbers are copied from `<linux/netfilter/nf_tables.h>`.
 
+use std::ffi::CStr;
 use std::net::Ipv6Addr;
 
-use netlink_packet_core::DefaultNla;
+use netlink_packet_core::{DefaultNla, Emitable};
 use netlink_packet_netfilter::nftables::{
     Cmp, DataAttribute, ExpressionAttribute, Expressions, Immediate, ListAttribute, Meta, MetaKey,
     Operator, Payload, Register, Verdict, VerdictAttribute,
 };
+
+use super::link_set::LinkSet;
 
 const NFTA_CT_DREG: u16 = 1;
 const NFTA_CT_KEY: u16 = 2;
@@ -21,6 +24,16 @@ const NFTA_FIB_FLAGS: u16 = 3;
 const NFTA_REJECT_TYPE: u16 = 1;
 const NFTA_REJECT_ICMP_CODE: u16 = 2;
 const NFTA_LOG_GROUP: u16 = 1;
+const NFTA_LOG_PREFIX: u16 = 2;
+const NFTA_DYNSET_SET_NAME: u16 = 1;
+const NFTA_DYNSET_OP: u16 = 3;
+const NFTA_DYNSET_SREG_KEY: u16 = 4;
+const NFTA_DYNSET_EXPR: u16 = 7;
+const NFTA_EXPR_NAME: u16 = 1;
+const NFTA_EXPR_DATA: u16 = 2;
+const NFTA_LIMIT_RATE: u16 = 1;
+const NFTA_LIMIT_UNIT: u16 = 2;
+const NFTA_LIMIT_BURST: u16 = 3;
 const NFTA_REDIR_REG_PROTO_MIN: u16 = 1;
 
 const NFT_FIB_RESULT_OIF: u32 = 1;
@@ -32,6 +45,13 @@ const NFTA_FIB_F_PRESENT: u32 = 1 << 5;
 const IP_CT_DIR_REPLY: u8 = 1;
 
 const REGISTER: [u8; 4] = libc::NFT_REG_1.to_be_bytes();
+
+/// A token bucket for packets.
+#[derive(Clone, Copy)]
+pub struct Rate {
+    pub per_second: u64,
+    pub burst: u32,
+}
 
 #[derive(Clone, Default)]
 pub struct Rule(Vec<Expressions>);
@@ -53,6 +73,17 @@ impl Rule {
     /// `th dport PORT`
     pub fn destination_port(self, port: u16) -> Self {
         self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, &port.to_be_bytes())
+    }
+
+    /// `meta l4proto != PROTOCOL`
+    pub fn not_protocol(self, protocol: i32) -> Self {
+        self.meta(MetaKey::L4Proto).compare(Operator::NotEqual, &[protocol as u8])
+    }
+
+    /// `th dport != PORT`
+    pub fn not_destination_port(self, port: u16) -> Self {
+        self.load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
+            .compare(Operator::NotEqual, &port.to_be_bytes())
     }
 
     /// `ip daddr 127.0.0.0/8`
@@ -147,6 +178,44 @@ impl Rule {
         self.untyped("log", &[(NFTA_LOG_GROUP, &group.to_be_bytes())])
     }
 
+    /// `log prefix PREFIX group GROUP`
+    pub fn log_with_prefix(self, group: u16, prefix: &CStr) -> Self {
+        let (group, prefix) = (group.to_be_bytes(), prefix.to_bytes_with_nul());
+        self.untyped("log", &[(NFTA_LOG_GROUP, &group), (NFTA_LOG_PREFIX, prefix)])
+    }
+
+    /// `update @SET { iif counter }`
+    pub fn count_by_link(self, set: LinkSet) -> Self {
+        self.update(set, c"counter", &[])
+    }
+
+    /// `update @SET { iif limit rate RATE/second burst BURST packets }`
+    pub fn within_link_rate(self, set: LinkSet, rate: Rate) -> Self {
+        let limit: [(u16, &[u8]); 3] = [
+            (NFTA_LIMIT_RATE, &rate.per_second.to_be_bytes()),
+            (NFTA_LIMIT_UNIT, &1u64.to_be_bytes()),
+            (NFTA_LIMIT_BURST, &rate.burst.to_be_bytes()),
+        ];
+        self.update(set, c"limit", &limit)
+    }
+
+    /// Runs the copy of an expression that `set` keeps for the packet's link.
+    fn update(self, set: LinkSet, name: &CStr, attributes: &[(u16, &[u8])]) -> Self {
+        let data = encode(attributes);
+        let expression =
+            encode(&[(NFTA_EXPR_NAME, name.to_bytes_with_nul()), (NFTA_EXPR_DATA, &data)]);
+        let set_name = format!("{}\0", set.name);
+        self.meta(MetaKey::Iif).untyped(
+            "dynset",
+            &[
+                (NFTA_DYNSET_SET_NAME, set_name.as_bytes()),
+                (NFTA_DYNSET_OP, &libc::NFT_DYNSET_OP_UPDATE.to_be_bytes()),
+                (NFTA_DYNSET_SREG_KEY, &REGISTER),
+                (NFTA_DYNSET_EXPR, &expression),
+            ],
+        )
+    }
+
     fn family(self, family: i32) -> Self {
         self.meta(MetaKey::Nfproto).equals(&[family as u8])
     }
@@ -178,13 +247,17 @@ impl Rule {
     }
 
     fn payload(self, header: i32, offset: u32, wanted: &[u8]) -> Self {
+        self.load(header, offset, wanted.len() as u32).equals(wanted)
+    }
+
+    fn load(self, header: i32, offset: u32, len: u32) -> Self {
         let load = vec![
             Payload::DestinationRegister(Register::Reg1),
             Payload::Base(header as u32),
             Payload::Offset(offset),
-            Payload::Len(wanted.len() as u32),
+            Payload::Len(len),
         ];
-        self.then(Expressions::Payload(load)).equals(wanted)
+        self.then(Expressions::Payload(load))
     }
 
     fn equals(self, value: &[u8]) -> Self {
@@ -200,8 +273,7 @@ impl Rule {
     }
 
     fn untyped(self, name: &str, attributes: &[(u16, &[u8])]) -> Self {
-        let attributes =
-            attributes.iter().map(|&(kind, value)| DefaultNla::new(kind, value.into())).collect();
+        let attributes = to_nlas(attributes);
         self.then(Expressions::Other { expression_type: name.into(), attributes })
     }
 
@@ -209,6 +281,17 @@ impl Rule {
         self.0.push(expression);
         self
     }
+}
+
+fn to_nlas(attributes: &[(u16, &[u8])]) -> Vec<DefaultNla> {
+    attributes.iter().map(|&(kind, value)| DefaultNla::new(kind, value.into())).collect()
+}
+
+fn encode(attributes: &[(u16, &[u8])]) -> Vec<u8> {
+    let attributes = to_nlas(attributes);
+    let mut bytes = vec![0; attributes.as_slice().buffer_len()];
+    attributes.as_slice().emit(&mut bytes);
+    bytes
 }
 
 /// Pads a link's name with NULs as the kernel does, so that it matches exactly, not as a prefix.
