@@ -7,7 +7,6 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use futures_util::future::Either;
 use tokio::sync::watch;
 
 use super::caller::{Caller, ClientGuard, ListenerId, ProfileBinding, Services};
@@ -27,7 +26,7 @@ use super::snapshot::{DrainState, Readiness, Snapshot, SnapshotWatcher};
 use super::token::TokenKey;
 use super::upstream_proxy::UpstreamProxy;
 use crate::model::{Content, Name, Reason, RequestError, Via};
-use crate::policy::{Checkpoint, Policy};
+use crate::policy::Policy;
 use crate::telemetry::{AuditLog, Metrics};
 
 #[derive(Clone)]
@@ -110,15 +109,7 @@ impl Gate {
         &self,
         attempt: Attempt,
     ) -> impl Future<Output = Result<Permit, Box<Refusal>>> + use<> {
-        let caller = &attempt.caller;
-        if !caller.services.recorder.is_backlogged(&caller.sandbox.id) {
-            return Either::Left(permit::authorize(attempt));
-        }
-        Either::Right(Box::pin(async {
-            let context = AuthzContext::new(attempt).await;
-            context.require(context.verdict_at(Checkpoint::Name, None))?;
-            Err(context.deny(Reason::AuditUnavailable, None))
-        }))
+        permit::authorize(attempt)
     }
 
     /// Judges a DNS query. A query that repeats a lookup is judged but not recorded again.
@@ -152,7 +143,6 @@ impl Gate {
 
     /// Counts datagrams or DNS queries that the kernel or a flood limit dropped unread as the
     /// caller's denials. They appear in its `deny_summary` lines. This takes constant time.
-    #[allow(dead_code)]
     pub fn deny_dropped(&self, caller: &Caller, via: Via, count: u64) {
         if count > 0 {
             let binding = ProfileBinding::current(caller, &mut caller.watch());

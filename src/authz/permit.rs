@@ -37,7 +37,8 @@ pub struct Permit {
 pub(super) async fn authorize(attempt: Attempt) -> Result<Permit, Box<Refusal>> {
     let mut context = AuthzContext::new(attempt).await;
     context.require(context.verdict_at(Checkpoint::Name, None))?;
-    if !context.recorder().is_available() {
+    let recorder = context.recorder();
+    if !recorder.is_available() || recorder.is_backlogged(&context.attempt.caller.sandbox.id) {
         return Err(context.deny(Reason::AuditUnavailable, None));
     }
     context.slot = Some(charge_limits(&context).map_err(|exceeded| context.deny_limit(exceeded))?);

@@ -115,13 +115,6 @@ impl AuditLog {
         }
     }
 
-    /// Counts events that were lost before they reached `record`, so that the log reports them.
-    pub fn count_lost(&self, count: u64) {
-        if let Some(output) = &self.output {
-            output.writer.count_lost(count);
-        }
-    }
-
     /// Returns whether the sandbox's lines about allowed traffic are about to be dropped, because
     /// it causes them faster than they can be written.
     pub fn is_backlogged(&self, sandbox: &str) -> bool {

@@ -33,7 +33,6 @@ pub struct Metrics {
     pub audit_dropped: IntCounter,
     pub dns_searches: IntCounter,
     pub state_saved: IntGauge,
-    #[allow(dead_code)]
     pub policy_last_check: Gauge,
     registry: Registry,
     /// The series of the policy in force. The lock is held only to copy or replace the pointer.
@@ -102,7 +101,7 @@ impl Metrics {
             )?,
             policy_last_check: builder.add(Gauge::with_opts(opts(
                 "policy_last_check_timestamp_seconds",
-                "Unix time at which the proxy last finished checking the policy source for changes.",
+                "Unix time at which the proxy last confirmed the policy source's content, or 0.",
             )))?,
             policy_series: Mutex::default(),
             denied_hosts: Mutex::default(),
@@ -148,7 +147,6 @@ impl Metrics {
     }
 
     /// Adds a gauge that exists only with some flags. `name` gets the prefix `sandgate_`.
-    #[allow(dead_code)]
     pub fn add_gauge(&self, name: &str, help: &str) -> prometheus::Result<Gauge> {
         Builder(self.registry.clone()).add(Gauge::with_opts(opts(name, help)))
     }
