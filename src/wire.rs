@@ -10,6 +10,8 @@ pub mod mask;
 pub mod netlink;
 pub mod packet_log;
 pub mod request;
+mod secret_search;
 pub mod socks5;
 pub mod tls;
 pub mod trust_store;
+pub mod websocket;

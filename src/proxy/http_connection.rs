@@ -165,7 +165,7 @@ async fn relay_upgraded(
     relay.to_origin.pending = client.unread;
     if let Some(mask) = mask {
         let (reader, writer) = tokio::io::split(origin);
-        origin = Box::new(tokio::io::join(MaskedReader::new(reader, first_frames, mask), writer));
+        origin = Box::new(tokio::io::join(MaskedReader::new(reader, first_frames, *mask), writer));
     } else {
         relay.to_client.pending = first_frames;
     }

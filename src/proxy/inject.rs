@@ -9,18 +9,24 @@ use std::task::{Context, Poll, ready};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, SEC_WEBSOCKET_EXTENSIONS};
-use http::{HeaderMap, HeaderValue, response};
+use http::header::{CONTENT_TYPE, SEC_WEBSOCKET_EXTENSIONS};
+use http::{HeaderMap, HeaderValue, StatusCode, response};
 use hyper::ext::ReasonPhrase;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use tokio::io::{AsyncRead, ReadBuf};
 
 use crate::model::Failure;
 use crate::policy::{HeaderTemplate, Injection, Injections};
 use crate::secrets::SecretStore;
 use crate::wire::mask::Mask;
+use crate::wire::websocket::FrameMask;
 
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+/// The headers that offer a compression, each with the header that names the one in use: for the
+/// body, for gRPC and gRPC-Web messages, and for messages of the Connect protocol.
+const CODING_HEADERS: [(&str, &str); 3] = [
+    ("accept-encoding", "content-encoding"),
+    ("grpc-accept-encoding", "grpc-encoding"),
+    ("connect-accept-encoding", "connect-content-encoding"),
+];
 
 /// Returns the mask for the response. There is one whenever any rule sends this host a secret,
 /// even if this request gets none.
@@ -44,13 +50,16 @@ pub async fn inject(
             headers.insert(&inject.header, header_value(inject, &secret.value)?);
         }
         for value in secret.previous.iter().chain([&secret.value]) {
-            encodings(inject, value).for_each(|encoded| mask.add(encoded));
+            add_forms(&mut mask, inject, value);
         }
     }
     // A secret cannot be found in compressed data, so we ask the origin not to compress.
-    headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    for (offer, _) in CODING_HEADERS {
+        if offer == "accept-encoding" || headers.contains_key(offer) {
+            headers.insert(offer, HeaderValue::from_static("identity"));
+        }
+    }
     headers.remove(SEC_WEBSOCKET_EXTENSIONS);
-    headers.remove("grpc-accept-encoding");
     Ok(Some(mask))
 }
 
@@ -58,7 +67,14 @@ pub fn mask_head(head: &mut response::Parts, has_body: bool, mask: &Mask) -> Res
     let is_plain = |coding: &HeaderValue| {
         coding.is_empty() || coding.as_bytes().eq_ignore_ascii_case(b"identity")
     };
-    if has_body && !head.headers.get_all(CONTENT_ENCODING).iter().all(is_plain) {
+    let is_compressed =
+        CODING_HEADERS.iter().any(|(_, used)| !head.headers.get_all(*used).iter().all(is_plain));
+    let is_base64 = head.headers.get_all(CONTENT_TYPE).iter().any(|value| {
+        value.as_bytes().to_ascii_lowercase().starts_with(b"application/grpc-web-text")
+    });
+    let has_extension = head.status == StatusCode::SWITCHING_PROTOCOLS
+        && head.headers.get_all(SEC_WEBSOCKET_EXTENSIONS).iter().any(|value| !value.is_empty());
+    if has_extension || (has_body && (is_compressed || is_base64)) {
         return Err(Failure::ContentCoding);
     }
     if head
@@ -88,30 +104,26 @@ fn basic(user: &str, secret: &[u8]) -> String {
     BASE64_STANDARD.encode([user.as_bytes(), b":", secret].concat())
 }
 
-/// Returns the secret as it is stored, as it was sent, and with JSON and URL escapes.
-fn encodings(inject: &Injection, secret: &[u8]) -> impl Iterator<Item = Vec<u8>> {
-    let mut plain = vec![secret.to_vec()];
+/// Adds the secret as it is stored and as it was sent. The mask knows their escaped forms.
+fn add_forms(mask: &mut Mask, inject: &Injection, secret: &[u8]) {
+    mask.add(secret);
+    mask.add(String::from_utf8_lossy(secret).as_bytes());
     if let HeaderTemplate::Basic(user) = &inject.form {
-        plain.push(basic(user, secret).trim_end_matches('=').into());
+        mask.add(basic(user, secret).trim_end_matches('='));
     }
-    plain.into_iter().flat_map(|bytes| {
-        let json = String::from_utf8_lossy(&bytes).replace('\\', r"\\").replace('"', r#"\""#);
-        let quoted = [json.replace('/', r"\/"), json, percent_encode(&bytes, RESERVED).to_string()];
-        quoted.map(String::into_bytes).into_iter().chain([bytes])
-    })
 }
 
-/// Masks secrets in what an origin sends after a WebSocket upgrade. The frames need no decoding,
-/// because only a client applies WebSocket's own XOR mask (RFC 6455 §5.1).
+/// Masks secrets in what an origin sends after a WebSocket upgrade.
 pub struct MaskedReader<R> {
     source: R,
-    mask: Box<Mask>,
+    frames: FrameMask,
     ready: Bytes,
 }
 
 impl<R> MaskedReader<R> {
-    pub fn new(source: R, early: Bytes, mut mask: Box<Mask>) -> Self {
-        Self { source, ready: mask.mask_chunk(early), mask }
+    pub fn new(source: R, early: Bytes, mask: Mask) -> Self {
+        let mut frames = FrameMask::new(mask);
+        Self { source, ready: frames.mask_chunk(early), frames }
     }
 }
 
@@ -121,14 +133,13 @@ impl<R: AsyncRead + Unpin> AsyncRead for MaskedReader<R> {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        while self.ready.is_empty() {
+        while self.ready.is_empty() && !self.frames.has_failed() {
             let mut chunk = ReadBuf::new(buffer.initialize_unfilled());
             ready!(Pin::new(&mut self.source).poll_read(cx, &mut chunk))?;
             if chunk.filled().is_empty() {
-                self.ready = self.mask.finish();
                 break;
             }
-            self.ready = self.mask.mask_chunk(Bytes::copy_from_slice(chunk.filled()));
+            self.ready = self.frames.mask_chunk(Bytes::copy_from_slice(chunk.filled()));
         }
         let count = self.ready.len().min(buffer.remaining());
         buffer.put_slice(&self.ready.split_to(count));

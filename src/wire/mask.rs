@@ -1,11 +1,15 @@
 //! Replaces injected secrets with asterisks in what an origin sends back, so that a sandbox cannot
 //! read a secret from an origin that echoes it.
 //!
-//! Each byte is replaced by one byte, so no length or framing changes.
+//! Each byte is replaced by one byte, so no length or framing changes. `secret_search` knows the
+//! forms that a secret can take.
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
 use memchr::memmem;
+use percent_encoding::percent_decode;
+
+use super::secret_search::{self, Found};
 
 const MASK_BYTE: u8 = b'*';
 /// If a chunk ends with the first bytes of a secret, they are held until the next chunk arrives. Up
@@ -16,10 +20,10 @@ const MAX_UNBUFFERED_PREFIX: usize = 4;
 #[derive(Clone, Default)]
 pub struct Mask {
     secrets: Vec<Vec<u8>>,
-    /// The last bytes of the stream so far, if they could be the start of a secret.
+    /// The last bytes of the stream so far, unmasked, if they could be the start of a secret.
     tail: Vec<u8>,
-    /// The number of bytes of `tail` that have already been released.
-    tail_released: usize,
+    /// The masked form of the part of `tail` that has not been released.
+    held: Bytes,
 }
 
 impl Mask {
@@ -27,29 +31,36 @@ impl Mask {
         let secret = secret.into();
         if !secret.is_empty() && !self.secrets.contains(&secret) {
             self.secrets.push(secret);
-            // The longest secret is masked first, because it may contain a shorter one.
-            self.secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         }
     }
 
     pub fn contains_secret(&self, bytes: &[u8]) -> bool {
-        self.secrets.iter().any(|secret| memmem::find(bytes, secret).is_some())
+        !self.find(bytes).matches.is_empty()
+    }
+
+    /// Masks a text that is complete in itself. The state of the stream is not affected.
+    pub fn apply(&self, bytes: &mut [u8]) {
+        for range in self.find(bytes).matches {
+            bytes[range].fill(MASK_BYTE);
+        }
     }
 
     /// Masks secrets in header values, and removes any header whose name contains one.
     pub fn apply_to_headers(&self, headers: &mut HeaderMap) {
         for value in headers.values_mut().filter(|value| self.contains_secret(value.as_bytes())) {
             let mut bytes = value.as_bytes().to_vec();
-            self.mask_in_place(&mut bytes);
+            self.apply(&mut bytes);
             *value = HeaderValue::from_bytes(&bytes).unwrap_or(HeaderValue::from_static("*"));
         }
-        let contains_secret = |name: &str| {
-            self.secrets
-                .iter()
-                .any(|n| memmem::find(name.as_bytes(), &n.to_ascii_lowercase()).is_some())
+        // Names have been put in lower case, and they can hold URL escapes but no backslash.
+        let secrets: Vec<_> = self.secrets.iter().map(|bytes| bytes.to_ascii_lowercase()).collect();
+        let has_plain = |name: &[u8]| secrets.iter().any(|s| memmem::find(name, s).is_some());
+        let has_secret = |name: &[u8]| {
+            let decoded = || percent_decode(name).map(|byte| byte.to_ascii_lowercase());
+            has_plain(name) || (name.contains(&b'%') && has_plain(&decoded().collect::<Vec<_>>()))
         };
         let names: Vec<_> =
-            headers.keys().filter(|name| contains_secret(name.as_str())).cloned().collect();
+            headers.keys().filter(|name| has_secret(name.as_ref())).cloned().collect();
         for name in names {
             headers.remove(name);
         }
@@ -57,73 +68,174 @@ impl Mask {
 
     /// Takes the next chunk of the stream, and returns the masked bytes that can be released.
     pub fn mask_chunk(&mut self, chunk: Bytes) -> Bytes {
-        let data = if self.tail.is_empty() && !self.contains_secret(&chunk) {
-            chunk
-        } else {
-            let mut joined = [&self.tail[..], &chunk].concat();
-            self.mask_in_place(&mut joined);
-            joined.into()
-        };
-        let partial_len =
-            self.secrets.iter().map(|secret| partial_match_len(&data, secret)).max().unwrap_or(0);
-        let tail_start = data.len() - partial_len;
-        let end = if partial_len > MAX_UNBUFFERED_PREFIX {
-            tail_start.max(self.tail_released)
-        } else {
-            data.len()
-        };
-        let ready = data.slice(self.tail_released..end);
-        self.tail = data[tail_start..].to_vec();
-        self.tail_released = end - tail_start;
-        ready
+        self.advance(chunk, MAX_UNBUFFERED_PREFIX)
+    }
+
+    /// Like `mask_chunk`, but holds even the first byte of a secret. This suits a message whose
+    /// reader waits for its end anyway.
+    pub fn mask_message_part(&mut self, chunk: Bytes) -> Bytes {
+        self.advance(chunk, 0)
+    }
+
+    /// The number of bytes that have been taken and not yet released.
+    pub fn held_len(&self) -> usize {
+        self.held.len()
     }
 
     /// Returns the bytes that were still held when the stream ended.
     pub fn finish(&mut self) -> Bytes {
-        Bytes::from(std::mem::take(&mut self.tail)).slice(std::mem::take(&mut self.tail_released)..)
+        self.tail.clear();
+        std::mem::take(&mut self.held)
     }
 
-    fn mask_in_place(&self, bytes: &mut [u8]) {
-        for secret in &self.secrets {
-            let starts: Vec<_> = memmem::find_iter(bytes, secret).collect();
-            for start in starts {
-                bytes[start..start + secret.len()].fill(MASK_BYTE);
+    fn advance(&mut self, chunk: Bytes, max_unbuffered: usize) -> Bytes {
+        let released = self.tail.len() - self.held.len();
+        let data = if self.tail.is_empty() {
+            chunk.clone()
+        } else {
+            [&self.tail, &*chunk].concat().into()
+        };
+        let Found { matches, partial_start } = self.find(&data);
+        let mut ready = chunk;
+        if !matches.is_empty() || !self.held.is_empty() {
+            let mut bytes = [&*self.held, &*ready].concat();
+            for range in matches {
+                bytes[range.start.saturating_sub(released)..range.end.saturating_sub(released)]
+                    .fill(MASK_BYTE);
             }
+            ready = bytes.into();
         }
+        self.tail = data[partial_start.unwrap_or(data.len())..].to_vec();
+        let held_len = if self.tail.len() > max_unbuffered { self.tail.len() } else { 0 };
+        self.held = Bytes::copy_from_slice(&ready.split_off(ready.len().saturating_sub(held_len)));
+        ready
     }
-}
 
-/// Returns the length of the longest suffix of `bytes` that is a proper prefix of `secret`.
-fn partial_match_len(bytes: &[u8], secret: &[u8]) -> usize {
-    let end = &bytes[bytes.len().saturating_sub(secret.len() - 1)..];
-    let start = memchr::memchr_iter(secret[0], end).find(|&at| secret.starts_with(&end[at..]));
-    start.map_or(0, |at| end.len() - at)
+    fn find(&self, data: &[u8]) -> Found {
+        let mut found = Found::default();
+        for secret in &self.secrets {
+            secret_search::find(secret, data, &mut found);
+        }
+        found
+    }
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
+    use fastrand::Rng;
+
     use super::*;
 
+    pub fn mask_of(secret: &str) -> Mask {
+        let mut mask = Mask::default();
+        mask.add(secret);
+        mask
+    }
+
+    pub fn random_secret(random: &mut Rng) -> String {
+        let alphabet: Vec<_> = "abcsuxAZ0259-_/+= %\\\"\t&é€😀".chars().collect();
+        (0..random.usize(8..24)).map(|_| alphabet[random.usize(..alphabet.len())]).collect()
+    }
+
+    /// Escapes a random choice of the characters, in a random way each.
+    fn escape(text: &str, escapes_letters: bool, random: &mut Rng) -> String {
+        let escape_one = |character: char| {
+            let plain = character.to_string();
+            let is_upper = random.bool();
+            let hex = |value: u16, width: usize| match is_upper {
+                true => format!("{value:0width$X}"),
+                false => format!("{value:0width$x}"),
+            };
+            match (random.u8(..4), character) {
+                _ if character.is_alphanumeric() && !escapes_letters => plain,
+                (0, _) if character.is_ascii() || escapes_letters => {
+                    plain.bytes().map(|byte| format!("%{}", hex(byte.into(), 2))).collect()
+                }
+                (1, _) => plain.encode_utf16().map(|unit| format!("\\u{}", hex(unit, 4))).collect(),
+                (2, ' ') => "+".into(),
+                (2, '\t') => r"\t".into(),
+                (2, '/' | '"' | '\\') => format!("\\{character}"),
+                _ => plain,
+            }
+        };
+        text.chars().map(escape_one).collect()
+    }
+
+    /// Returns the secret under one or two layers of escaping.
+    pub fn random_echo(secret: &str, random: &mut Rng) -> String {
+        let once = escape(secret, true, random);
+        if random.bool() { escape(&once, false, random) } else { once }
+    }
+
+    pub fn random_split(bytes: &[u8], random: &mut Rng) -> Vec<Bytes> {
+        let mut rest = Bytes::copy_from_slice(bytes);
+        let max_len = [1, 7, 500][random.usize(..3)];
+        let next =
+            || (!rest.is_empty()).then(|| rest.split_to(random.usize(..=rest.len().min(max_len))));
+        std::iter::from_fn(next).collect()
+    }
+
     #[test]
-    fn any_chunking_keeps_the_length_and_reveals_at_most_four_bytes_of_a_secret() {
-        const SECRET: &str = "sk-sk-0123456789";
-        let mut random = fastrand::Rng::with_seed(7);
-        for _ in 0..2000 {
-            let parts = ["s", "sk-", "sk-sk-01", "text", SECRET];
-            let text: String = (0..8).map(|_| parts[random.usize(..parts.len())]).collect();
-            let mut mask = Mask::default();
-            let mut rest = Bytes::from(text.clone());
+    fn any_mix_of_escapes_and_splits_reveals_at_most_four_bytes_and_changes_nothing_else() {
+        let mut random = Rng::with_seed(7);
+        for _ in 0..1500 {
+            let secret = random_secret(&mut random);
+            let (mut text, mut expected) = (String::new(), String::new());
+            for _ in 0..3 {
+                let echo = random_echo(&secret, &mut random);
+                let start: String = secret.chars().take(random.usize(..5)).collect();
+                let other = format!("<{}>", random_echo(&start, &mut random));
+                text += &format!("{other}{echo}");
+                expected += &format!("{other}????{}", "*".repeat(echo.len() - 4));
+            }
+            let mut mask = mask_of(&secret);
             let mut seen = Vec::new();
-            mask.add(SECRET);
-            while !rest.is_empty() {
-                seen.extend(mask.mask_chunk(rest.split_to(random.usize(..=rest.len().min(20)))));
+            for chunk in random_split(text.as_bytes(), &mut random) {
+                seen.extend(mask.mask_chunk(chunk));
             }
             seen.extend(mask.finish());
 
-            let expected = text.replace(SECRET, "????************");
             assert_eq!(seen.len(), expected.len());
             let agrees = |(seen, expected): (&u8, u8)| *seen == expected || expected == b'?';
-            assert!(seen.iter().zip(expected.bytes()).all(agrees), "{}", seen.escape_ascii());
+            let is_right = seen.iter().zip(expected.bytes()).all(agrees);
+            assert!(is_right, "{secret}\n{text}\n{}", String::from_utf8_lossy(&seen));
         }
+    }
+
+    #[test]
+    fn the_forms_that_common_encoders_write_are_masked_whole() {
+        for (secret, echo) in [
+            ("made-up/0123+abc", "made-up/0123%2Babc"),
+            ("made-up/0123+abc", r"made-up\/0123\u002Babc"),
+            ("made-up/0123+abc", "made-up%252f0123%252babc"),
+            ("clé-0123", r"cl\u00c3\u00a9-0123"),
+            ("clé-0123", r"cl\xc3\xa9-0123"),
+            ("clé-0123", "clÃ©-0123"),
+            ("abab", "ababab"),
+            (&"\\".repeat(30), &"\\".repeat(60)),
+        ] {
+            let mut bytes = echo.as_bytes().to_vec();
+            mask_of(secret).apply(&mut bytes);
+            assert_eq!(bytes, "*".repeat(echo.len()).as_bytes(), "{echo}");
+        }
+    }
+
+    #[test]
+    fn a_chunk_that_cannot_end_in_the_start_of_a_secret_is_released_whole() {
+        let mut mask = mask_of("sk-live/0123");
+        for event in ["data: sk-live\n\n", "100%", r"caf\u00e", "sk-live%3", r"sk-live\n", "keys"] {
+            assert_eq!(mask.mask_chunk(event.into()), event);
+        }
+        assert_eq!(mask.mask_chunk("a sk-live%2".into()), "a ");
+    }
+
+    #[test]
+    fn a_header_whose_name_holds_a_secret_is_removed() {
+        let mut headers = HeaderMap::new();
+        for name in ["x-key%2f%41bc", "x-other"] {
+            headers.insert(name, 1.into());
+        }
+        mask_of("Key/Abc").apply_to_headers(&mut headers);
+        assert_eq!(headers.keys().collect::<Vec<_>>(), ["x-other"]);
     }
 }

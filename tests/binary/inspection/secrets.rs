@@ -1,7 +1,7 @@
 //! A secret goes to its host, and nowhere else.
 
 use std::fs;
-use std::io::{BufReader, Write};
+use std::io::BufReader;
 use std::sync::{Mutex, mpsc};
 
 use super::{INJECT, SECRET, World, policy, request};
@@ -51,6 +51,50 @@ fn the_secret_replaces_the_sandboxs_header_and_an_echo_is_masked() {
         proxy.admin_get("/metrics").body
     );
     assert!(!all.contains("0123456789"), "{all}");
+}
+
+#[test]
+fn an_echo_with_only_some_bytes_escaped_is_masked() {
+    for echo in ["sk-live%2f0123456789abcdef", r"sk%2Dlive/0123456789\u0061bcdef"] {
+        let world = World::new(INJECT, |ca| {
+            ca.origin(&["good.test"], move |stream| {
+                serve_http(stream, |_| (format!("200 {echo}\r\nX-Echo: {echo}"), echo.into()));
+            })
+        });
+        let reply = world.request("GET /", "");
+        assert_eq!(reply.body, "*".repeat(echo.len()));
+        assert_eq!(reply.header("x-echo").unwrap(), reply.body);
+        assert!(reply.head.starts_with("HTTP/1.1 200 OK"), "{reply:?}");
+    }
+}
+
+#[test]
+fn an_encoding_that_cannot_be_read_is_not_offered_and_is_refused() {
+    let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\n";
+    let extension = "Sec-WebSocket-Extensions: permessage-deflate";
+    for head in [
+        "200 OK\r\nContent-Type: application/grpc\r\nGrpc-Encoding: snappy",
+        "200 OK\r\nContent-Type: application/connect+json\r\nConnect-Content-Encoding: snappy",
+        "200 OK\r\nContent-Type: application/grpc-web-text+proto",
+        "200 OK\r\nContent-Encoding: identity\r\nContent-Encoding: compress",
+        &format!("101 OK\r\n{upgrade}{extension}"),
+    ] {
+        let (report, requests) = mpsc::channel();
+        let head = head.to_owned();
+        let world = World::new(INJECT, |ca| {
+            ca.origin(&["good.test"], move |stream| {
+                serve_http(stream, |request| {
+                    report.send(request.to_owned()).unwrap();
+                    (head.clone(), "unreadable".into())
+                });
+            })
+        });
+        let offers = format!("{upgrade}{extension}\r\nGrpc-Accept-Encoding: snappy\r\n");
+        world.request("GET /", &offers).assert_refused(502, "http_response_content_coding");
+        let heard = requests.recv().unwrap();
+        assert_eq!(client::header(&heard, "grpc-accept-encoding"), Some("identity"));
+        assert_eq!(client::header(&heard, "sec-websocket-extensions"), None);
+    }
 }
 
 #[test]
@@ -105,12 +149,17 @@ fn events_and_websocket_frames_stream_and_are_masked_across_pieces() {
                 true => "HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n",
                 false => "HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n",
             });
-            client.send(format!("first\n{}", &SECRET[..10]));
+            // On a WebSocket, the two pieces are the fragments of one text message.
+            let piece = |first_byte: u8, text: String| match is_upgrade {
+                true => [&[first_byte, text.len() as u8], text.as_bytes()].concat(),
+                false => text.into_bytes(),
+            };
+            client.send(piece(0x01, format!("first\n{}", &SECRET[..10])));
             signal.lock().unwrap().recv().unwrap();
-            client.send(format!("{}\nends", &SECRET[10..]));
+            client.send(piece(0x80, format!("{}\nends", &SECRET[10..])));
             if is_upgrade {
                 let frame = client.read_until("\n");
-                client.0.get_mut().write_all(frame.as_bytes()).unwrap();
+                client.send(piece(0x81, frame));
             }
         })
     });
@@ -121,7 +170,7 @@ fn events_and_websocket_frames_stream_and_are_masked_across_pieces() {
         let rest = client.read_until("ends");
         assert!(rest.contains(&"*".repeat(SECRET.len())) && !rest.contains("sk-"), "{rest}");
         if !fields.is_empty() {
-            client.assert_echoes();
+            assert_eq!(client.send("ping\n").read_exactly(7), b"\x81\x05ping\n");
         }
     }
 }
