@@ -110,7 +110,7 @@ def add_enforcement(board: dashboard.Dashboard) -> None:
         return f"sandgate_{name}{{{OF_INSTANCE}}}"
 
     denials = f'sandgate_denied_total{{{OF_PROFILE}, reason!="credential_required"}}'
-    hosts = growth(f"sandgate_denied_hosts_total{{{OF_PROFILE}}}", "$__range")
+    hosts = growth(f'sandgate_denied_hosts_total{{{OF_PROFILE}, host!="(other)"}}', "$__range")
     enforcing = f"min(sandgate_profile_enforcing{{{OF_PROFILE}}})"
     age = f"time() - min({of('selftest_last_success_timestamp_seconds')})"
     # A panel with no data takes the base colour, which therefore must not be green.
