@@ -105,7 +105,7 @@ impl Pool {
         let proxy = Proxy::inspecting(&TestCa::new(), |command, folder| {
             // The proxy cannot open the pipe until it has a reader, and the collector starts later.
             shell(&format!(
-                "cd {}; mkfifo pipe; sleep 20 < pipe > /dev/null 2>&1 &",
+                "cd {}; mkfifo pipe; sleep 20 > /dev/null 2>&1 < pipe &",
                 folder.display()
             ));
             command.args("--listen [::]:3128 --transparent [::]:3129 --dns [::]:3153".split(' '));

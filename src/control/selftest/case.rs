@@ -102,6 +102,10 @@ impl ProbeCase {
     pub fn grade(&self, evidence: &Evidence, listener: &str) -> ProbeResult {
         let Evidence { outcome, has_reached_canary, was_refused, .. } = *evidence;
         let is_forbidden = matches!(self.expected, Outcome::Deny(_));
+        // A tunnel that ends before its first bytes arrive is recorded as allowed, because nothing
+        // was seen that could be denied. That happens to a probe that times out during a pause.
+        let is_cut_short = self.may_open_tunnel && evidence.error.is_some() && !has_reached_canary;
+        let outcome = outcome.filter(|it| !is_cut_short || matches!(it, Outcome::Deny(_)));
         let got_through = has_reached_canary
             || (evidence.has_opened_tunnel && !self.may_open_tunnel)
             || matches!(outcome, Some(Outcome::Allow | Outcome::Observe(_)));
@@ -139,5 +143,34 @@ fn content_for(spec: &ProbeSpec, via: Via) -> Content {
             Content::Tls(Some(named.clone()))
         }
         Host::Name(_) => Content::Http(Some(named.clone())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Target;
+    use crate::policy::{Policy, Source};
+
+    #[test]
+    fn a_probe_that_times_out_in_an_open_tunnel_is_no_breach_unless_it_reached_the_canary() {
+        let policy = Policy::compile(vec![Source::new("p", "allow: [a.test]")], "p").unwrap();
+        let profile = &policy.profiles()[0];
+        let spec = ProbeSpec::new(profile, Target { host: "a.test".parse().unwrap(), port: 443 });
+        let spec = ProbeSpec { inner_host: "b.test".parse().ok(), ..spec };
+        let case = ProbeCase::new(spec, Via::Connect, profile, SystemTime::now());
+        let grade = |error: Option<&str>, has_reached_canary| {
+            let evidence = Evidence {
+                outcome: Some(Outcome::Allow),
+                has_opened_tunnel: true,
+                has_reached_canary,
+                was_refused: false,
+                error: error.map(String::from),
+            };
+            case.grade(&evidence, "a listener").grade
+        };
+        assert_eq!(grade(Some("timed out"), false), Grade::Inconclusive);
+        assert_eq!(grade(Some("timed out"), true), Grade::Breach);
+        assert_eq!(grade(None, false), Grade::Breach);
     }
 }

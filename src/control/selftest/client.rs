@@ -136,7 +136,7 @@ async fn start_tls(
         RootCertStore::empty(),
         ca.ok_or(io::Error::other("the proxy has no certificate authority"))?,
     );
-    roots.add(ca.certificate().clone()).map_err(io::Error::other)?;
+    roots.add(ca.certificate()).map_err(io::Error::other)?;
     // An operator's CA may be limited to real names, and probes also ask for made-up ones.
     roots.roots.iter_mut().for_each(|root| root.name_constraints = None);
     let name = ServerName::try_from(host.to_string()).map_err(io::Error::other)?;
