@@ -6,9 +6,10 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{TcpStream, UdpSocket};
+use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread::{scope, sleep};
+use std::thread::{JoinHandle, scope, sleep};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
@@ -41,16 +42,7 @@ fn a_quiet_sandbox_loses_nothing_to_any_flood() {
     if !isolate_for_namespaces() {
         return;
     }
-    let mut pool = Pool::start();
-    let mut pipe = File::open(pool.proxy.path("pipe")).unwrap();
-    let collector = std::thread::spawn(move || {
-        let mut log = Vec::new();
-        while (&mut pipe).take(COLLECTOR_READ_LEN).read_to_end(&mut log).unwrap() > 0 {
-            sleep(COLLECTOR_PAUSE);
-        }
-        String::from_utf8(log).unwrap()
-    });
-
+    let (mut pool, collector) = Pool::start();
     let mut rounds = 0;
     for flood in &FLOODS {
         rounds += pool.run_beside(flood, crate::duration() / FLOODS.len() as u32);
@@ -76,7 +68,8 @@ fn a_quiet_sandbox_loses_nothing_to_any_flood() {
 }
 
 impl Pool {
-    fn start() -> Self {
+    /// Also returns the collector, whose result is the whole audit log.
+    fn start() -> (Self, JoinHandle<String>) {
         let maximum = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
         shell("echo 1 > /proc/sys/net/ipv4/ip_forward");
@@ -102,12 +95,9 @@ impl Pool {
             rule("good.test", silent.port, "tls").replace('}', ", methods: GET}"),
         ]
         .join(", ");
+        let mut collector = None;
         let proxy = Proxy::inspecting(&TestCa::new(), |command, folder| {
-            // The proxy cannot open the pipe until it has a reader, and the collector starts later.
-            shell(&format!(
-                "cd {}; mkfifo pipe; sleep 20 > /dev/null 2>&1 < pipe &",
-                folder.display()
-            ));
+            collector = Some(start_collector(folder.join("pipe")));
             command.args("--listen [::]:3128 --transparent [::]:3129 --dns [::]:3153".split(' '));
             command.args("--gateway sb-* --max-connections 1000".split(' '));
             command.args("--audit-log pipe --audit-required".split(' '));
@@ -117,7 +107,7 @@ impl Pool {
         proxy.register("quiet", json!({"profile": "default", "client": "10.200.2.2"}));
         let ca_certificate = proxy.path("ca/ca.pem");
         let targets = Targets { web, download, interim, silent: silent.port, ca_certificate };
-        Self { proxy, noisy, quiet, targets, echo: Origin::echo(), rules }
+        (Self { proxy, noisy, quiet, targets, echo: Origin::echo(), rules }, collector.unwrap())
     }
 
     /// Returns how many rounds the quiet sandbox made during the flood.
@@ -189,4 +179,15 @@ impl Pool {
 
 fn quiet_client() -> Client {
     Client::over(TcpStream::connect((QUIET_GATEWAY, 3128)).unwrap())
+}
+
+fn start_collector(path: PathBuf) -> JoinHandle<String> {
+    shell(&format!("mkfifo {}", path.display()));
+    std::thread::spawn(move || {
+        let (mut pipe, mut log) = (File::open(path).unwrap(), Vec::new());
+        while (&mut pipe).take(COLLECTOR_READ_LEN).read_to_end(&mut log).unwrap() > 0 {
+            sleep(COLLECTOR_PAUSE);
+        }
+        String::from_utf8(log).unwrap()
+    })
 }
