@@ -158,7 +158,13 @@ mod tests {
         let profile = &policy.profiles()[0];
         let spec = ProbeSpec::new(profile, Target { host: "a.test".parse().unwrap(), port: 443 });
         let spec = ProbeSpec { inner_host: "b.test".parse().ok(), ..spec };
-        let case = ProbeCase::new(spec, Via::Connect, profile, SystemTime::now());
+        let case = ProbeCase::new(
+            spec,
+            Via::Connect,
+            profile,
+            &mut Evaluator::default(),
+            SystemTime::now(),
+        );
         let grade = |error: Option<&str>, has_reached_canary| {
             let evidence = Evidence {
                 outcome: Some(Outcome::Allow),
