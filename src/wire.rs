@@ -2,8 +2,11 @@
 //!
 //! Everything here works on bytes in memory. `inbound`, `proxy` and `outbound` do the I/O.
 
+pub mod body_decoder;
 pub mod client_hello;
+pub mod decompress;
 pub mod dns;
+mod grpc;
 pub mod headers;
 pub mod http2;
 pub mod mask;

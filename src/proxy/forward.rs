@@ -19,6 +19,7 @@ use super::response_body::ResponseBody;
 use crate::authz::{HopKind, Lease, Permit, Refusal};
 use crate::model::{CloseReason, Failure, RequestError};
 use crate::outbound::{ConnectionPool, Origin, OriginOptions, RequestBody, address_to_proxy};
+use crate::wire::body_decoder::BodyDecoder;
 use crate::wire::headers;
 use crate::wire::mask::Mask;
 
@@ -99,13 +100,13 @@ pub(super) async fn forward(
     let mut request = InFlight { origin, lease, options, upload: None };
 
     let mask = request.prepare_request(&mut head, context).await;
-    let mask = mask.map_err(|failure| request.lease.fail(failure))?;
+    let mut mask = mask.map_err(|failure| request.lease.fail(failure))?;
     let (mut head, body) = match request.send(head, body, responder).await? {
         Ok(response) => response.into_parts(),
         Err(reason) => return Err(abort(request.lease, reason)),
     };
-    let prepared = request.prepare_response(&mut head, !body.is_end_stream(), mask.as_deref());
-    prepared.map_err(|failure| request.lease.fail(failure))?;
+    let prepared = request.prepare_response(&mut head, !body.is_end_stream(), mask.as_deref_mut());
+    let decoder = prepared.map_err(|failure| request.lease.fail(failure))?;
 
     let InFlight { mut origin, mut lease, upload, .. } = request;
     let status = head.status;
@@ -113,20 +114,20 @@ pub(super) async fn forward(
         responder.send(Response::from_parts(head, ResponseBody::default()));
         return Err(ForwardError::Upgraded(Box::new(Upgrade { origin, lease, mask })));
     }
-    let (body, is_truncated) = ResponseBody::new(body, mask);
+    let (body, failure) = ResponseBody::new(body, decoder, mask);
     responder.send(Response::from_parts(head, body));
     let transfer = async {
-        let is_truncated = origin.drive_until(pin!(is_truncated)).await;
+        let failure = origin.drive_until(pin!(failure)).await;
         // After an error status, the origin does not need the rest of the request body.
-        if status.is_success() && !is_truncated {
+        if status.is_success() && failure.is_none() {
             origin.finish_upload(OptionFuture::from(upload)).await;
         }
-        is_truncated
+        failure
     };
-    let is_truncated = lease.while_valid(pin!(transfer)).await;
-    match is_truncated {
-        Ok(false) => pool.check_in(origin).await,
-        Ok(true) => drop(lease.fail(Failure::ConnectionTerminated)),
+    let outcome = lease.while_valid(pin!(transfer)).await;
+    match outcome {
+        Ok(None) => pool.check_in(origin).await,
+        Ok(Some(failure)) => drop(lease.fail(failure)),
         Err(reason) => return Err(abort(lease, reason)),
     }
     Ok(())
@@ -217,13 +218,14 @@ impl InFlight<'_> {
         Some(request)
     }
 
-    /// Rewrites the response's head for the client. It fails if the response must not be passed on.
+    /// Rewrites the response's head for the client, and returns the body's decoder if it needs one.
+    /// It fails if the response must not be passed on.
     fn prepare_response(
         &self,
         head: &mut response::Parts,
         has_body: bool,
-        mask: Option<&Mask>,
-    ) -> Result<(), Failure> {
+        mask: Option<&mut Mask>,
+    ) -> Result<Option<Box<BodyDecoder>>, Failure> {
         let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS;
         let is_agreed = self.options.is_upgrade && headers::is_websocket(&head.headers);
         if headers::has_unsupported_transfer_coding(&head.headers) || (is_upgrade && !is_agreed) {
@@ -232,14 +234,15 @@ impl InFlight<'_> {
         if self.is_to_upstream_proxy() && head.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
             return Err(Failure::UpstreamProxy);
         }
-        if let Some(mask) = mask {
-            inject::mask_head(head, has_body, mask)?;
-        }
+        let decoder = match mask {
+            Some(mask) => inject::mask_head(head, has_body, mask)?,
+            None => None,
+        };
         headers::forward_response(head);
         if self.lease.is_draining() && !is_upgrade {
             head.headers.insert(CONNECTION, HeaderValue::from_static("close"));
         }
-        Ok(())
+        Ok(decoder)
     }
 
     fn is_to_upstream_proxy(&self) -> bool {

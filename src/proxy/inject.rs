@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, SEC_WEBSOCKET_EXTENSIONS};
+use http::header::{ACCEPT_ENCODING, CONTENT_TYPE, SEC_WEBSOCKET_EXTENSIONS};
 use http::{HeaderMap, HeaderValue, StatusCode, response};
 use hyper::ext::ReasonPhrase;
 use tokio::io::{AsyncRead, ReadBuf};
@@ -17,16 +17,12 @@ use tokio::io::{AsyncRead, ReadBuf};
 use crate::model::Failure;
 use crate::policy::{HeaderTemplate, Injection, Injections};
 use crate::secrets::SecretStore;
+use crate::wire::body_decoder::BodyDecoder;
 use crate::wire::mask::Mask;
 use crate::wire::websocket::FrameMask;
 
-/// The headers that offer a compression, each with the header that names the one in use: for the
-/// body, for gRPC and gRPC-Web messages, and for messages of the Connect protocol.
-const CODING_HEADERS: [(&str, &str); 3] = [
-    ("accept-encoding", "content-encoding"),
-    ("grpc-accept-encoding", "grpc-encoding"),
-    ("connect-accept-encoding", "connect-content-encoding"),
-];
+/// The headers that offer to take compressed messages in gRPC and in the Connect protocol.
+const MESSAGE_CODING_OFFERS: [&str; 2] = ["grpc-accept-encoding", "connect-accept-encoding"];
 
 /// Returns the mask for the response. There is one whenever any rule sends this host a secret,
 /// even if this request gets none.
@@ -53,29 +49,35 @@ pub async fn inject(
             add_forms(&mut mask, inject, value);
         }
     }
-    // A secret cannot be found in compressed data, so we ask the origin not to compress.
-    for (offer, _) in CODING_HEADERS {
-        if offer == "accept-encoding" || headers.contains_key(offer) {
-            headers.insert(offer, HeaderValue::from_static("identity"));
+    // Compressed data has to be decoded before it is masked, so we ask the origin not to compress.
+    let identity = HeaderValue::from_static("identity");
+    for offer in MESSAGE_CODING_OFFERS {
+        if headers.contains_key(offer) {
+            headers.insert(offer, identity.clone());
         }
     }
+    headers.insert(ACCEPT_ENCODING, identity);
     headers.remove(SEC_WEBSOCKET_EXTENSIONS);
     Ok(Some(mask))
 }
 
-pub fn mask_head(head: &mut response::Parts, has_body: bool, mask: &Mask) -> Result<(), Failure> {
-    let is_plain = |coding: &HeaderValue| {
-        coding.is_empty() || coding.as_bytes().eq_ignore_ascii_case(b"identity")
-    };
-    let is_compressed =
-        CODING_HEADERS.iter().any(|(_, used)| !head.headers.get_all(*used).iter().all(is_plain));
-    let is_base64 = head.headers.get_all(CONTENT_TYPE).iter().any(|value| {
-        value.as_bytes().to_ascii_lowercase().starts_with(b"application/grpc-web-text")
-    });
+/// Masks the head, and returns the decoder that the body must pass through before it is masked.
+pub fn mask_head(
+    head: &mut response::Parts,
+    has_body: bool,
+    mask: &mut Mask,
+) -> Result<Option<Box<BodyDecoder>>, Failure> {
     let has_extension = head.status == StatusCode::SWITCHING_PROTOCOLS
         && head.headers.get_all(SEC_WEBSOCKET_EXTENSIONS).iter().any(|value| !value.is_empty());
-    if has_extension || (has_body && (is_compressed || is_base64)) {
+    if has_extension {
         return Err(Failure::ContentCoding);
+    }
+    let decoder = BodyDecoder::for_response(head, has_body).map_err(|_| Failure::ContentCoding)?;
+    let is_utf16 = |value: &HeaderValue| {
+        value.as_bytes().windows(6).any(|word| word.eq_ignore_ascii_case(b"utf-16"))
+    };
+    if head.headers.get_all(CONTENT_TYPE).iter().any(is_utf16) {
+        mask.add_utf16_forms();
     }
     if head
         .extensions
@@ -85,7 +87,7 @@ pub fn mask_head(head: &mut response::Parts, has_body: bool, mask: &Mask) -> Res
         head.extensions.remove::<ReasonPhrase>();
     }
     mask.apply_to_headers(&mut head.headers);
-    Ok(())
+    Ok(decoder.map(Box::new))
 }
 
 fn header_value(inject: &Injection, secret: &[u8]) -> Result<HeaderValue, Failure> {

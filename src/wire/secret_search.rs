@@ -59,7 +59,8 @@ fn may_start_with(data: &[u8], secret: &[u8]) -> bool {
             digits => digits.is_none(),
         },
         (b'%', _) => is_wanted(two, three),
-        (b'\\', _) => two == b'x' || starts_escape(two),
+        (b'\\', b'\\') => matches!(three, b'u' | b'x'),
+        (b'\\', _) => two == b'x',
         _ => two == second || starts_escape(two),
     }
 }

@@ -4,6 +4,7 @@
 
 mod ca;
 mod confined;
+mod encodings;
 mod http2;
 mod requests;
 mod secrets;

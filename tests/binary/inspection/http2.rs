@@ -14,6 +14,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::sync::mpsc;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
+use super::encodings::gzip;
 use super::{INJECT, SECRET, World};
 use crate::support::tls::{TestCa, trusting};
 use crate::support::*;
@@ -25,8 +26,13 @@ fn into_tokio(stream: TcpStream) -> tokio::net::TcpStream {
     tokio::net::TcpStream::from_std(stream).unwrap()
 }
 
+fn grpc_message(flags: u8, bytes: &[u8]) -> Bytes {
+    [&[flags][..], &(bytes.len() as u32).to_be_bytes(), bytes].concat().into()
+}
+
 /// Starts an HTTP/2 origin that behaves like a gRPC server: it echoes each message as it arrives,
-/// and ends with trailers. Its `x-seen` header describes the request that it received.
+/// and ends with trailers. Its `x-seen` header describes the request that it received. At `/gzip`
+/// it answers each message with the `Authorization` header, compressed.
 fn streaming_origin(ca: &TestCa) -> Origin {
     let acceptor = TlsAcceptor::from(ca.server(&["good.test"], &["h2"]));
     let respond = async |request: Request<Incoming>| {
@@ -36,9 +42,15 @@ fn streaming_origin(ca: &TestCa) -> Origin {
         if let Some(sent) = head.headers.get("authorization") {
             trailers.insert("x-echo", sent.clone());
         }
+        let is_gzip = head.uri.path() == "/gzip";
+        let echo = head.headers.get("authorization").map(|sent| gzip(sent.as_bytes()));
+        let reply = move |data: Bytes| match &echo {
+            Some(echo) if is_gzip => grpc_message(1, echo),
+            _ => data,
+        };
         let frames = body
             .into_data_stream()
-            .map(|data| data.map(Frame::data))
+            .map(move |data| data.map(&reply).map(Frame::data))
             .chain(stream::iter([Ok(Frame::trailers(trailers))]));
         let has_secret = head
             .headers
@@ -50,7 +62,9 @@ fn streaming_origin(ca: &TestCa) -> Origin {
             head.uri,
             head.headers.get("te")
         );
-        Response::builder().header("x-seen", seen).body(StreamBody::new(frames))
+        let coding = if is_gzip { "gzip" } else { "identity" };
+        let response = Response::builder().header("x-seen", seen).header("grpc-encoding", coding);
+        response.body(StreamBody::new(frames))
     };
     Origin::start(move |client| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
@@ -123,6 +137,21 @@ async fn concurrent_bidirectional_streams_keep_their_trailers_and_each_is_author
         assert_eq!(trailers["x-echo"], format!("Bearer {}", "*".repeat(SECRET.len())));
     }
     assert_eq!(world.origin.connections(), 1);
+}
+
+#[tokio::test]
+async fn compressed_grpc_messages_are_decoded_and_masked_as_they_arrive() {
+    let world = World::new(INJECT, streaming_origin);
+    let mut client = connect(&world).await;
+    let (mut response, messages) = start_post(&mut client, "https://good.test/gzip").await;
+    assert!(response.status() == 200 && !response.headers().contains_key("grpc-encoding"));
+    let expected = grpc_message(0, format!("Bearer {}", "*".repeat(SECRET.len())).as_bytes());
+    for _ in 0..2 {
+        messages.send("ping").unwrap();
+        assert_eq!(next_frame(&mut response).await.unwrap().into_data().unwrap(), expected);
+    }
+    drop(messages);
+    assert_eq!(response.collect().await.unwrap().trailers().unwrap()["grpc-status"], "0");
 }
 
 #[tokio::test]

@@ -17,7 +17,7 @@ fn echoing(keys: &str) -> (World, mpsc::Receiver<String>) {
             serve_http(stream, |request| {
                 report.send(request.to_owned()).unwrap();
                 let sent = client::header(request, "authorization").unwrap_or_default();
-                let coding = if request.contains("/zipped") { "gzip" } else { "identity" };
+                let coding = if request.contains("/zipped") { "compress" } else { "identity" };
                 let head = format!("200 {sent}\r\nX-Echo: {sent}\r\nContent-Encoding: {coding}");
                 (head, format!("{request} {}", sent.replace('/', r"\/")).into())
             });
