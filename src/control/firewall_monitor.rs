@@ -1,7 +1,7 @@
 //! Keeps track of whether the firewall in front of the proxy works, for `--sidecar` and `--gateway`.
 //!
 //! A gateway's rules are repaired as soon as the kernel reports a change. A sidecar lacks the
-//! capability to read or change its rules, so it only probes them.
+//! capability to read or change its rules, so it probes them every few seconds.
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::net::UdpSocket;
 use tokio::sync::{Mutex as AsyncMutex, Notify, watch};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::blocking;
 use super::selftest::{FirewallProber, FirewallReport};
@@ -21,8 +21,10 @@ use crate::telemetry::{Event, FirewallMetrics, FirewallResult, console};
 /// Probes use a limited range of source ports, and must not reuse one too soon.
 const MIN_PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
-/// This bounds the work that a program which keeps changing the rules can cause.
-const MIN_REPAIR_INTERVAL: Duration = Duration::from_millis(100);
+const SIDECAR_PROBE_INTERVAL: Duration = Duration::from_secs(5);
+/// These bound the work that a program which keeps changing the rules can cause.
+const REPAIR_BURST: u32 = 100;
+const REPAIR_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub enum FirewallMode {
@@ -48,6 +50,12 @@ pub struct FirewallMonitor {
 struct LastResults {
     repair_error: Option<String>,
     probes: Option<FirewallReport>,
+}
+
+/// Allows `REPAIR_BURST` repairs without a pause, and then one in each `REPAIR_INTERVAL`.
+struct RepairThrottle {
+    /// When the whole burst is available again.
+    refilled_at: Instant,
 }
 
 impl FirewallMonitor {
@@ -98,14 +106,17 @@ impl FirewallMonitor {
         self.latest_report()
     }
 
-    /// Probes again after a change to the rules, and for as long as the probes fail.
+    /// Probes again after a change to the rules, and for as long as the probes fail. A sidecar is
+    /// not told of changes, so it keeps probing.
     pub async fn probe_when_needed(self: Arc<Self>) {
         let mut changes = self.subscribe();
+        let is_sidecar = matches!(self.mode, FirewallMode::Sidecar);
         loop {
             let is_broken = *changes.borrow_and_update() == Some(false);
             tokio::select! {
                 () = self.needs_probes.notified() => sleep(MIN_PROBE_INTERVAL).await,
                 () = sleep(RETRY_INTERVAL), if is_broken => {}
+                () = sleep(SIDECAR_PROBE_INTERVAL), if is_sidecar => {}
                 _ = changes.changed() => continue,
             }
             self.check().await;
@@ -114,14 +125,16 @@ impl FirewallMonitor {
 
     /// Repairs a gateway whenever the kernel reports a change on one of these netlink sockets.
     pub async fn repair_on_change(self: Arc<Self>, rules: UdpSocket, links: UdpSocket) {
+        // With a throttle each, a host that adds many links still has its rules restored at once.
+        let [mut rules_throttle, mut links_throttle] =
+            [RepairThrottle::new(Instant::now()), RepairThrottle::new(Instant::now())];
         loop {
             tokio::select! {
                 // A change to any table, not only to ours, can divert a sandbox's traffic.
-                () = next_notifications(&rules) => self.needs_probes.notify_one(),
-                () = next_notifications(&links) => {}
+                () = rules_throttle.next_change(&rules) => self.needs_probes.notify_one(),
+                () = links_throttle.next_change(&links) => {}
             }
             self.repair().await;
-            sleep(MIN_REPAIR_INTERVAL).await;
         }
     }
 
@@ -174,10 +187,14 @@ impl FirewallMonitor {
         self.metrics.verified.set(is_verified.into());
         match failure {
             Some(failure) => {
+                // The advice is about failed probes. An error from a repair names its own cause.
+                let advice = match results.repair_error {
+                    Some(_) => String::new(),
+                    None => format!(". {}", self.mode.advice()),
+                };
                 console::error(format_args!(
                     "the proxy is not ready, because sandboxes may be able to bypass it: \
-                     {failure}. {}",
-                    self.mode.advice()
+                     {failure}{advice}"
                 ));
                 self.record(FirewallResult::Failed, Some(failure));
             }
@@ -218,6 +235,30 @@ impl FirewallMode {
     }
 }
 
+impl RepairThrottle {
+    fn new(now: Instant) -> Self {
+        Self { refilled_at: now }
+    }
+
+    /// Waits until a repair is allowed and the socket reports a change. This is cancel safe.
+    async fn next_change(&mut self, socket: &UdpSocket) {
+        if let Some(time) = self.paused_until(Instant::now()) {
+            sleep_until(time).await;
+        }
+        next_notifications(socket).await;
+        self.count_repair(Instant::now());
+    }
+
+    fn paused_until(&self, now: Instant) -> Option<Instant> {
+        let time = self.refilled_at.checked_sub(REPAIR_INTERVAL * (REPAIR_BURST - 1))?;
+        (time > now).then_some(time)
+    }
+
+    fn count_repair(&mut self, now: Instant) {
+        self.refilled_at = self.refilled_at.max(now) + REPAIR_INTERVAL;
+    }
+}
+
 /// Waits for notifications and discards them. Their content is not needed, because the state is
 /// read again in full, so it does not matter if the kernel drops some.
 async fn next_notifications(socket: &UdpSocket) {
@@ -226,6 +267,25 @@ async fn next_notifications(socket: &UdpSocket) {
     for _ in 0..4096 {
         if socket.try_recv(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
             break;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn repairs_pause_only_after_a_burst_and_a_quiet_time_allows_one_more_burst() {
+        let start = Instant::now();
+        let mut throttle = RepairThrottle::new(start);
+        for now in [start, start + Duration::from_secs(3600)] {
+            for _ in 0..REPAIR_BURST {
+                assert_eq!(throttle.paused_until(now), None);
+                throttle.count_repair(now);
+            }
+            assert_eq!(throttle.paused_until(now), Some(now + REPAIR_INTERVAL));
+            assert_eq!(throttle.paused_until(now + REPAIR_INTERVAL), None);
         }
     }
 }

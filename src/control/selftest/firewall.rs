@@ -145,7 +145,8 @@ impl FirewallProber {
         Some(if result.grade == Grade::Pass {
             Check::Passed
         } else {
-            Check::Failed(failed(result.observed))
+            // That the probe's own result is unknown is what shows that it did not arrive.
+            Check::Failed(failed(result.observed.trim_start_matches("could not tell: ").into()))
         })
     }
 

@@ -39,7 +39,7 @@ fn with_the_shipped_rules_it_is_ready_until_they_are_lost() {
         return;
     }
     let origin = Origin::mirror();
-    let flags = [&LISTENERS[..], &["--sidecar", "--selftest-interval", "1s"]].concat();
+    let flags = [&LISTENERS[..], &["--sidecar"]].concat();
     let proxy = Proxy::after_script(&load("", ""), &allowing(origin.port, "http"), &flags);
     await_verified(&proxy);
     // There are six DNS probes (three name servers, two transports), nine TCP probes, two UDP
@@ -48,6 +48,7 @@ fn with_the_shipped_rules_it_is_ready_until_they_are_lost() {
     shell(&format!("{AS_SANDBOX} curl -fsS --noproxy '*' http://{}/", origin.target()));
     assert_eq!(proxy.metric("sandgate_requests_total", &[]), 1.0, "probes are not traffic");
 
+    // The next self-test is minutes away, so it is the firewall's own probes that notice.
     shell("nft flush ruleset");
     await_unverified(&proxy);
     shell(&load("", ""));
@@ -56,12 +57,33 @@ fn with_the_shipped_rules_it_is_ready_until_they_are_lost() {
 }
 
 #[test]
+fn probes_that_keep_passing_log_nothing() {
+    if !become_pod() {
+        return;
+    }
+    let flags = [&LISTENERS[..], &["--sidecar"]].concat();
+    let proxy = Proxy::after_script(&load("", ""), "allow: []", &flags);
+    await_verified(&proxy);
+    shell("nft insert rule inet sandgate_sidecar outbound udp dport 443 counter");
+    let stderr = proxy.stderr();
+    eventually("more probes", || {
+        let chain = shell("nft list chain inet sandgate_sidecar outbound");
+        (!chain.contains("counter packets 0 ")).then_some(())
+    });
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    assert_eq!(proxy.logged_so_far("firewall").len(), 1);
+    assert_eq!(proxy.stderr(), stderr);
+}
+
+#[test]
 fn with_no_rules_it_is_not_ready_until_they_are_loaded() {
     if !become_pod() {
         return;
     }
     let proxy = sidecar("true");
-    assert_contains(&await_unverified(&proxy), "did not reach the proxy");
+    let detail = await_unverified(&proxy);
+    assert_contains(&detail, "did not reach the proxy");
+    assert!(!detail.contains("could not tell"), "{detail}");
     assert!(!proxy.stderr().contains("sandgate: ready: "), "{}", proxy.stderr());
     shell(&load("", ""));
     await_verified(&proxy);
