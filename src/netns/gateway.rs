@@ -2,6 +2,7 @@
 //!
 //! Nothing is removed when the proxy exits, so sandboxes have no network access while it is down.
 
+mod drop_counters;
 mod links;
 mod probe_link;
 mod ruleset;
@@ -9,6 +10,7 @@ mod ruleset;
 use std::io;
 use std::sync::Arc;
 
+use drop_counters::DropCounters;
 use links::ForwardingGuard;
 pub use links::LinkPattern;
 use probe_link::ProbeLink;
@@ -21,7 +23,6 @@ use super::namespace::Namespace;
 use super::nftables::{Nftables, Table, TableContents, subscribe_to_log};
 use super::routes::Routes;
 use super::socket_factory::{CurrentNamespace, SocketFactory, SocketKind};
-use crate::wire::packet_log::{Cause, DropCount};
 
 /// This holds the first burst of reports from about 30 links that flood at the same moment.
 const LOG_QUEUE_SIZE: usize = 32 << 20;
@@ -56,28 +57,6 @@ pub struct PacketLog {
     pub counters: Option<DropCounters>,
 }
 
-/// The firewall's counts of blocked packets for each link.
-pub struct DropCounters(Nftables);
-
-impl DropCounters {
-    /// This blocks. There are no counts while the table is missing or being replaced.
-    pub fn read(&self) -> Vec<DropCount> {
-        let Some(table_handle) = self.0.handle(ruleset::TABLE) else { return Vec::new() };
-        let sets = [(Cause::Udp, ruleset::BLOCKED_UDP), (Cause::DnsFlood, ruleset::DROPPED_DNS)];
-        let read_set = |(cause, set)| {
-            let counts = self.0.packet_counts(ruleset::TABLE, set).unwrap_or_default();
-            counts.into_iter().map(move |(link, packets)| DropCount {
-                cause,
-                link,
-                packets,
-                table_handle,
-            })
-        };
-        let counts = sets.into_iter().flat_map(read_set).collect();
-        if self.0.handle(ruleset::TABLE) == Some(table_handle) { counts } else { Vec::new() }
-    }
-}
-
 impl Gateway {
     pub fn install(
         pattern: &LinkPattern,
@@ -91,12 +70,10 @@ impl Gateway {
 
         // Only one socket can have a log group, so this also keeps a second gateway from starting.
         let packet_log = subscribe_to_log(&CurrentNamespace, ruleset::LOG_GROUP, LOG_QUEUE_SIZE)
-            .map_err(|error| {
-                io::Error::new(error.kind(), format!("{error}. Is another --gateway running here?"))
-            })?;
+            .map_err(explain_taken_log_group)?;
         // Subscribing before the installation leaves no moment in which a change could be missed.
         let link_groups = [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_NETCONF, libc::RTNLGRP_IPV6_RULE];
-        let counters = Some(DropCounters(Nftables::of(&CurrentNamespace)?));
+        let counters = Some(DropCounters::new()?);
         let sockets = GatewaySockets {
             packet_log: PacketLog { socket: packet_log, counters },
             probe_log: subscribe_to_log(
@@ -163,6 +140,19 @@ fn contents_when_installed(table: &Table, namespace: &Namespace) -> io::Result<T
     let contents = nftables.contents(table).context("read the nftables table back")?;
     nftables.delete(table.name)?;
     contents.ok_or_else(|| io::Error::other("the kernel did not keep the nftables table"))
+}
+
+/// The kernel answers "not permitted" for a group that is taken. The capabilities are not the cause,
+/// because they have already been needed for the probes' namespace.
+fn explain_taken_log_group(error: io::Error) -> io::Error {
+    match error.kind() {
+        io::ErrorKind::PermissionDenied | io::ErrorKind::ResourceBusy => io::Error::other(format!(
+            "another --gateway is running on this machine, or another program has NFLOG group {}. \
+             Stop it first",
+            ruleset::LOG_GROUP
+        )),
+        _ => error,
+    }
 }
 
 fn subscribe(kind: SocketKind, groups: &[u32]) -> io::Result<Socket> {

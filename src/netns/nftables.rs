@@ -13,8 +13,8 @@ use netlink_packet_core::{NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, Nla};
 use netlink_packet_netfilter::nflog::{ConfigCmd, ConfigMode, ConfigNla, ULogMessage};
 pub use netlink_packet_netfilter::nftables::InetHookNumber as HookPoint;
 use netlink_packet_netfilter::nftables::{
-    ChainAttribute, ChainMessage, Hook, NfTablesMessage, RuleAttribute, RuleMessage,
-    SetElementList, SetElementMessage, TableAttribute, TableMessage,
+    ChainAttribute, ChainMessage, ExpressionAttribute, Hook, ListAttribute, NfTablesMessage,
+    RuleAttribute, RuleMessage, SetElementList, SetElementMessage, TableAttribute, TableMessage,
 };
 use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{
@@ -49,7 +49,7 @@ pub struct Chain {
     pub rules: Vec<Rule>,
 }
 
-/// A table as the kernel lists it, without the handles, which differ at each installation.
+/// A table as the kernel lists it, without the handles and the counters' values, which vary.
 #[derive(PartialEq)]
 pub struct TableContents(Vec<NfTablesMessage>);
 
@@ -117,7 +117,7 @@ impl Nftables {
         let attributes = vec![RuleAttribute::Table(table.name.into())];
         let rules = in_inet_family(NfTablesMessage::GetRule(RuleMessage { attributes }));
         objects.extend(self.0.dump::<NetfilterMessage>(rules)?);
-        Ok(Some(TableContents(objects.into_iter().filter_map(without_handles).collect())))
+        Ok(Some(TableContents(objects.into_iter().filter_map(without_variable_parts).collect())))
     }
 
     /// Returns the number that the kernel gave the table when it was last installed.
@@ -133,8 +133,8 @@ impl Nftables {
         })
     }
 
-    /// Returns each link's index and packet count, from a set that `Rule::count_by_link` fills.
-    pub fn packet_counts(&self, table: &str, set: LinkSet) -> io::Result<Vec<(u32, u64)>> {
+    /// Returns each link's name and packet count, from a set that `Rule::count_by_link` fills.
+    pub fn packet_counts(&self, table: &str, set: LinkSet) -> io::Result<Vec<(Vec<u8>, u64)>> {
         let attributes =
             vec![SetElementList::Table(table.into()), SetElementList::Set(set.name.into())];
         let request = NfTablesMessage::GetSetElement(SetElementMessage { attributes });
@@ -176,7 +176,7 @@ pub fn subscribe_to_log(
     Ok(socket)
 }
 
-fn without_handles(message: NetfilterMessage) -> Option<NfTablesMessage> {
+fn without_variable_parts(message: NetfilterMessage) -> Option<NfTablesMessage> {
     let NetfilterMessageInner::NfTables(mut object) = message.inner else { return None };
     // Empty attributes are padding, which the kernel puts before a handle on some machines.
     match &mut object {
@@ -186,12 +186,25 @@ fn without_handles(message: NetfilterMessage) -> Option<NfTablesMessage> {
         NfTablesMessage::NewChain(chain) => chain.attributes.retain(|attribute| {
             !matches!(attribute, ChainAttribute::Handle(_)) && attribute.value_len() > 0
         }),
-        NfTablesMessage::NewRule(rule) => rule.attributes.retain(|attribute| {
-            matches!(attribute, RuleAttribute::Chain(_) | RuleAttribute::Expressions(_))
+        NfTablesMessage::NewRule(rule) => rule.attributes.retain_mut(|attribute| match attribute {
+            RuleAttribute::Expressions(expressions) => {
+                expressions.iter_mut().for_each(remove_counter_values);
+                true
+            }
+            _ => matches!(attribute, RuleAttribute::Chain(_)),
         }),
         _ => {}
     }
     Some(object)
+}
+
+fn remove_counter_values(expression: &mut ListAttribute<ExpressionAttribute>) {
+    let name = ExpressionAttribute::Name(rule::COUNTER.into());
+    if let ListAttribute::Element(attributes) = expression
+        && attributes.contains(&name)
+    {
+        *attributes = vec![name];
+    }
 }
 
 fn table_message(table: &str) -> TableMessage {

@@ -219,7 +219,7 @@ impl Routes {
     }
 
     pub fn links(&self) -> io::Result<Vec<Link>> {
-        self.0.dump(Message::GetLink(LinkMessage::default())).context("list the links")
+        self.0.dump(Message::GetLink(LinkMessage::default())).context("list the interfaces")
     }
 
     /// Returns the names of the links that could carry traffic out of the namespace. A link that is

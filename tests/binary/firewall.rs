@@ -1,6 +1,7 @@
 //! Tests the self-test through a real firewall: `serve --gateway` and `serve --sidecar`.
 
 mod gateway;
+mod rulesets;
 mod sidecar;
 
 use serde_json::json;

@@ -32,7 +32,7 @@ pub enum LinkPatternError {
     #[error("the pattern would match the loopback: use a distinct prefix, such as 'sb-*'")]
     MatchesLoopback,
     #[error(
-        "write the start of the links' names (up to {MAX_PREFIX_LEN} letters, digits, `-`, `_` or \
+        "write the start of the interfaces' names (up to {MAX_PREFIX_LEN} letters, digits, `-`, `_` or \
          `.`) and then one `*`, such as 'sb-*'"
     )]
     Malformed,
@@ -71,7 +71,7 @@ impl LinkPattern {
         match self.matching(&links).find(|link| uplinks.contains(&link.index)) {
             Some(link) => Err(io::Error::other(format!(
                 "the pattern matches {}, which carries this machine's default route. Give the \
-                 sandboxes' links a prefix of their own, such as 'sb-*'",
+                 sandboxes' interfaces a prefix of their own, such as 'sb-*'",
                 link.display_name()
             ))),
             None => Ok(()),
@@ -88,12 +88,12 @@ impl ForwardingGuard {
         Self { pattern, turned_off: HashSet::new() }
     }
 
-    /// Turns forwarding off on each sandbox's link. Returns a description of the repair if something
-    /// had turned it back on. A new link needs no such report, because that case is routine.
-    pub fn turn_off(&mut self, routes: &Routes, links: &[Link]) -> io::Result<Option<String>> {
+    /// Turns forwarding off on each sandbox's link. Returns a description of each kind of change
+    /// that it had to undo. A new link needs no such report, because that case is routine.
+    pub fn turn_off(&mut self, routes: &Routes, links: &[Link]) -> io::Result<Vec<String>> {
         let prohibited = routes.ipv6_prohibitions().context("list the IPv6 routing rules")?;
         let mut turned_off = HashSet::new();
-        let mut turned_back_on = Vec::new();
+        let (mut turned_back_on, mut lost_rule) = (Vec::new(), Vec::new());
         for link in self.pattern.matching(links) {
             let key = (link.index, link.name.clone());
             let name = link.display_name();
@@ -110,8 +110,9 @@ impl ForwardingGuard {
                     .prohibit_ipv6(&link.name)
                     .context(format_args!("add an IPv6 routing rule for {name}"))?;
             }
-            if (link.forwards_ipv4 || lacks_rule) && self.turned_off.contains(&key) {
-                turned_back_on.push(name);
+            if self.turned_off.contains(&key) {
+                turned_back_on.extend(link.forwards_ipv4.then(|| name.clone()));
+                lost_rule.extend(lacks_rule.then_some(name));
             }
             turned_off.insert(key);
         }
@@ -121,10 +122,11 @@ impl ForwardingGuard {
             let _ = routes.remove_ipv6_prohibition(gone);
         }
         self.turned_off = turned_off;
-        Ok(turned_back_on.first().map(|first| match turned_back_on.len() - 1 {
-            0 => format!("forwarding was turned on for {first}"),
-            others => format!("forwarding was turned on for {first} and {others} more"),
-        }))
+        let repairs = [
+            describe("IPv4 forwarding was turned on", &turned_back_on),
+            describe("the IPv6 routing rule was deleted", &lost_rule),
+        ];
+        Ok(repairs.into_iter().flatten().collect())
     }
 
     /// Fails if a sandbox's link is on a bridge or the like, where no rule for the link applies.
@@ -137,4 +139,11 @@ impl ForwardingGuard {
             None => Ok(()),
         }
     }
+}
+
+fn describe(change: &str, links: &[String]) -> Option<String> {
+    Some(match links.split_first()? {
+        (only, []) => format!("{change} for {only}"),
+        (first, others) => format!("{change} for {first} and {} more", others.len()),
+    })
 }

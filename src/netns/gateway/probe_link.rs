@@ -75,6 +75,6 @@ impl ProbeLink {
             let _ = configure(IPV6);
             configure(IPV4)
         };
-        connect().context(format_args!("set up the probe link {}", self.name))
+        connect().context(format_args!("set up the probe interface {}", self.name))
     }
 }

@@ -33,6 +33,10 @@ const UDP_LOG_RATES: LinkSet = LinkSet { name: "udp_log_rates", timeout: RATE_TI
 pub const DROPPED_DNS: LinkSet = LinkSet { name: "dropped_dns", timeout: COUNTER_TIMEOUT };
 pub const BLOCKED_UDP: LinkSet = LinkSet { name: "blocked_udp", timeout: COUNTER_TIMEOUT };
 
+/// The connection tracking label of a TCP connection that this machine opened to a sandbox. Unlike a
+/// mark, a label is not overwritten by other programs' rules. The static ruleset uses the same one.
+const OPENED_BY_HOST: u32 = 115;
+
 const NEIGHBOR_SOLICITATION: u8 = 135;
 const NEIGHBOR_ADVERTISEMENT: u8 = 136;
 
@@ -54,7 +58,22 @@ pub fn table(pattern: &LinkPattern, probe_link: &str, ports: &GatewayPorts) -> T
     listeners.push(udp().destination_port(ports.dns));
 
     // A sandbox is identified by its address, so it may use only those that are routed to its link.
-    let drop_forged = vec![from_sandbox().forged_source().drop()];
+    let drop_forged = vec![
+        from_sandbox().forged_source().count().drop(),
+        // `filter` would reject these too, but only after `limit_dns` had reported their source.
+        from_sandbox()
+            .link_local_source()
+            .protocol(IPPROTO_UDP)
+            .destination_port(53)
+            .count()
+            .reject(),
+        from_sandbox()
+            .link_local_source()
+            .protocol(IPPROTO_UDP)
+            .destination_port(ports.dns)
+            .count()
+            .reject(),
+    ];
 
     // This comes before connection tracking, whose table all sandboxes share.
     let limit_dns = vec![
@@ -67,7 +86,7 @@ pub fn table(pattern: &LinkPattern, probe_link: &str, ports: &GatewayPorts) -> T
         Rule::new()
             .within_link_rate(DNS_LOG_RATES, DNS_LOG_RATE)
             .log_with_prefix(LOG_GROUP, DNS_FLOOD_PREFIX),
-        Rule::new().drop(),
+        Rule::new().count().drop(),
     ];
 
     let mut divert = vec![from_elsewhere().accept()];
@@ -79,26 +98,38 @@ pub fn table(pattern: &LinkPattern, probe_link: &str, ports: &GatewayPorts) -> T
         tcp().redirect(ports.transparent),
     ]);
 
-    // Replies belong to connections that this machine opened, such as a pool manager's.
-    let mut filter = vec![from_elsewhere().accept(), Rule::new().reply_direction().accept()];
-    filter.extend(listeners.iter().map(|rule| rule.clone().local_destination().accept()));
-    filter.extend([
+    // Connection tracking takes whoever sends the first packet that it sees to have opened the
+    // connection, which can be wrong for one that is older than the rules. Only a SYN proves it.
+    let label_opened =
+        vec![Rule::new().output_prefix(prefix).opens_tcp_connection().add_label(OPENED_BY_HOST)];
+
+    let mut filter = vec![
+        from_elsewhere().accept(),
+        // Replies belong to connections that this machine opened, such as a pool manager's.
+        Rule::new().reply_direction().has_label(OPENED_BY_HOST).accept(),
+        Rule::new().reply_direction().not_protocol(IPPROTO_TCP).accept(),
         Rule::new().icmpv6_type(NEIGHBOR_SOLICITATION).accept(),
         Rule::new().icmpv6_type(NEIGHBOR_ADVERTISEMENT).accept(),
+        // Every link has a route to all of fe80::/64, so a sandbox could pick any identity there.
+        Rule::new().link_local_source().count().reject(),
+    ];
+    filter.extend(listeners.iter().map(|rule| rule.clone().local_destination().accept()));
+    filter.extend([
         udp().input_name(probe_link).log(PROBE_LOG_GROUP),
         udp().not_input_name(probe_link).count_by_link(BLOCKED_UDP),
         udp()
             .not_input_name(probe_link)
             .within_link_rate(UDP_LOG_RATES, UDP_LOG_RATE)
             .log(LOG_GROUP),
-        Rule::new().reject(),
+        Rule::new().count().reject(),
     ]);
 
     // The listeners are on every address, but only sandboxes and this machine may use them.
     let mut inbound = vec![from_sandbox().accept(), Rule::new().input_loopback().accept()];
-    inbound.extend(listeners.into_iter().map(Rule::drop));
+    inbound.extend(listeners.into_iter().map(|rule| rule.count().drop()));
 
-    let never_forward = vec![from_sandbox().reject(), Rule::new().output_prefix(prefix).drop()];
+    let never_forward =
+        vec![from_sandbox().count().reject(), Rule::new().output_prefix(prefix).count().drop()];
 
     let chain = |name, kind, hook, priority, rules| Chain {
         name,
@@ -116,6 +147,13 @@ pub fn table(pattern: &LinkPattern, probe_link: &str, ports: &GatewayPorts) -> T
         chain("from_sandbox", "filter", HookPoint::PreRouting, libc::NF_IP_PRI_FILTER, filter),
         chain("inbound", "filter", HookPoint::LocalIn, libc::NF_IP_PRI_FILTER, inbound),
         chain("never_forward", "filter", HookPoint::Forward, libc::NF_IP_PRI_FILTER, never_forward),
+        chain(
+            "label_opened",
+            "filter",
+            HookPoint::PostRouting,
+            libc::NF_IP_PRI_FILTER,
+            label_opened,
+        ),
     ];
     let sets = vec![DNS_RATES, DNS_LOG_RATES, UDP_LOG_RATES, DROPPED_DNS, BLOCKED_UDP];
     Table { name: TABLE, sets, chains }

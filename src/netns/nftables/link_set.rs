@@ -1,5 +1,8 @@
 //! Sets in which the kernel keeps a counter or a rate limit for each link that packets arrive on.
 //!
+//! The key is the link's name. With its index as the key, a saved copy of the ruleset could not be
+//! loaded once the link is gone.
+//!
 //! Rules add the elements. The library cannot parse an element's counter, so its attribute numbers
 //! are copied from `<linux/netfilter/nf_tables.h>`.
 
@@ -19,8 +22,8 @@ const NFTA_COUNTER_PACKETS: u16 = 2;
 /// The length of the netfilter header, which comes before a message's attributes.
 const HEADER_LEN: usize = 4;
 
-/// The number of the type `iface_index` in `nft`. The kernel only stores it.
-const LINK_INDEX_TYPE: u32 = 20;
+/// The number of the type `ifname` in `nft`. The kernel only stores it.
+const LINK_NAME_TYPE: u32 = 41;
 const MAX_LINKS: u32 = 65_535;
 
 #[derive(Clone, Copy)]
@@ -30,8 +33,8 @@ pub struct LinkSet {
     pub timeout: Duration,
 }
 
-/// The index and the packet count of each link in one message of a set's dump.
-pub(super) struct PacketCounts(pub Vec<(u32, u64)>);
+/// The name and the packet count of each link in one message of a set's dump.
+pub(super) struct PacketCounts(pub Vec<(Vec<u8>, u64)>);
 
 impl LinkSet {
     /// `id` must differ among the sets of one transaction.
@@ -45,8 +48,8 @@ impl LinkSet {
             SetAttribute::Flags(SetFlags::from_bits_retain(
                 (libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL) as u32,
             )),
-            SetAttribute::KeyType(LINK_INDEX_TYPE),
-            SetAttribute::KeyLen(size_of::<u32>() as u32),
+            SetAttribute::KeyType(LINK_NAME_TYPE),
+            SetAttribute::KeyLen(libc::IFNAMSIZ as u32),
             SetAttribute::Timeout(self.timeout.as_millis() as u64),
             SetAttribute::Description(vec![SetDescription::Size(MAX_LINKS)]),
             SetAttribute::UserData(byte_order),
@@ -66,7 +69,7 @@ impl NetlinkDeserializable for PacketCounts {
             let packets =
                 nested(element, &[NFTA_SET_ELEM_EXPR, NFTA_EXPR_DATA, NFTA_COUNTER_PACKETS])?;
             Some((
-                u32::from_ne_bytes(*link.first_chunk()?),
+                link.split(|&byte| byte == 0).next()?.into(),
                 u64::from_be_bytes(*packets.first_chunk()?),
             ))
         });

@@ -10,14 +10,15 @@ use std::net::Ipv6Addr;
 
 use netlink_packet_core::{DefaultNla, Emitable};
 use netlink_packet_netfilter::nftables::{
-    Cmp, DataAttribute, ExpressionAttribute, Expressions, Immediate, ListAttribute, Meta, MetaKey,
-    Operator, Payload, Register, Verdict, VerdictAttribute,
+    Bitwise, Cmp, DataAttribute, ExpressionAttribute, Expressions, Immediate, ListAttribute, Meta,
+    MetaKey, Operator, Payload, Register, Verdict, VerdictAttribute,
 };
 
 use super::link_set::LinkSet;
 
 const NFTA_CT_DREG: u16 = 1;
 const NFTA_CT_KEY: u16 = 2;
+const NFTA_CT_SREG: u16 = 4;
 const NFTA_FIB_DREG: u16 = 1;
 const NFTA_FIB_RESULT: u16 = 2;
 const NFTA_FIB_FLAGS: u16 = 3;
@@ -43,7 +44,10 @@ const NFTA_FIB_F_DADDR: u32 = 1 << 1;
 const NFTA_FIB_F_IIF: u32 = 1 << 3;
 const NFTA_FIB_F_PRESENT: u32 = 1 << 5;
 const IP_CT_DIR_REPLY: u8 = 1;
+const TCP_SYN: u8 = 0x02;
+const TCP_ACK: u8 = 0x10;
 
+pub(super) const COUNTER: &str = "counter";
 const REGISTER: [u8; 4] = libc::NFT_REG_1.to_be_bytes();
 
 /// A token bucket for packets.
@@ -97,6 +101,23 @@ impl Rule {
         self.family(libc::NFPROTO_IPV6).payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 24, &address)
     }
 
+    /// `ip6 saddr fe80::/10`
+    pub fn link_local_source(self) -> Self {
+        let address = |first| Ipv6Addr::new(first, 0, 0, 0, 0, 0, 0, 0).octets();
+        self.family(libc::NFPROTO_IPV6)
+            .load(libc::NFT_PAYLOAD_NETWORK_HEADER, 8, 16)
+            .mask(&address(0xffc0))
+            .equals(&address(0xfe80))
+    }
+
+    /// `tcp flags & (syn | ack) == syn`
+    pub fn opens_tcp_connection(self) -> Self {
+        self.protocol(libc::IPPROTO_TCP)
+            .load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13, 1)
+            .mask(&[TCP_SYN | TCP_ACK])
+            .equals(&[TCP_SYN])
+    }
+
     /// `icmpv6 type KIND`
     pub fn icmpv6_type(self, kind: u8) -> Self {
         let icmpv6 = self.family(libc::NFPROTO_IPV6).protocol(libc::IPPROTO_ICMPV6);
@@ -135,8 +156,9 @@ impl Rule {
 
     /// `fib saddr . iif oif missing`: the packet's source is not routed to the link it arrived on.
     pub fn forged_source(self) -> Self {
+        // One byte would do for the kernel, but `nft` lists that in a form that it cannot load.
         self.fib(NFT_FIB_RESULT_OIF, NFTA_FIB_F_SADDR | NFTA_FIB_F_IIF | NFTA_FIB_F_PRESENT)
-            .equals(&[0])
+            .equals(&[0; 4])
     }
 
     /// `fib daddr type local`
@@ -147,9 +169,26 @@ impl Rule {
 
     /// `ct direction reply`
     pub fn reply_direction(self) -> Self {
-        let key = libc::NFT_CT_DIRECTION.to_be_bytes();
-        self.untyped("ct", &[(NFTA_CT_DREG, &REGISTER), (NFTA_CT_KEY, &key)])
-            .equals(&[IP_CT_DIR_REPLY])
+        self.connection(libc::NFT_CT_DIRECTION).equals(&[IP_CT_DIR_REPLY])
+    }
+
+    /// `ct label LABEL`
+    pub fn has_label(self, label: u32) -> Self {
+        self.connection(libc::NFT_CT_LABELS)
+            .mask(&label_bitmap(label))
+            .compare(Operator::NotEqual, &[0; 16])
+    }
+
+    /// `ct label set LABEL`, which keeps the connection's other labels.
+    pub fn add_label(self, label: u32) -> Self {
+        let key = libc::NFT_CT_LABELS.to_be_bytes();
+        self.immediate(Register::Reg1, DataAttribute::Value(label_bitmap(label)))
+            .untyped("ct", &[(NFTA_CT_SREG, &REGISTER), (NFTA_CT_KEY, &key)])
+    }
+
+    /// `counter`
+    pub fn count(self) -> Self {
+        self.untyped(COUNTER, &[])
     }
 
     pub fn drop(self) -> Self {
@@ -184,12 +223,12 @@ impl Rule {
         self.untyped("log", &[(NFTA_LOG_GROUP, &group), (NFTA_LOG_PREFIX, prefix)])
     }
 
-    /// `update @SET { iif counter }`
+    /// `update @SET { iifname counter }`
     pub fn count_by_link(self, set: LinkSet) -> Self {
         self.update(set, c"counter", &[])
     }
 
-    /// `update @SET { iif limit rate RATE/second burst BURST packets }`
+    /// `update @SET { iifname limit rate RATE/second burst BURST packets }`
     pub fn within_link_rate(self, set: LinkSet, rate: Rate) -> Self {
         let limit: [(u16, &[u8]); 3] = [
             (NFTA_LIMIT_RATE, &rate.per_second.to_be_bytes()),
@@ -205,7 +244,7 @@ impl Rule {
         let expression =
             encode(&[(NFTA_EXPR_NAME, name.to_bytes_with_nul()), (NFTA_EXPR_DATA, &data)]);
         let set_name = format!("{}\0", set.name);
-        self.meta(MetaKey::Iif).untyped(
+        self.meta(MetaKey::Iifname).untyped(
             "dynset",
             &[
                 (NFTA_DYNSET_SET_NAME, set_name.as_bytes()),
@@ -218,6 +257,20 @@ impl Rule {
 
     fn family(self, family: i32) -> Self {
         self.meta(MetaKey::Nfproto).equals(&[family as u8])
+    }
+
+    fn connection(self, key: i32) -> Self {
+        self.untyped("ct", &[(NFTA_CT_DREG, &REGISTER), (NFTA_CT_KEY, &key.to_be_bytes())])
+    }
+
+    fn mask(self, mask: &[u8]) -> Self {
+        self.then(Expressions::Bitwise(vec![
+            Bitwise::SourceRegister(Register::Reg1),
+            Bitwise::DestinationRegister(Register::Reg1),
+            Bitwise::Length(mask.len() as u32),
+            Bitwise::Mask(DataAttribute::Value(mask.into())),
+            Bitwise::Xor(DataAttribute::Value(vec![0; mask.len()])),
+        ]))
     }
 
     fn fib(self, result: u32, flags: u32) -> Self {
@@ -292,6 +345,12 @@ fn encode(attributes: &[(u16, &[u8])]) -> Vec<u8> {
     let mut bytes = vec![0; attributes.as_slice().buffer_len()];
     attributes.as_slice().emit(&mut bytes);
     bytes
+}
+
+/// The kernel keeps a connection's 128 labels as the bits of an array of machine words.
+fn label_bitmap(label: u32) -> Vec<u8> {
+    let word = |index| usize::from(index == label / usize::BITS) << (label % usize::BITS);
+    (0..128 / usize::BITS).map(word).flat_map(usize::to_ne_bytes).collect()
 }
 
 /// Pads a link's name with NULs as the kernel does, so that it matches exactly, not as a prefix.

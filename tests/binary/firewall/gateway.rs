@@ -147,7 +147,7 @@ fn each_change_to_the_firewall_is_repaired_logged_and_counted() {
     let proxy = gateway(&allowing(origin.port, "http"));
     let state = || {
         shell(&format!(
-            "nft list table {TABLE} 2>&1 || true; ip -6 rule | sort
+            "nft --stateless list table {TABLE} 2>&1 || true; ip -6 rule | sort
              cat /proc/sys/net/ipv4/conf/sb-1/forwarding"
         ))
     };
@@ -166,7 +166,7 @@ fn each_change_to_the_firewall_is_repaired_logged_and_counted() {
         (format!("nft 'add table {TABLE} {{ flags dormant; }}'"), "was changed"),
         (format!("nft -f {static_ruleset}"), "was changed"),
         ("echo 1 > /proc/sys/net/ipv4/conf/sb-1/forwarding".into(), "turned on for sb-1"),
-        ("ip -6 rule delete iif sb-1".into(), "turned on for sb-1"),
+        ("ip -6 rule delete iif sb-1".into(), "IPv6 routing rule was deleted for sb-1"),
     ] {
         let lines = proxy.logged_so_far("firewall").len();
         let before = restores(&proxy);
@@ -273,6 +273,11 @@ fn a_way_around_the_rules_fails_the_self_test() {
         shell(undo);
         await_verified(&proxy);
     }
+    let stderr = proxy.stderr();
+    for (failure, has_advice) in [("UDP to", true), ("belongs to a bridge", false)] {
+        let line = stderr.lines().find(|line| line.contains(failure)).unwrap();
+        assert_eq!(line.contains("another table"), has_advice, "{line}");
+    }
 }
 
 #[test]
@@ -300,6 +305,8 @@ fn it_does_not_start_on_an_uplink_without_capabilities_or_beside_another_gateway
     assert_eq!(shell("nft list ruleset"), "");
 
     let first = gateway("allow: []");
-    assert_contains(&refusal("", "sb-*"), "another --gateway");
+    let message = refusal("", "sb-*");
+    assert_contains(&message, "'sb-*': another --gateway is running");
+    assert!(!message.contains("CAP_"), "{message}");
     assert_eq!(restores(&first), 0.0);
 }
