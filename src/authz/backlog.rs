@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 const MAX_BYTES: u64 = 224 << 20;
 /// Above this, no download gets a large window, so the rest of the budget lasts for many small ones.
 const LARGE_WINDOW_THRESHOLD: u64 = 64 << 20;
-/// A download must ask again for its large window after this long, so an idle one holds none.
+/// A download must ask again for its large window after this long, so that others get a turn.
 pub const LARGE_WINDOW_PERIOD: Duration = Duration::from_secs(1);
 const LARGE_WINDOWS_PER_PERIOD: u32 = 24;
 /// Each backed-up transfer may hold a pipe, and this is half of the pipes.
@@ -41,8 +41,12 @@ impl Backlog {
         next < previous || total <= MAX_BYTES
     }
 
+    pub fn is_high(&self) -> bool {
+        self.bytes.load(Relaxed) >= LARGE_WINDOW_THRESHOLD
+    }
+
     pub fn try_grant_large_window(&self) -> bool {
-        if self.bytes.load(Relaxed) >= LARGE_WINDOW_THRESHOLD {
+        if self.is_high() {
             return false;
         }
         let mut period = self.large_windows.lock();

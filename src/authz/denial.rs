@@ -213,14 +213,16 @@ fn describe(failure: Failure) -> &'static str {
         Failure::ConnectionTerminated => "it closed the connection early",
         Failure::TlsCertificate => "its certificate could not be verified",
         Failure::TlsProtocol => "the TLS handshake with it failed",
-        Failure::HttpProtocol => "its response is not valid HTTP",
+        Failure::HttpProtocol => {
+            "its response is not valid HTTP, or came after too many 1xx responses"
+        }
         Failure::ResponseTimeout => "it did not respond in time",
         Failure::UpstreamProxy => {
             "the upstream proxy is unreachable or rejected sandgate's credentials"
         }
         Failure::UpstreamRefusal => "the upstream proxy refused it, or could not reach it",
         Failure::ContentCoding => {
-            "its response is compressed, so the proxy cannot mask secrets in it"
+            "the proxy cannot decode its response, so it cannot mask secrets in it"
         }
         Failure::ClientTls => "the client's TLS handshake with the proxy failed",
         Failure::SecretUnavailable => "the proxy cannot read the secret for it",

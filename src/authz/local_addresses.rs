@@ -81,9 +81,14 @@ impl Interfaces {
     /// While the list is too old, the kernel is asked too. It lets a socket bind only to one of the
     /// machine's addresses. With `ip_nonlocal_bind` it accepts every address, which fails closed.
     fn contains(&self, ip: IpAddr) -> bool {
-        self.ips.contains(&ip)
-            || (self.read_at.elapsed() > MAX_AGE && UdpSocket::bind((ip, 0)).is_ok())
+        self.ips.contains(&ip) || (self.read_at.elapsed() > MAX_AGE && may_be_local(ip))
     }
+}
+
+/// Any other error, such as a lack of descriptors, leaves the question open, which fails closed.
+fn may_be_local(ip: IpAddr) -> bool {
+    let error = UdpSocket::bind((ip, 0)).err().and_then(|error| error.raw_os_error());
+    !matches!(error, Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT))
 }
 
 fn refresh(interfaces: &RwLock<Interfaces>) {
@@ -91,11 +96,10 @@ fn refresh(interfaces: &RwLock<Interfaces>) {
     let found =
         if_addrs::get_if_addrs().map(|found| found.iter().map(if_addrs::Interface::ip).collect());
     let mut interfaces = interfaces.write();
-    // If the interfaces cannot be read now, the previous list stays in use.
+    // If the interfaces cannot be read now, the previous list stays in use and grows old.
     if let Ok(ips) = found {
-        interfaces.ips = ips;
+        *interfaces = Interfaces { ips, read_at: started_at };
     }
-    interfaces.read_at = started_at;
 }
 
 #[cfg(test)]

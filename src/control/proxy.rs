@@ -6,7 +6,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use prometheus::Gauge;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -28,6 +28,8 @@ use crate::telemetry::{AuditLog, EventObserver, Metrics, console};
 const STOP_TIMEOUT: Duration = Duration::from_millis(250);
 /// How long the exit waits for an audit log that accepts no writes.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long the exit waits for an audit log that is slow but makes progress.
+const MAX_FLUSH_TIME: Duration = Duration::from_secs(60);
 /// How long a SIGHUP waits for the CA's files.
 const CA_READ_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -144,7 +146,16 @@ impl Proxy {
     /// Closes the connections that are still open, and flushes the audit log.
     pub async fn stop(self, is_hurried: bool) {
         self.close_all().await;
-        self.gate().audit.flush(if is_hurried { STOP_TIMEOUT } else { FLUSH_TIMEOUT });
+        let audit = &self.gate().audit;
+        let deadline = Instant::now() + MAX_FLUSH_TIME;
+        while !audit.flush(if is_hurried { STOP_TIMEOUT } else { FLUSH_TIMEOUT }) {
+            // A slow reader gets more time, because a quiet sandbox's lines may be behind a flood's.
+            if is_hurried || audit.is_failing() || Instant::now() >= deadline {
+                return console::warn(
+                    "exiting before the whole audit log was written, because its reader is too slow",
+                );
+            }
+        }
     }
 
     pub async fn close_all(&self) {

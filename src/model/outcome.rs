@@ -57,7 +57,7 @@ pub enum Failure {
     /// The upstream proxy refused the destination, or could not connect to it.
     #[strum(serialize = "destination_unavailable")]
     UpstreamRefusal,
-    /// The response is compressed, so a secret in it could not be masked.
+    /// The response has an encoding that cannot be decoded, so a secret in it could not be masked.
     #[strum(serialize = "http_response_content_coding")]
     ContentCoding,
     /// The TLS handshake with the client failed, for example because the client does not trust the

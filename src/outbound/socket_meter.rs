@@ -15,6 +15,7 @@ use std::task::Poll;
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use rustix::io::ioctl_fionread;
 use socket2::SockRef;
 use tokio::net::TcpStream;
 
@@ -58,6 +59,10 @@ enum Buffer {
     Shrinking {
         bytes_left: u32,
     },
+    /// The buffer is small now, but still holds this much from when it was large.
+    Overfull {
+        queued: u32,
+    },
 }
 
 #[derive(Default)]
@@ -87,9 +92,27 @@ impl SocketMeter {
         if before / RESIZE_INTERVAL != total / RESIZE_INTERVAL {
             *buffer = self.resize(socket, *buffer, RESIZE_INTERVAL.max(count as u32));
         }
+        match *buffer {
+            // An idle socket is charged nothing, so a whole pool of them can have large buffers.
+            // Those that wake while much is backed up already get a small one at once.
+            Buffer::Large { .. } | Buffer::Shrinking { .. }
+                if self.download.charge.load(Relaxed) == 0 && self.traffic.backlog().is_high() =>
+            {
+                receive_buffer::make_small(socket);
+                *buffer = Buffer::Overfull { queued: ioctl_fionread(socket).unwrap_or(0) as u32 };
+            }
+            Buffer::Overfull { queued } => {
+                *buffer = match queued.saturating_sub(count as u32) {
+                    0 => Buffer::Small,
+                    queued => Buffer::Overfull { queued },
+                };
+            }
+            _ => {}
+        }
         let cost = match *buffer {
             _ if count == 0 || total < FREE_BYTES => 0,
             Buffer::Initial | Buffer::Small => SMALL_DOWNLOAD_COST,
+            Buffer::Overfull { queued } => SMALL_DOWNLOAD_COST.max(queued),
             Buffer::Large { .. } | Buffer::Shrinking { .. } => LARGE_DOWNLOAD_COST,
         };
         self.charge(&self.download, cost)
@@ -104,7 +127,7 @@ impl SocketMeter {
             return Buffer::Large { granted: Instant::now() };
         }
         let bytes_left = match buffer {
-            Buffer::Small => return buffer,
+            Buffer::Small | Buffer::Overfull { .. } => return buffer,
             Buffer::Initial => 0,
             Buffer::Large { .. } => receive_buffer::LARGE,
             Buffer::Shrinking { bytes_left } => bytes_left.saturating_sub(bytes_read),

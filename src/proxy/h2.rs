@@ -30,6 +30,8 @@ use crate::wire::http2::FrameScanner;
 use crate::wire::request::tunnelled_content;
 
 const MAX_STREAMS: usize = 100;
+/// Requests that the client has already cancelled are queued too, so this is more than `MAX_STREAMS`.
+const MAX_QUEUED: usize = 3 * MAX_STREAMS;
 const MAX_HEAD_LEN: u32 = 64 * 1024;
 
 /// Finds the requests that hyper rejects without calling its service, such as malformed ones.
@@ -50,7 +52,7 @@ pub async fn serve(
     mut lease: Lease,
 ) {
     let counts = Arc::new(StreamCounts::default());
-    let (sender, mut exchanges) = mpsc::channel(MAX_STREAMS);
+    let (sender, mut exchanges) = mpsc::channel(MAX_QUEUED);
     let service = service_fn(|request| {
         let (exchange, response) = Exchange::new(request);
         // If a client resets streams faster than we finish them, its new streams are rejected.

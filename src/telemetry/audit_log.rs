@@ -136,11 +136,9 @@ impl AuditLog {
         Ok(())
     }
 
-    /// Waits until all lines and summaries are written, or the timeout passes.
-    pub fn flush(&self, timeout: Duration) {
-        if let Some(output) = &self.output {
-            output.writer.flush(timeout);
-        }
+    /// Waits until all lines and summaries are written, or the timeout passes. Returns whether they were.
+    pub fn flush(&self, timeout: Duration) -> bool {
+        self.output.as_ref().is_none_or(|output| output.writer.flush(timeout))
     }
 }
 

@@ -154,8 +154,8 @@ impl BackgroundWriter {
         self.0.has_work.notify_one();
     }
 
-    /// Waits until the queue is written, or the timeout passes.
-    pub fn flush(&self, timeout: Duration) {
+    /// Waits until the queue is written, or the timeout passes. Returns whether it was written.
+    pub fn flush(&self, timeout: Duration) -> bool {
         let is_busy = |queue: &mut Queue| queue.writing_since.is_some() || queue.has_work();
         let mut queue = self.0.queue.lock();
         queue.is_flushing = true;
@@ -164,6 +164,7 @@ impl BackgroundWriter {
         self.0.flush_requested.notify_one();
         self.0.batch_written.wait_while_for(&mut queue, is_busy, timeout);
         queue.is_flushing = false;
+        !is_busy(&mut queue)
     }
 }
 

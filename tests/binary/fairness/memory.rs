@@ -103,3 +103,29 @@ fn one_sandbox_with_many_stopped_readers_stays_within_its_budget() {
     origin.await_all_closed();
     download("127.0.0.2").read_exactly(8 << 20);
 }
+
+#[test]
+fn a_pool_of_reused_connections_can_download_at_once() {
+    let origin = Origin::start(|mut client| {
+        while let Ok(length) = client.read_until("\n").trim().parse() {
+            client.send(vec![0; length]);
+        }
+    });
+    let proxy = Proxy::start(&allowing(origin.port, "tcp"));
+    let connect = |_| {
+        // Large buffers are granted at a limited rate, and the pause lets every connection get one.
+        std::thread::sleep(Duration::from_millis(45));
+        let mut client = proxy.tunnel(&origin.target());
+        client.send("100000\n").read_exactly(100_000);
+        client
+    };
+    let mut pool: Vec<_> = (0..70).map(connect).collect();
+    for client in &mut pool {
+        client.send(format!("{}\n", 4 * MIB));
+    }
+    for _ in 0..16 {
+        for client in &mut pool {
+            client.read_exactly(MIB as usize / 4);
+        }
+    }
+}
