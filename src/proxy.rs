@@ -30,4 +30,4 @@ pub use h1::ClientEvent;
 pub use http_connection::{CloseAction, HttpConnection};
 pub use responses::{refuse, refuse_immediately, refuse_transparent};
 pub use splice::PipePool;
-pub use tunnel::Tunnel;
+pub use tunnel::{Screened, Tunnel};

@@ -1,14 +1,14 @@
 //! The step that CONNECT, SOCKS5 and transparent connections share, once they know their target.
 
+use std::pin::Pin;
+
 use bytes::Bytes;
 
 use super::local_api;
 use crate::authz::{Attempt, Refusal};
 use crate::outbound::Stream;
-use crate::proxy::{ProxyContext, Tunnel};
+use crate::proxy::{ProxyContext, Screened, Tunnel};
 
-/// Both variants are boxed, because every future that passes this on keeps space for it for as long
-/// as the tunnel lasts.
 pub enum ConnectTarget {
     Tunnel(Tunnel),
     LocalApi(Box<Attempt>),
@@ -24,12 +24,29 @@ impl ConnectTarget {
     }
 
     /// `early` holds what the client sent before it was told that the connection is open.
-    pub async fn run(self, context: &ProxyContext, client: impl Stream + 'static, early: Bytes) {
+    /// Returns the tunnel if it is to be relayed. Anything else is served to its end here.
+    pub async fn start<S: Stream + 'static>(
+        self,
+        context: &ProxyContext,
+        client: S,
+        early: Bytes,
+    ) -> Option<Box<Screened<S>>> {
         match self {
-            Self::Tunnel(tunnel) => tunnel.run(context, client, early).await,
+            Self::Tunnel(tunnel) => tunnel.screen(context, client, early).await,
             Self::LocalApi(attempt) => {
                 Box::pin(local_api::serve(context, client, early, *attempt)).await;
+                None
             }
         }
     }
+}
+
+/// Runs `setup`, and then relays the tunnel that it returns. `setup` is boxed, so that its state is
+/// freed before the tunnel, which may stay open for hours, begins to relay.
+pub async fn relay_after<S: Stream>(
+    context: &ProxyContext,
+    setup: Pin<Box<impl Future<Output = Option<Box<Screened<S>>>>>>,
+) {
+    let Some(tunnel) = setup.await else { return };
+    tunnel.relay(context).await;
 }

@@ -9,7 +9,7 @@ use http::Method;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use super::connect::ConnectTarget;
+use super::connect::{ConnectTarget, relay_after};
 use super::{local_api, socks5};
 use crate::authz::{Attempt, Caller};
 use crate::model::{CloseReason, RequestLine, Via};
@@ -36,11 +36,16 @@ pub fn serve(
     serve_stream(context, ClientSocket::new(client), caller)
 }
 
-async fn serve_stream(context: &ProxyContext, client: impl Stream + 'static, caller: Arc<Caller>) {
-    // This is boxed so that a tunnel does not keep the HTTP state in memory while it is open.
-    if let Some((target, client, early)) = Box::pin(negotiate(context, client, caller)).await {
-        target.run(context, client, early).await;
-    }
+fn serve_stream(
+    context: &ProxyContext,
+    client: impl Stream + 'static,
+    caller: Arc<Caller>,
+) -> impl Future<Output = ()> {
+    let setup = async move {
+        let (target, client, early) = Box::pin(negotiate(context, client, caller)).await?;
+        target.start(context, client, early).await
+    };
+    relay_after(context, Box::pin(setup))
 }
 
 /// Serves plain requests until the client closes or opens a tunnel. For a tunnel, it returns the

@@ -10,20 +10,27 @@ use bytes::Bytes;
 use socket2::SockRef;
 use tokio::net::TcpStream;
 
-use super::connect::ConnectTarget;
+use super::connect::{ConnectTarget, relay_after};
 use crate::authz::{Attempt, Caller};
 use crate::model::Via;
 use crate::proxy::{ClientSocket, ProxyContext, refuse_transparent};
 
-pub async fn serve(context: &ProxyContext, client: TcpStream, caller: Arc<Caller>) {
-    let Some(destination) = destination(&client) else { return };
-    let target = caller.target_at(destination);
-    match Box::pin(ConnectTarget::open(context, Attempt::new(caller, Via::Transparent, target)))
-        .await
-    {
-        Ok(target) => target.run(context, ClientSocket::new(client), Bytes::new()).await,
-        Err(refusal) => Box::pin(refuse_transparent(client, &refusal)).await,
-    }
+pub fn serve(
+    context: &ProxyContext,
+    client: TcpStream,
+    caller: Arc<Caller>,
+) -> impl Future<Output = ()> {
+    let setup = async move {
+        let target = caller.target_at(destination(&client)?);
+        match ConnectTarget::open(context, Attempt::new(caller, Via::Transparent, target)).await {
+            Ok(target) => target.start(context, ClientSocket::new(client), Bytes::new()).await,
+            Err(refusal) => {
+                refuse_transparent(client, &refusal).await;
+                None
+            }
+        }
+    };
+    relay_after(context, Box::pin(setup))
 }
 
 /// Returns the address that the client dialled. Without a redirect, that is the listener's own.

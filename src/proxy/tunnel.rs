@@ -21,7 +21,7 @@ use crate::wire::client_hello::{ACCESS_DENIED, Sniffer};
 pub struct Tunnel(Box<Unscreened>);
 
 /// A tunnel whose first bytes have passed.
-struct Screened<S> {
+pub struct Screened<S> {
     client: S,
     origin: MeteredStream,
     lease: Lease,
@@ -34,21 +34,9 @@ impl Tunnel {
         Ok(Self(Box::new(dial(permit).await?)))
     }
 
-    /// Runs the tunnel until it closes. `early` holds the bytes already read from the client.
-    pub async fn run(self, context: &ProxyContext, client: impl Stream + 'static, early: Bytes) {
-        // An idle tunnel costs as much memory as this future, so everything but the relay is boxed.
-        let Some(mut tunnel) = Box::pin(self.screen(context, client, early)).await else { return };
-        let Screened { client, origin, lease, relay } = &mut *tunnel;
-        let (Ok(reason) | Err(reason)) =
-            lease.while_valid(pin!(relay.run(client, origin, &context.pipes))).await;
-        let client = tunnel.close(reason);
-        if let Some(client) = close_client(client, reason) {
-            Box::pin(linger(client, &[])).await;
-        }
-    }
-
     /// Returns the tunnel if it is to be relayed. Any other tunnel is served to its end here.
-    async fn screen<S: Stream + 'static>(
+    /// `early` holds the bytes already read from the client.
+    pub async fn screen<S: Stream + 'static>(
         self,
         context: &ProxyContext,
         mut client: S,
@@ -99,7 +87,19 @@ impl Tunnel {
     }
 }
 
-impl<S> Screened<S> {
+impl<S: Stream> Screened<S> {
+    /// Relays until the tunnel closes. An idle tunnel costs as much memory as this future and `self`.
+    pub async fn relay(mut self: Box<Self>, context: &ProxyContext) {
+        let Self { client, origin, lease, relay } = &mut *self;
+        let (Ok(reason) | Err(reason)) =
+            lease.while_valid(pin!(relay.run(client, origin, &context.pipes))).await;
+        let closing =
+            close_client(self.close(reason), reason).map(|client| Box::pin(linger(client, &[])));
+        if let Some(closing) = closing {
+            closing.await;
+        }
+    }
+
     /// Closes the origin's connection, logs the end of the tunnel, and returns the client.
     fn close(self, reason: CloseReason) -> S {
         self.lease.close(reason);
