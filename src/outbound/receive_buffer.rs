@@ -9,7 +9,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::TcpStream;
 
 /// These sizes include the kernel's overhead, as `SO_RCVBUF` reports them.
-pub const LARGE: u32 = 2560 * 1024;
+pub const LARGE: u32 = 1792 * 1024;
 pub const SMALL: u32 = 192 * 1024;
 
 /// The bit of `SO_BUF_LOCK` that stops the kernel from resizing the receive buffer.

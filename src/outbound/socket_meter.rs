@@ -27,6 +27,9 @@ const KIB: u32 = 1024;
 /// The most data that waits in a send buffer. Data in flight is not limited, so speed is unaffected.
 pub const MAX_UNSENT: u32 = 128 * KIB;
 
+/// A spliced download with a large buffer may queue more, which saves wake-ups and so CPU time.
+const MAX_UNSENT_WHEN_LARGE: u32 = 1024 * KIB;
+
 /// What a backed-up transfer can pin, including the kernel's overhead and, if it is large, a pipe.
 const LARGE_DOWNLOAD_COST: u32 = 4096 * KIB;
 const SMALL_DOWNLOAD_COST: u32 = 384 * KIB;
@@ -168,6 +171,14 @@ impl SocketMeter {
             Poll::Pending => self.charge(&self.upload, UPLOAD_COST)?,
         }
         written.map(Ok)
+    }
+
+    /// Returns how much of this download may wait in the client's send buffer.
+    pub fn max_unsent_to_client(&self) -> u32 {
+        match *self.buffer.lock() {
+            Buffer::Large { .. } => MAX_UNSENT_WHEN_LARGE,
+            _ => MAX_UNSENT,
+        }
     }
 
     /// Returns whether the tunnel may take a pipe. One sandbox must not hold all of them.

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep};
 
 use super::splice::{PipePool, Splicer};
 use crate::model::CloseReason;
-use crate::outbound::{Source, Stream};
+use crate::outbound::{MAX_UNSENT, Source, Stream};
 
 /// The size of the shared read buffer. A read that fills it switches its direction to splicing.
 const BUFFER_LEN: usize = 64 * 1024;
@@ -135,7 +135,10 @@ impl Direction {
         {
             ready!(splicer.poll_empty(cx, sink))?;
             match ready!(splicer.poll_fill(cx, source, sink)) {
-                Ok(0) => self.splicer = None,
+                Ok(0) => {
+                    splicer.cap_unsent(sink, MAX_UNSENT);
+                    self.splicer = None;
+                }
                 Ok(_) => return Poll::Ready(Ok(State::Flowing)),
                 Err(_) => return Poll::Ready(Ok(State::SourceFailed)),
             }

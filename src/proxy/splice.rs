@@ -10,9 +10,10 @@ use std::task::{Context, Poll, ready};
 
 use parking_lot::Mutex;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
+use socket2::SockRef;
 use tokio::io::Interest;
 
-use crate::outbound::RawSocket;
+use crate::outbound::{MAX_UNSENT, RawSocket};
 
 const PIPE_LEN: usize = 1 << 20;
 /// Below this size, copying takes fewer system calls than splicing.
@@ -44,6 +45,8 @@ pub struct Splicer {
     /// The pipe, and the number of bytes in it.
     loaded: Option<(Pipe, usize)>,
     short_reads: u8,
+    /// The cap on unsent data that the sink has now.
+    max_unsent: u32,
 }
 
 impl PipePool {
@@ -57,7 +60,7 @@ impl PipePool {
             Arc::new(FreeList { empty: Mutex::default(), creatable: self.max.into() })
         });
         *current = Arc::downgrade(&free_list);
-        Some(Splicer { free_list, loaded: None, short_reads: 0 })
+        Some(Splicer { free_list, loaded: None, short_reads: 0, max_unsent: MAX_UNSENT })
     }
 }
 
@@ -112,6 +115,7 @@ impl Splicer {
                 self.loaded = Some((pipe, count));
                 if let Some(meter) = source.meter {
                     meter.count_read(source.socket, count)?;
+                    self.cap_unsent(sink, meter.max_unsent_to_client());
                 }
                 self.short_reads = if count < MIN_BULK_LEN { self.short_reads + 1 } else { 0 };
                 return Poll::Ready(Ok(count));
@@ -120,6 +124,12 @@ impl Splicer {
             if !filled.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
                 return Poll::Ready(filled);
             }
+        }
+    }
+
+    pub fn cap_unsent(&mut self, sink: RawSocket<'_>, max_unsent: u32) {
+        if std::mem::replace(&mut self.max_unsent, max_unsent) != max_unsent {
+            let _ = SockRef::from(sink.socket).set_tcp_notsent_lowat(max_unsent);
         }
     }
 
