@@ -13,8 +13,8 @@ use super::sandbox::Sandbox;
 use crate::model::Limit;
 use crate::policy::{Limits, Profile};
 
-/// A sandbox may always keep this many more sockets than its profile's `connections` needs, because
-/// clients connect ahead of their requests and keep idle connections alive.
+/// With `connections: N`, a sandbox may keep twice N sockets and this many more, because clients
+/// connect ahead of their requests and keep idle connections alive.
 const SPARE_SOCKETS: usize = 16;
 
 /// Maximum client connections. The same limits apply separately to origin connections.
@@ -99,9 +99,9 @@ impl Limiter {
         profile_limit: impl FnOnce() -> Option<u64>,
     ) -> Result<(), LimitExceeded> {
         let Some(capacity) = self.capacity else { return Ok(()) };
-        let needed = own.checked_sub(SPARE_SOCKETS).map(|sockets| sockets as u64 / 2);
-        let limit = if needed.is_some_and(|needed| profile_limit().is_some_and(|max| needed >= max))
-        {
+        let exceeds_profile =
+            |connections: u64| (own - SPARE_SOCKETS) as u64 >= connections.saturating_mul(2);
+        let limit = if own >= SPARE_SOCKETS && profile_limit().is_some_and(exceeds_profile) {
             Limit::Connections
         } else if own >= capacity.per_client {
             Limit::Client
