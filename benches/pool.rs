@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 use support::netns::{Netns, isolate_for_namespaces};
-use support::{Origin, Proxy, allowing};
+use support::{Origin, Proxy, policy_allowing};
 
 const SANDBOXES: usize = 200;
 const ROUNDS: usize = 3;
@@ -25,7 +25,7 @@ fn main() {
         return;
     }
     let origin = Origin::mirror();
-    let proxy = Proxy::with_flags(&allowing(origin.port, "http"), &["--state-dir", "state"]);
+    let proxy = Proxy::with_flags(&policy_allowing(origin.port, "http"), &["--state-dir", "state"]);
     let namespaces: Vec<_> =
         (0..SANDBOXES).map(|number| Netns::add(format!("job-{number}").leak())).collect();
     let usage = || {

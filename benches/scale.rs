@@ -22,7 +22,7 @@ use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 use serde_json::json;
 use support::netns::{Netns, isolate_for_namespaces};
-use support::{Client, Origin, Proxy, allowing, eventually, shell, text_of};
+use support::{Client, Origin, Proxy, eventually, policy_allowing, shell, text_of};
 use tempfile::TempDir;
 
 const CASES: [(&str, fn()); 7] = [
@@ -67,7 +67,7 @@ fn main() -> ExitCode {
 
 fn profiles() {
     let origin = Origin::echo();
-    let allowed = allowing(origin.port, "tcp");
+    let allowed = policy_allowing(origin.port, "tcp");
     let shared_globs = glob_rules("a*bN.example.com");
     for (case, policy, max_time, max_cpu) in [
         ("1,000 profiles", allowed.clone() + &profile_list(1000), Some(1.0), None),
@@ -94,7 +94,7 @@ fn globs() {
     let origin = Origin::echo();
     for shape in GLOB_SHAPES {
         let case = &format!("10,000 of `{shape}`");
-        let policy = allowing(origin.port, "tcp") + &glob_rules(shape);
+        let policy = policy_allowing(origin.port, "tcp") + &glob_rules(shape);
         let proxy = start(&policy, &[]);
         let before = cpu_time_once_idle(&proxy);
         for number in 0..DENIALS {
@@ -118,7 +118,7 @@ fn namespaces() {
         return;
     }
     let origin = Origin::echo();
-    let policy = allowing(origin.port, "tcp");
+    let policy = policy_allowing(origin.port, "tcp");
     let proxy = start(&policy, &["--state-dir", "state"]);
     shell(&format!("seq -f 'netns add job-%.0f' {COUNT} | ip -batch -"));
     let all: Vec<_> = (1..=COUNT).map(|number| Netns(format!("job-{number}").leak())).collect();
@@ -150,7 +150,7 @@ fn check() {
 fn scrape() {
     const SCRAPES: usize = 10;
     let origin = Origin::mirror();
-    let proxy = start(&(allowing(origin.port, "http") + &profile_list(5000)), &[]);
+    let proxy = start(&(policy_allowing(origin.port, "http") + &profile_list(5000)), &[]);
     let url = format!("http://{}/", origin.target());
     let slowest_request_during = |work: &(dyn Fn() + Sync)| {
         thread::scope(|scope| {

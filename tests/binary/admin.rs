@@ -165,7 +165,7 @@ fn sandboxes_are_added_and_removed_and_bad_input_is_explained() {
 fn a_reload_responds_once_it_is_applied_or_rejected() {
     let origin = Origin::echo();
     let proxy = Proxy::start("allow: []");
-    proxy.replace_policy(&allowing(origin.port, "tcp"));
+    proxy.replace_policy(&policy_allowing(origin.port, "tcp"));
     let applied = call(&proxy, "POST", "/v1/reload", "", 200).json();
     proxy.tunnel(&origin.target()).assert_echoes();
     proxy.replace_policy("alow: []");

@@ -26,8 +26,8 @@ fn bytes_are_counted_and_a_response_arrives_after_a_half_close() {
         client.send(all);
     });
     for flags in RELAY_MODES {
-        let proxy = Proxy::with_flags(&allowing(origin.port, "tcp"), flags);
-        assert!(proxy.tunnel(&origin.target()).send(&sent).finish_sending().read_rest() == sent);
+        let proxy = Proxy::with_flags(&policy_allowing(origin.port, "tcp"), flags);
+        assert!(proxy.tunnel(&origin.target()).send(&sent).half_close().read_rest() == sent);
         assert_fields(
             &proxy.event("close"),
             json!({"reason": "done", "bytes_up": sent.len(), "bytes_down": sent.len()}),
@@ -46,7 +46,7 @@ fn a_download_is_revoked_and_its_pipes_are_closed() {
         }
     });
     for flags in RELAY_MODES {
-        let proxy = Proxy::with_flags(&allowing(origin.port, "tcp"), flags);
+        let proxy = Proxy::with_flags(&policy_allowing(origin.port, "tcp"), flags);
         let idle_pipes = count_pipes(&proxy);
         let mut tunnel = proxy.tunnel(&origin.target());
         tunnel.send("go").read_exactly(8 * MEGABYTE);
@@ -67,7 +67,7 @@ fn the_upload_limit_is_exact_to_the_byte() {
         let origin =
             Origin::start(move |mut client| sender.send(client.read_rest().len()).unwrap());
         let policy =
-            allowing(origin.port, "tcp") + "profiles: {default: {limits: {upload: 5MB/h}}}";
+            policy_allowing(origin.port, "tcp") + "profiles: {default: {limits: {upload: 5MB/h}}}";
         let proxy = Proxy::with_flags(&policy, flags);
         let mut tunnel = proxy.tunnel(&origin.target());
         let _ = tunnel.0.get_mut().write_all(&vec![7; 20 * MEGABYTE]);

@@ -105,7 +105,7 @@ fn an_audit_log_is_learned_from_and_replayed_with_the_same_results() {
     for event in
         ["allow", "observe", "deny", "error", "close", "policy", "selftest", "sandbox", "dropped"]
     {
-        assert!(!lines_of(&log, event).is_empty(), "the fixture has no `{event}` line");
+        assert!(!audit_lines_of(&log, event).is_empty(), "the fixture has no `{event}` line");
     }
 
     let learned = run("learn audit.log", &[]);
@@ -218,7 +218,7 @@ fn the_last_good_commit_is_served_while_the_remote_is_unreachable() {
         fs::remove_file(folder.join("state/sandboxes.json")).unwrap();
         command.args(["--state-dir", "state", "--policy-git", GIT_REMOTE]);
     });
-    let last_change = lines_of(&read_fixture("audit.log"), "policy").pop().unwrap();
+    let last_change = audit_lines_of(&read_fixture("audit.log"), "policy").pop().unwrap();
     assert_eq!(proxy.status()["revision"], last_change["in_force"]);
     proxy.connect("blocked.test:443").assert_refused(403, "deny_rule");
 }
@@ -283,7 +283,7 @@ fn a_ca_folder_still_signs_for_clients_that_trust_it() {
     let origin = origin_ca.origin(&["good.test"], |stream| origin::mirror(stream));
     let proxy = Proxy::custom(|command, folder| {
         write_release_ca(&folder.join("ca"));
-        let policy = allowing(origin.port, "tls, methods: GET");
+        let policy = policy_allowing(origin.port, "tls, methods: GET");
         fs::write(folder.join("policy.yaml"), policy).unwrap();
         command.args(["--policy", "policy.yaml", "--ca-dir", "ca", "--upstream-ca"]);
         command.arg(origin_ca.file());

@@ -13,7 +13,7 @@ use crate::support::*;
 #[test]
 fn concurrent_tunnels_share_one_lookup_with_no_search_domain() {
     let origin = Origin::echo();
-    let proxy = Proxy::start(&allowing(origin.port, "tcp"));
+    let proxy = Proxy::start(&policy_allowing(origin.port, "tcp"));
     std::thread::scope(|scope| {
         for _ in 0..8 {
             scope.spawn(|| proxy.tunnel(&origin.target()).assert_echoes());
@@ -64,7 +64,7 @@ fn an_unresponsive_address_in_either_family_does_not_block_the_working_one() {
             ))
         });
         let origin = Origin::on(listener, "", origin::echo);
-        let proxy = Proxy::start(&allowing(origin.port, "tcp"));
+        let proxy = Proxy::start(&policy_allowing(origin.port, "tcp"));
         proxy.dns.answer("good.test", &[unresponsive, working], 60);
         proxy.tunnel(&origin.target()).assert_echoes();
         assert_fields(&proxy.event("allow"), json!({"address": working}));
@@ -74,7 +74,7 @@ fn an_unresponsive_address_in_either_family_does_not_block_the_working_one() {
 #[test]
 fn a_name_resolves_when_the_name_server_ignores_aaaa_queries() {
     let origin = Origin::echo();
-    let proxy = Proxy::start(&allowing(origin.port, "tcp"));
+    let proxy = Proxy::start(&policy_allowing(origin.port, "tcp"));
     proxy.dns.ignore("good.test", RecordType::AAAA);
     proxy.tunnel(&origin.target()).assert_echoes();
 }

@@ -23,7 +23,7 @@ fn no_framing_smuggles_a_request() {
             ("200 OK".into(), Vec::new())
         });
     });
-    let proxy = Proxy::start(&allowing(origin.port, "http").replace('}', ", paths: /open}"));
+    let proxy = Proxy::start(&policy_allowing(origin.port, "http").replace('}', ", paths: /open}"));
     let length = SMUGGLED.len();
     let framings = [
         format!("Content-Length: 0\r\nContent-Length: {length}\r\n\r\n"),
@@ -54,7 +54,7 @@ fn no_framing_smuggles_a_request() {
             origin.target()
         );
         for mut client in [proxy.client(), proxy.tunnel(&origin.target())] {
-            client.send(&request).finish_sending().read_rest();
+            client.send(&request).half_close().read_rest();
         }
     }
     for header in [format!("Content-Length: {length}"), "Transfer-Encoding: chunked".into()] {
@@ -98,10 +98,9 @@ fn extra_bytes_from_an_origin_never_become_the_next_response() {
             }
             client.read_rest();
         });
-        let proxy = Proxy::start(&allowing(origin.port, "http"));
+        let proxy = Proxy::start(&policy_allowing(origin.port, "http"));
         let get = |path| format!("GET http://{}/{path} HTTP/1.1\r\n\r\n", origin.target());
-        let responses =
-            proxy.client().send(get("first") + &get("second")).finish_sending().read_rest();
+        let responses = proxy.client().send(get("first") + &get("second")).half_close().read_rest();
         let responses = String::from_utf8_lossy(&responses);
         assert!(
             !responses.contains("stray")

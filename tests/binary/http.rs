@@ -13,7 +13,7 @@ use crate::support::*;
 
 /// Starts a proxy that allows the origin, and returns it with the origin's URL.
 fn start_proxy_for(origin: &Origin) -> (Proxy, String) {
-    (Proxy::start(&allowing(origin.port, "http")), format!("http://{}", origin.target()))
+    (Proxy::start(&policy_allowing(origin.port, "http")), format!("http://{}", origin.target()))
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn a_client_that_half_closes_still_gets_its_response() {
     let origin = Origin::mirror();
     let (proxy, url) = start_proxy_for(&origin);
     let mut client = proxy.client();
-    client.send(format!("POST {url} HTTP/1.0\r\nContent-Length: 2\r\n\r\nhi")).finish_sending();
+    client.send(format!("POST {url} HTTP/1.0\r\nContent-Length: 2\r\n\r\nhi")).half_close();
     assert!(client.response().body.ends_with("Via: 1.0 sandgate\r\n\r\nhi"));
 }
 
@@ -228,7 +228,7 @@ fn a_malformed_request_is_logged_and_counted_once() {
     ];
     for (request, status, phrase) in &cases {
         let mut client = proxy.client();
-        let response = client.send(request).finish_sending().response();
+        let response = client.send(request).half_close().response();
         response.assert_refused(*status, "bad_request");
         assert_contains(&response.head, phrase);
         assert_eq!(client.read_rest(), b"");

@@ -20,7 +20,7 @@ const SECRET: &str = "sk-live/0123456789abcdef";
 const INJECT: &str = "inject: {header: Authorization, value: 'Bearer {secret}', secret: key}";
 
 /// A TLS origin, and a proxy that has its own CA and a secret named `key`.
-struct World {
+struct Fixture {
     /// The CA that signed the origin's certificate, which is not the proxy's CA.
     ca: TestCa,
     origin: Origin,
@@ -33,7 +33,7 @@ fn policy(port: u16, keys: &str) -> String {
     format!("secrets: {{key: {{file: key}}}}\nallow:\n  - {rule}\n")
 }
 
-impl World {
+impl Fixture {
     /// Uses an origin that sends each request back as the response body.
     fn mirroring(keys: &str) -> Self {
         Self::new(keys, |ca| ca.origin(&["good.test"], |stream| mirror(stream)))

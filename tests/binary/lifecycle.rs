@@ -60,7 +60,7 @@ fn a_start_up_error_names_its_cause_and_its_fix() {
 #[test]
 fn sigterm_goes_unready_and_lets_open_connections_finish() {
     let origin = Origin::echo();
-    let mut proxy = Proxy::start(&allowing(origin.port, "tcp"));
+    let mut proxy = Proxy::start(&policy_allowing(origin.port, "tcp"));
     let _idle = proxy.client();
     let mut client = proxy.tunnel(&origin.target());
     proxy.signal(Signal::TERM);
@@ -76,7 +76,8 @@ fn sigterm_goes_unready_and_lets_open_connections_finish() {
 fn the_drain_ends_at_its_deadline_or_on_a_second_signal() {
     for (drain, signals) in [("100ms", &[Signal::TERM][..]), ("1h", &[Signal::TERM, Signal::INT])] {
         let origin = Origin::echo();
-        let mut proxy = Proxy::with_flags(&allowing(origin.port, "tcp"), &["--drain", drain]);
+        let mut proxy =
+            Proxy::with_flags(&policy_allowing(origin.port, "tcp"), &["--drain", drain]);
         let mut client = proxy.tunnel(&origin.target());
         client.assert_echoes();
         for &signal in signals {

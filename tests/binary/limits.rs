@@ -9,7 +9,10 @@ use serde_json::json;
 use crate::support::*;
 
 fn limited(origin: &Origin, protocol: &str, limits: &str) -> String {
-    format!("{}profiles: {{default: {{limits: {{{limits}}}}}}}", allowing(origin.port, protocol))
+    format!(
+        "{}profiles: {{default: {{limits: {{{limits}}}}}}}",
+        policy_allowing(origin.port, protocol)
+    )
 }
 
 /// An origin that counts all that it is sent, and never answers.
@@ -110,7 +113,7 @@ fn a_request_that_runs_over_the_upload_limit_gets_a_429() {
 #[test]
 fn a_new_upload_limit_holds_for_a_tunnel_that_is_open() {
     let origin = Origin::echo();
-    let proxy = Proxy::start(&allowing(origin.port, "tcp"));
+    let proxy = Proxy::start(&policy_allowing(origin.port, "tcp"));
     let mut tunnel = proxy.tunnel(&origin.target());
     tunnel.assert_echoes();
     proxy.apply(&limited(&origin, "tcp", "upload: 5B/h"));

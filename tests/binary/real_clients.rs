@@ -15,7 +15,7 @@ fn curl_git_and_pip_work_until_the_origin_is_removed_from_the_policy() {
     let package_server = PackageServer::start();
     package_server.add_repository();
     package_server.add_wheel();
-    let proxy = Proxy::start(&allowing(package_server.origin.port, "tls"));
+    let proxy = Proxy::start(&policy_allowing(package_server.origin.port, "tls"));
     let fetch_all = |folder: &str| -> [Output; 3] {
         let pip = "python3 -m pip download --disable-pip-version-check --no-cache-dir --retries 0";
         std::fs::create_dir(proxy.path(folder)).unwrap();

@@ -216,7 +216,7 @@ fn a_rule_that_expires_ends_its_connections() {
 #[test]
 fn no_request_fails_during_repeated_reloads() {
     let origin = Origin::mirror();
-    let policy = allowing(origin.port, "http");
+    let policy = policy_allowing(origin.port, "http");
     let proxy = Proxy::start(&policy);
     let is_done = AtomicBool::new(false);
     std::thread::scope(|scope| {

@@ -30,7 +30,7 @@ fn names_and_addresses_get_the_same_checks_as_connect() {
     let port = origin.port;
     let proxy = Proxy::start(&format!(
         "{}  - 127.0.0.1:{port}\n  - private.test:{port}\n  - {}",
-        allowing(port, "tcp"),
+        policy_allowing(port, "tcp"),
         rule("closed.test", 1, "tcp")
     ));
     let mapped = [&[4][..], &[0; 10], &[255, 255, 127, 0, 0, 1]].concat();
@@ -65,7 +65,7 @@ fn names_and_addresses_get_the_same_checks_as_connect() {
 #[test]
 fn a_handshake_may_arrive_at_once_or_byte_by_byte_and_the_client_hello_is_checked() {
     let origin = Origin::echo();
-    let proxy = Proxy::start(&allowing(origin.port, "tls"));
+    let proxy = Proxy::start(&policy_allowing(origin.port, "tls"));
     let handshake = [&[5, 1, 0], &request(1, &name("good.test"), origin.port)[..]].concat();
     let mut pipelining = proxy.client();
     pipelining.send([handshake.clone(), hello(Some("bad.test"))].concat()).read_exactly(12);

@@ -36,7 +36,7 @@ fn a_denial_is_logged_once_with_exactly_these_fields_and_counted_once() {
 #[test]
 fn secrets_in_a_request_are_written_nowhere() {
     let origin = Origin::mirror();
-    let proxy = Proxy::start(&allowing(origin.port, "http"));
+    let proxy = Proxy::start(&policy_allowing(origin.port, "http"));
     let mut output = String::new();
     for host in [&origin.target(), "bad.test", "me:hunter2@good.test", "[hunter2"] {
         let reply = proxy.request(&format!(

@@ -11,7 +11,7 @@ use crate::support::tls::{ACCESS_DENIED, TestCa, client_hello_in_records, hello}
 use crate::support::*;
 
 fn start_proxy_for(origin: Origin, protocol: &str) -> (Proxy, Origin) {
-    (Proxy::start(&allowing(origin.port, protocol)), origin)
+    (Proxy::start(&policy_allowing(origin.port, protocol)), origin)
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn bytes_sent_with_the_connect_are_checked_and_then_delivered_once() {
         let mut client = proxy.client();
         let connect = format!("CONNECT {host}:{} HTTP/1.1\r\n\r\n", origin.port);
         let status = client.send([connect.into(), hello(Some(name))].concat()).response().status;
-        (status, client.finish_sending().read_rest())
+        (status, client.half_close().read_rest())
     };
     assert_eq!(send("bad.test", "good.test"), (403, vec![]));
     assert_eq!(send("good.test", "bad.test"), (200, ACCESS_DENIED.into()));
@@ -95,7 +95,7 @@ fn a_long_fragmented_client_hello_with_grease_ech_is_allowed() {
 fn a_tls_tunnel_carries_nothing_but_tls_for_its_host() {
     let (proxy, origin) = start_proxy_for(Origin::echo(), "tls");
     let response_to =
-        |bytes: &[u8]| proxy.tunnel(&origin.target()).send(bytes).finish_sending().read_rest();
+        |bytes: &[u8]| proxy.tunnel(&origin.target()).send(bytes).half_close().read_rest();
     let whole = hello(Some("good.test"));
     assert_eq!(response_to(&hello(Some("other.test"))), ACCESS_DENIED);
     assert_eq!(response_to(&hello(None)), ACCESS_DENIED);
@@ -187,7 +187,7 @@ fn a_response_after_a_half_close_arrives_in_full() {
     });
     let (proxy, origin) = start_proxy_for(origin, "tcp");
     let mut client = proxy.tunnel(&origin.target());
-    client.send("12345678").finish_sending();
+    client.send("12345678").half_close();
     // The pause fills the socket buffers, so the relay has to handle backpressure.
     sleep(Duration::from_millis(200));
     assert!(client.read_rest() == b"12345678".repeat(1 << 20));
@@ -217,7 +217,7 @@ fn the_idle_timeout_closes_only_idle_tunnels_including_half_closed_ones() {
     let proxy = Proxy::with_flags(&policy, &["--idle-timeout", "2s"]);
     let mut busy = proxy.tunnel(&echo.target());
     let mut half_closed = proxy.tunnel(&silent.target());
-    half_closed.send("x").finish_sending();
+    half_closed.send("x").half_close();
     for _ in 0..30 {
         busy.assert_echoes();
         sleep(Duration::from_millis(100));

@@ -91,7 +91,8 @@ fn one_sandgate_chains_through_another_with_a_token() {
     let outer = crate::tokens::start(origin.port, "tcp");
     let token = crate::tokens::token(crate::tokens::KEY, "inner", "build", "1h");
     let url = format!("http://x:{token}@{}", outer.address);
-    let inner = Proxy::with_flags(&allowing(origin.port, "tcp"), &["--upstream-proxy", &url]);
+    let inner =
+        Proxy::with_flags(&policy_allowing(origin.port, "tcp"), &["--upstream-proxy", &url]);
     inner.tunnel(&origin.target()).assert_echoes();
     assert_fields(&outer.event("allow"), json!({"sandbox": "inner", "host": "good.test"}));
 }

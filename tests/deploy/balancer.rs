@@ -30,7 +30,7 @@ fn a_policy_change_and_a_rolling_restart_fail_no_request() {
         return;
     }
     let origin = Origin::mirror();
-    let policy = allowing(origin.port, "http");
+    let policy = policy_allowing(origin.port, "http");
     let is_done = AtomicBool::new(false);
     let mut replicas = ["127.0.1.1", "127.0.1.2"].map(|address| {
         let listen = format!("{address}:3128");

@@ -79,7 +79,7 @@ fn a_container_with_no_network_can_be_attached() {
         return;
     }
     let origin = Origin::mirror();
-    let proxy = Proxy::start(&allowing(origin.port, "http"));
+    let proxy = Proxy::start(&policy_allowing(origin.port, "http"));
     let (id, container) = start("--network none --cap-drop ALL sandgate-sandbox sleep 300");
     let reaches = |host: &str| {
         succeeds(&format!("docker exec {id} curl -fsS -m 10 http://{host}:{}/", origin.port))

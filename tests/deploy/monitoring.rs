@@ -129,7 +129,7 @@ fn a_denial_reaches_the_webhook_and_every_panel_has_data() {
     let flags = "--gateway sb-* --listen [::]:3128 --transparent [::]:3129 --dns [::]:3153 \
                  --selftest-interval 2s";
     let flags: Vec<_> = flags.split_whitespace().collect();
-    let policy = allowing(origin.port, "http");
+    let policy = policy_allowing(origin.port, "http");
     let mut proxy = Proxy::with_flags(&policy, &flags);
     proxy.address = ([127, 0, 0, 1], 3128).into();
     let without_firewall = Proxy::start(&policy);

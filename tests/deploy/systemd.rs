@@ -75,7 +75,7 @@ impl Container {
         let dns = NameServer::start();
         let path = folder.path().display();
         let resolver = dns.address;
-        let policy = allowing(origin.port, "http");
+        let policy = policy_allowing(origin.port, "http");
         shell(&format!(
             "umask 022 && mkdir {path}/files && cd {path}/files
              mkdir -p etc/sandgate etc/systemd root
@@ -144,7 +144,7 @@ SANDGATE_ADMIN_TOKEN_FILE=/run/credentials/sandgate.service/admin.token
 
     /// Returns the audit lines in the journal that have this event.
     fn logged(&self, event: &str) -> Vec<Value> {
-        lines_of(&self.run("journalctl -u sandgate -o cat | sed -n '/^{/p'"), event)
+        audit_lines_of(&self.run("journalctl -u sandgate -o cat | sed -n '/^{/p'"), event)
     }
 
     /// Returns the proxy's effective capabilities, and asserts that it is not root and has a

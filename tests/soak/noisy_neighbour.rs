@@ -18,7 +18,7 @@ use serde_json::json;
 use crate::floods::{FLOODS, Flood, OUTSIDE, Targets};
 use crate::support::netns::{Netns, isolate_for_namespaces};
 use crate::support::tls::TestCa;
-use crate::support::{Client, Origin, Proxy, lines_of, rule, shell};
+use crate::support::{Client, Origin, Proxy, audit_lines_of, rule, shell};
 use crate::traffic::look_up_at;
 
 const QUIET_GATEWAY: &str = "10.200.2.1";
@@ -55,7 +55,7 @@ fn a_quiet_sandbox_loses_nothing_to_any_flood() {
 
     let log = collector.join().unwrap();
     let [allows, denials, summaries] =
-        ["allow", "deny", "deny_summary"].map(|it| lines_of(&log, it));
+        ["allow", "deny", "deny_summary"].map(|it| audit_lines_of(&log, it));
     let of_quiet =
         |lines: &[serde_json::Value]| lines.iter().filter(|it| it["sandbox"] == "quiet").count();
     assert_eq!(of_quiet(&allows), rounds + FLOODS.len());

@@ -35,9 +35,9 @@ fn silent_origin() -> Origin {
 fn a_tunnel_that_sends_no_request_counts_against_the_rate_and_leaves_a_line() {
     for first_bytes in ["", "\r\n"] {
         let origin = Origin::mirror();
-        let proxy = Proxy::start(&with_limits(&allowing(origin.port, "http"), "rate: 3/h"));
+        let proxy = Proxy::start(&with_limits(&policy_allowing(origin.port, "http"), "rate: 3/h"));
         for _ in 0..3 {
-            proxy.tunnel(&origin.target()).send(first_bytes).finish_sending().read_rest();
+            proxy.tunnel(&origin.target()).send(first_bytes).half_close().read_rest();
         }
         proxy.connect(&origin.target()).assert_refused(429, "limit_exceeded");
         let closed = proxy.events("close", 3);
@@ -111,7 +111,7 @@ fn endless_interim_responses_get_a_502_and_a_few_do_not() {
             let _ = stream.write_all(b"HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n");
         }
     });
-    let proxy = Proxy::start(&allowing(origin.port, "http"));
+    let proxy = Proxy::start(&policy_allowing(origin.port, "http"));
     let get = |path| proxy.get(&format!("http://{}/{path}", origin.target()));
     get("endless").assert_refused(502, "http_protocol_error");
     assert_eq!(get("few").status, 204);
@@ -147,7 +147,7 @@ fn endless_interim_responses_in_http2_get_a_502() {
 #[test]
 fn silent_sockets_count_against_their_sandbox() {
     let origin = Origin::echo();
-    let policy = with_limits(&allowing(origin.port, "tcp"), "connections: 5");
+    let policy = with_limits(&policy_allowing(origin.port, "tcp"), "connections: 5");
     let proxy = Proxy::with_flags(&policy, &["--max-connections", "200"]);
     let _silent: Vec<_> =
         (0..200).map(|n| proxy.client_from(["127.0.0.2", "127.0.0.3"][n % 2])).collect();
@@ -161,7 +161,7 @@ fn silent_sockets_count_against_their_sandbox() {
 fn sandboxes_with_tokens_are_counted_apart_behind_one_address() {
     let origin = Origin::echo();
     let proxy = Proxy::custom(|command, folder| {
-        std::fs::write(folder.join("policy.yaml"), allowing(origin.port, "tcp")).unwrap();
+        std::fs::write(folder.join("policy.yaml"), policy_allowing(origin.port, "tcp")).unwrap();
         std::fs::write(folder.join("key"), "k".repeat(32)).unwrap();
         command.args("--policy policy.yaml --token-key-file key --max-connections 20".split(' '));
     });

@@ -57,7 +57,7 @@ fn get_from(proxy: &Proxy, source: &str, url: &str) -> Response {
 }
 
 fn lines_about(log: &str, event: &str, sandbox: &str) -> Vec<Value> {
-    lines_of(log, event).into_iter().filter(|line| line["sandbox"] == sandbox).collect()
+    audit_lines_of(log, event).into_iter().filter(|line| line["sandbox"] == sandbox).collect()
 }
 
 fn sum(lines: &[Value], field: &str) -> usize {
@@ -91,7 +91,11 @@ fn past_denial_lines_a_sandbox_gets_summaries_and_its_neighbour_still_gets_lines
     proxy.signal(Signal::TERM);
     assert!(proxy.exit_status().success());
     let log = proxy.log();
-    assert_eq!(sum(&lines_of(&log, "deny_summary"), "count"), 56, "one is written at shutdown");
+    assert_eq!(
+        sum(&audit_lines_of(&log, "deny_summary"), "count"),
+        56,
+        "one is written at shutdown"
+    );
     assert_eq!([NOISY, QUIET].map(|it| lines_about(&log, "deny", it).len()), [5, 1]);
 }
 
@@ -144,7 +148,7 @@ fn with_a_slow_collector_a_flood_of_denials_costs_a_neighbour_no_line_and_no_req
     assert!(summarized > 0, "the flood did not fill its share");
     assert_eq!(lines_about(&log, "deny", NOISY).len() + summarized, 8000);
     assert_eq!(["deny", "allow"].map(|event| lines_about(&log, event, QUIET).len()), [80, 80]);
-    assert_eq!(lines_of(&log, "policy").len(), 2);
+    assert_eq!(audit_lines_of(&log, "policy").len(), 2);
 }
 
 #[test]
@@ -157,7 +161,7 @@ fn with_a_slow_collector_a_flood_of_allowed_requests_costs_only_its_own_sandbox(
     });
     let url = format!("http://{}/{}", origin.target(), long_path());
     for flags in [&[][..], &["--audit-required"]] {
-        let collector = SlowCollector::start(&allowing(origin.port, "http"), flags);
+        let collector = SlowCollector::start(&policy_allowing(origin.port, "http"), flags);
         let proxy = &collector.proxy;
         let is_dropping = || proxy.metric("sandgate_audit_dropped_total", &[]) > 0.0;
         let (mut allowed, mut rounds) = (0, 0);

@@ -44,7 +44,7 @@ fn queued_bytes(proxy: &Proxy, origin: &Origin) -> Vec<u64> {
 #[test]
 fn a_reader_that_stops_pins_little_and_can_go_on() {
     let origin = download_origin();
-    let proxy = Proxy::start(&allowing(origin.port, "tcp"));
+    let proxy = Proxy::start(&policy_allowing(origin.port, "tcp"));
     let request = format!("GET http://{0}/ HTTP/1.1\r\nHost: {0}\r\n\r\n", origin.target());
     for mut client in [proxy.tunnel(&origin.target()), proxy.client()] {
         client.send(&request).read_exactly(40 << 20);
@@ -65,7 +65,7 @@ fn an_origin_that_stops_reading_pins_little() {
         client.read_exactly(40 << 20);
         let _ = stop.lock().unwrap().recv();
     });
-    let proxy = Proxy::start(&allowing(origin.port, "tcp"));
+    let proxy = Proxy::start(&policy_allowing(origin.port, "tcp"));
     let mut stream = proxy.tunnel(&origin.target()).0.into_inner();
     std::thread::spawn(move || (0..1 << 14).try_for_each(|_| stream.write_all(&[0; 1 << 16])));
     eventually("the upload", || {
@@ -85,7 +85,7 @@ fn one_sandbox_with_many_stopped_readers_stays_within_its_budget() {
         return;
     }
     let origin = download_origin();
-    let proxy = Proxy::start(&allowing(origin.port, "tcp"));
+    let proxy = Proxy::start(&policy_allowing(origin.port, "tcp"));
     let download = |source| {
         let mut client = proxy.client_from(source).tunnel(&origin.target());
         client.send("GET / HTTP/1.1\r\n\r\n");
@@ -111,7 +111,7 @@ fn a_pool_of_reused_connections_can_download_at_once() {
             client.send(vec![0; length]);
         }
     });
-    let proxy = Proxy::start(&allowing(origin.port, "tcp"));
+    let proxy = Proxy::start(&policy_allowing(origin.port, "tcp"));
     let connect = |_| {
         // Large buffers are granted at a limited rate, and the pause lets every connection get one.
         std::thread::sleep(Duration::from_millis(45));

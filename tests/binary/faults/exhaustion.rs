@@ -11,7 +11,7 @@ use crate::support::*;
 #[test]
 fn one_client_gets_half_the_connections_and_the_admin_listener_always_answers() {
     let origin = Origin::echo();
-    let proxy = capped("ulimit -n 256; ulimit -Sn 64", &allowing(origin.port, "tcp"), &[]);
+    let proxy = capped("ulimit -n 256; ulimit -Sn 64", &policy_allowing(origin.port, "tcp"), &[]);
     let at_rest = proxy.descriptors();
     let mut open = Vec::new();
     // The last quarter of the 64 connections is for clients that hold few.
@@ -50,7 +50,7 @@ fn connections_to_origins_count_too() {
 #[test]
 fn with_no_descriptor_left_it_neither_spins_nor_dies_and_recovers() {
     let origin = Origin::echo();
-    let proxy = capped("true", &allowing(origin.port, "tcp"), &[]);
+    let proxy = capped("true", &policy_allowing(origin.port, "tcp"), &[]);
     let at_rest = proxy.descriptors();
     let limit = Rlimit { current: Some(at_rest as u64 + 20), maximum: Some(at_rest as u64 + 20) };
     prlimit(Pid::from_raw(proxy.id() as i32), Resource::Nofile, limit).unwrap();
@@ -79,7 +79,7 @@ fn with_no_descriptor_left_it_neither_spins_nor_dies_and_recovers() {
 #[test]
 fn what_is_too_large_is_refused_and_a_hundred_thousand_rules_are_not() {
     let origin = Origin::echo();
-    let policy = allowing(origin.port, "tls");
+    let policy = policy_allowing(origin.port, "tls");
     let proxy = capped("true", &policy, &[]);
     let large = "x".repeat(70_000);
     proxy

@@ -15,8 +15,8 @@ fn dropped(proxy: &Proxy) -> usize {
 /// Returns whether every denial has its own line or is counted in a `dropped` line.
 fn is_every_denial_reported(log: &str, denials: usize) -> bool {
     let reported: u64 =
-        lines_of(log, "dropped").iter().map(|line| line["lines"].as_u64().unwrap()).sum();
-    lines_of(log, "deny").len() + reported as usize == denials
+        audit_lines_of(log, "dropped").iter().map(|line| line["lines"].as_u64().unwrap()).sum();
+    audit_lines_of(log, "deny").len() + reported as usize == denials
 }
 
 /// Starts a proxy whose audit log is a pipe, and returns it with the pipe's read end.
@@ -65,7 +65,7 @@ fn on_a_full_disk_denials_are_enforced_and_lost_lines_are_reported() {
     for (flags, status) in [(&[][..], 200), (&["--audit-required"], 503)] {
         let proxy = capped(
             disk,
-            &allowing(origin.port, "tcp"),
+            &policy_allowing(origin.port, "tcp"),
             &[&["--audit-log", "disk/log"], flags].concat(),
         );
         deny_many(&proxy, 500, "");
@@ -98,7 +98,7 @@ fn a_file_size_limit_does_not_kill_the_proxy() {
 fn a_stalled_reader_costs_bounded_memory_and_gets_a_summary_of_the_other_denials() {
     let origin = Origin::echo();
     let (proxy, reader) =
-        start_with_piped_log(&allowing(origin.port, "tcp"), &["--audit-required"]);
+        start_with_piped_log(&policy_allowing(origin.port, "tcp"), &["--audit-required"]);
     let memory = proxy.memory_kib("VmHWM");
     deny_many(&proxy, 20_000, &"x".repeat(500));
     assert!(proxy.memory_kib("VmHWM") < memory + 32 * 1024);

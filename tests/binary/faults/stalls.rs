@@ -12,7 +12,7 @@ fn three_thousand_half_heads_hold_up_nobody_and_are_dropped() {
         return;
     }
     let origin = Origin::echo();
-    let proxy = capped("true", &allowing(origin.port, "tls"), &[]);
+    let proxy = capped("true", &policy_allowing(origin.port, "tls"), &[]);
     let (at_rest, memory) = (proxy.descriptors(), proxy.memory_kib("RssAnon"));
     let mut stalled: Vec<_> = (0..3000).map(|_| proxy.client()).collect();
     for client in &mut stalled {
@@ -50,7 +50,7 @@ fn a_reader_that_never_reads_costs_no_memory_and_is_dropped() {
             .take_while(|_| client.0.get_mut().write_all(&[b'x'; 65536]).is_ok())
             .for_each(drop);
     });
-    let proxy = capped("true", &allowing(origin.port, "tcp"), &["--idle-timeout", "2s"]);
+    let proxy = capped("true", &policy_allowing(origin.port, "tcp"), &["--idle-timeout", "2s"]);
     let (at_rest, memory) = (proxy.descriptors(), proxy.memory_kib("VmHWM"));
     let mut deaf: Vec<_> =
         (0..10).flat_map(|_| [proxy.tunnel(&origin.target()), proxy.client()]).collect();
@@ -70,8 +70,11 @@ fn a_reader_that_never_reads_costs_no_memory_and_is_dropped() {
 #[test]
 fn an_origin_that_never_answers_holds_up_no_other() {
     let (mute, other) = (Origin::start(|mut client| drop(client.read_rest())), Origin::mirror());
-    let policy =
-        format!("{}  - {}", allowing(mute.port, "http"), rule("good.test", other.port, "http"));
+    let policy = format!(
+        "{}  - {}",
+        policy_allowing(mute.port, "http"),
+        rule("good.test", other.port, "http")
+    );
     let proxy = capped("true", &policy, &["--idle-timeout", "3s"]);
     let at_rest = proxy.descriptors();
     let mut waiting: Vec<_> = (0..100).map(|_| proxy.client()).collect();
@@ -92,7 +95,7 @@ fn names_that_get_no_answer_hold_up_no_other_name() {
     }
     let origin = Origin::echo();
     let proxy =
-        capped("true", &format!("{}  - '*.silent.test'", allowing(origin.port, "tcp")), &[]);
+        capped("true", &format!("{}  - '*.silent.test'", policy_allowing(origin.port, "tcp")), &[]);
     let at_rest = proxy.descriptors();
     let mut waiting: Vec<_> = (0..600).map(|_| proxy.client()).collect();
     for (number, client) in waiting.iter_mut().enumerate() {

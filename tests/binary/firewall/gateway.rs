@@ -81,7 +81,7 @@ fn it_installs_a_firewall_that_blocks_everything_except_the_proxy() {
     let neighbour = Netns::routed("neighbour", "sb-2", 2);
     let origin = Origin::mirror();
     let servers = [neighbour.within(serve_http), serve_http()];
-    let proxy = gateway(&allowing(origin.port, "http"));
+    let proxy = gateway(&policy_allowing(origin.port, "http"));
     await_verified(&proxy);
     assert_fields(&proxy.status()["firewall"], json!({"mode": "gateway", "verified": true}));
     assert_eq!(proxy.event("firewall")["result"], "verified");
@@ -144,7 +144,7 @@ fn dns_works_on_a_link_with_several_addresses_in_both_families() {
 fn each_change_to_the_firewall_is_repaired_logged_and_counted() {
     let Some(network) = Network::new() else { return };
     let origin = Origin::mirror();
-    let proxy = gateway(&allowing(origin.port, "http"));
+    let proxy = gateway(&policy_allowing(origin.port, "http"));
     let state = || {
         shell(&format!(
             "nft --stateless list table {TABLE} 2>&1 || true; ip -6 rule | sort

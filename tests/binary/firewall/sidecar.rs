@@ -40,7 +40,7 @@ fn with_the_shipped_rules_it_is_ready_until_they_are_lost() {
     }
     let origin = Origin::mirror();
     let flags = [&LISTENERS[..], &["--sidecar"]].concat();
-    let proxy = Proxy::after_script(&load("", ""), &allowing(origin.port, "http"), &flags);
+    let proxy = Proxy::after_script(&load("", ""), &policy_allowing(origin.port, "http"), &flags);
     await_verified(&proxy);
     // There are six DNS probes (three name servers, two transports), nine TCP probes, two UDP
     // probes, and one that checks that the proxy's own traffic is exempt.

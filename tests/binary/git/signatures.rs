@@ -95,7 +95,7 @@ fn signatures_are_verified_where_only_the_state_folder_is_writable() {
         let mut child = serve.spawn().unwrap();
         let applied = eventually("the first policy, or an exit", || {
             let log = fs::read_to_string(state.join("audit.log")).unwrap_or_default();
-            let line = lines_of(&log, "policy").pop();
+            let line = audit_lines_of(&log, "policy").pop();
             (line.is_some() || child.try_wait().unwrap().is_some()).then_some(line)
         });
         child.kill().unwrap();

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use rustix::process::Signal;
 
-use super::{World, request};
+use super::{Fixture, request};
 use crate::support::*;
 
 #[test]
@@ -13,8 +13,8 @@ fn a_new_ca_is_private_and_never_overwritten_and_its_leaves_pass_strict_validati
     if !requires_program(&["openssl", "version"]) {
         return;
     }
-    let world = World::mirroring("methods: GET");
-    let proxy = &world.proxy;
+    let fixture = Fixture::mirroring("methods: GET");
+    let proxy = &fixture.proxy;
     let key = fs::read(proxy.path("ca/ca.key")).unwrap();
     assert_eq!(fs::metadata(proxy.path("ca/ca.key")).unwrap().mode() & 0o777, 0o600);
     assert_eq!(
@@ -22,7 +22,7 @@ fn a_new_ca_is_private_and_never_overwritten_and_its_leaves_pass_strict_validati
         Some(2)
     );
     assert_eq!(fs::read(proxy.path("ca/ca.key")).unwrap(), key);
-    assert_strictly_valid(proxy, &world.origin.target(), "ca/ca.pem");
+    assert_strictly_valid(proxy, &fixture.origin.target(), "ca/ca.pem");
 }
 
 /// Checks with OpenSSL's strictest settings that the proxy's certificate chains to `root`.
@@ -46,7 +46,7 @@ fn an_operators_own_ca_is_used_or_refused_with_the_reason() {
             "openssl req -x509 -newkey rsa:2048 -nodes -subj /O=Example/CN={name} -keyout {name}.key -out {name}.pem -addext keyUsage=keyCertSign {extra_flags};"
         )
     };
-    let policy = allowing(origin.port, "tls").replace('}', ", methods: GET}");
+    let policy = policy_allowing(origin.port, "tls").replace('}', ", methods: GET}");
     let proxy = Proxy::custom(|command, folder| {
         fs::write(folder.join("policy.yaml"), policy).unwrap();
         shell(&format!(
@@ -86,8 +86,8 @@ fn sighup_loads_a_replaced_ca_and_keeps_the_old_one_if_the_new_is_broken() {
     if !requires_program(&["openssl", "version"]) {
         return;
     }
-    let world = World::mirroring("methods: GET");
-    let proxy = &world.proxy;
+    let fixture = Fixture::mirroring("methods: GET");
+    let proxy = &fixture.proxy;
     let days_left = || {
         let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
         ((proxy.metric("sandgate_ca_expiry_timestamp_seconds", &[]) - now) / 86400.0).round()
@@ -98,19 +98,19 @@ fn sighup_loads_a_replaced_ca_and_keeps_the_old_one_if_the_new_is_broken() {
         eventually(message, || proxy.stderr().contains(message).then_some(()));
     };
     assert_eq!(days_left(), 3650.0);
-    let mut open = world.client();
+    let mut open = fixture.client();
     assert_eq!(open.send(request("GET /", "")).response().status, 200);
 
     reload_after(
         "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=new -days 5 -keyout ca/ca.key -out new.pem -addext keyUsage=keyCertSign",
         "does not belong to the key",
     );
-    assert_eq!(world.request("GET /", "").status, 200);
+    assert_eq!(fixture.request("GET /", "").status, 200);
     assert_eq!(days_left(), 3650.0);
 
     // The client trusts only the new CA, and the host's certificate from the old one was cached.
     reload_after("mv new.pem ca/ca.pem", "loaded the new CA");
-    assert_eq!(world.request("GET /", "").status, 200);
+    assert_eq!(fixture.request("GET /", "").status, 200);
     assert_eq!(days_left(), 5.0);
     assert_eq!(open.send(request("GET /", "")).response().status, 200);
     assert_eq!(proxy.api("POST", "/v1/reload", "").status, 200, "the self-test uses the new CA");

@@ -174,7 +174,7 @@ fn common_clients_trust_the_generated_ca() {
     package_server.add_crate();
     user.write(
         "policy.yaml",
-        allowing(package_server.origin.port, "tls").replace('}', ", methods: GET}"),
+        policy_allowing(package_server.origin.port, "tls").replace('}', ", methods: GET}"),
     );
     user.write("origin.pem", fs::read(package_server.ca.file()).unwrap());
     user.write(

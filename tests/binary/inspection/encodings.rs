@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use flate2::Compression;
 use flate2::read::{GzEncoder, ZlibEncoder};
 
-use super::{INJECT, SECRET, World, policy, request};
+use super::{Fixture, INJECT, SECRET, policy, request};
 use crate::support::origin::serve_http;
 use crate::support::*;
 
@@ -48,9 +48,9 @@ fn serve_stored(stream: impl Read + Write) {
 }
 
 /// Its origin answers every request with this head and body.
-fn responding(head: &str, body: Vec<u8>) -> World {
+fn responding(head: &str, body: Vec<u8>) -> Fixture {
     let head = head.to_owned();
-    World::new(INJECT, |ca| {
+    Fixture::new(INJECT, |ca| {
         ca.origin(&["good.test"], move |stream| {
             serve_http(stream, |_| (head.clone(), body.clone()));
         })
@@ -80,21 +80,23 @@ fn assert_decodes_all(mut client: Client<impl Read + Write>, url: &str) {
 
 #[test]
 fn a_stored_object_is_decoded_and_masked_on_one_connection() {
-    let world = World::new(INJECT, |ca| ca.origin(&["good.test"], |stream| serve_stored(stream)));
-    assert_decodes_all(world.client(), "");
-    assert_eq!(world.origin.connections(), 1);
+    let fixture =
+        Fixture::new(INJECT, |ca| ca.origin(&["good.test"], |stream| serve_stored(stream)));
+    assert_decodes_all(fixture.client(), "");
+    assert_eq!(fixture.origin.connections(), 1);
 }
 
 #[test]
 fn a_stored_object_is_decoded_and_masked_over_plain_http() {
-    let world = World::new(INJECT, |_| Origin::start(|client| serve_stored(client.0.into_inner())));
-    world.proxy.apply(&policy(world.origin.port, INJECT).replace("tls", "tcp"));
-    assert_decodes_all(world.proxy.client(), &format!("http://{}", world.origin.target()));
+    let fixture =
+        Fixture::new(INJECT, |_| Origin::start(|client| serve_stored(client.0.into_inner())));
+    fixture.proxy.apply(&policy(fixture.origin.port, INJECT).replace("tls", "tcp"));
+    assert_decodes_all(fixture.proxy.client(), &format!("http://{}", fixture.origin.target()));
 }
 
 #[test]
 fn a_head_without_a_body_describes_the_decoded_object() {
-    let world = World::new(INJECT, |ca| {
+    let fixture = Fixture::new(INJECT, |ca| {
         ca.origin(&["good.test"], |stream| {
             let mut client = Client(BufReader::new(stream));
             let status = if client.read_head().starts_with("HEAD") { 200 } else { 304 };
@@ -103,7 +105,7 @@ fn a_head_without_a_body_describes_the_decoded_object() {
         })
     });
     for (line, status) in [("HEAD /", "200"), ("GET /", "304")] {
-        let head = world.client().send(request(line, "")).read_head();
+        let head = fixture.client().send(request(line, "")).read_head();
         assert_eq!(&head[9..12], status);
         for name in ["content-encoding", "content-length", "accept-ranges"] {
             assert_eq!(client::header(&head, name), None, "{head}");
@@ -121,8 +123,8 @@ fn a_range_of_a_compressed_object_is_refused_unless_it_is_the_whole() {
     let part = responding(&head(1000), body.clone()).request("GET /", "Range: bytes=0-99\r\n");
     part.assert_refused(502, "http_response_content_coding");
 
-    let world = responding(&head(body.len()), body.clone());
-    let mut client = world.client();
+    let fixture = responding(&head(body.len()), body.clone());
+    let mut client = fixture.client();
     let whole = client.send(request("GET /", "Range: bytes=0-\r\n")).response();
     assert!(whole.head.starts_with("HTTP/1.1 200 OK") && whole.header("content-range").is_none());
     assert_eq!(read_chunk(&mut client), masked().as_bytes());
@@ -132,11 +134,11 @@ fn a_range_of_a_compressed_object_is_refused_unless_it_is_the_whole() {
 fn a_body_that_cannot_be_decoded_is_cut_off_and_logged() {
     let whole = gzip(text(SECRET).as_bytes());
     for body in [whole[..whole.len() - 4].to_vec(), text(SECRET).into_bytes()] {
-        let world = responding("200 OK\r\nContent-Encoding: gzip", body);
-        let seen = world.client().send(request("GET /", "")).read_rest();
+        let fixture = responding("200 OK\r\nContent-Encoding: gzip", body);
+        let seen = fixture.client().send(request("GET /", "")).read_rest();
         let seen = String::from_utf8_lossy(&seen);
         assert!(!seen.ends_with("\r\n0\r\n\r\n") && !seen.contains(SECRET), "{seen}");
-        let is_logged = || world.proxy.log().contains("http_response_content_coding");
+        let is_logged = || fixture.proxy.log().contains("http_response_content_coding");
         eventually("the log line", || is_logged().then_some(()));
     }
 }
@@ -145,17 +147,17 @@ fn a_body_that_cannot_be_decoded_is_cut_off_and_logged() {
 fn a_compression_bomb_is_streamed_while_other_requests_are_served() {
     // Two layers hold 10 GB in a few kilobytes.
     let inner = zstd::encode_all(&vec![0; 1 << 20][..], 1).unwrap().repeat(10_000);
-    let world = responding("200 OK\r\nContent-Encoding: zstd, gzip", gzip(&inner));
+    let fixture = responding("200 OK\r\nContent-Encoding: zstd, gzip", gzip(&inner));
     let start = || {
-        let mut client = world.client();
+        let mut client = fixture.client();
         assert_eq!(client.send(request("GET /", "")).response().status, 200);
         client.read_exactly(4 << 20);
         client
     };
     let _first = start();
-    let before = world.proxy.memory_kib("VmRSS");
+    let before = fixture.proxy.memory_kib("VmRSS");
     let _others = [start(), start(), start()];
-    assert!(world.proxy.memory_kib("VmRSS") < before + 32 * 1024);
+    assert!(fixture.proxy.memory_kib("VmRSS") < before + 32 * 1024);
 }
 
 #[test]

@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::encodings::gzip;
-use super::{INJECT, SECRET, World};
+use super::{Fixture, INJECT, SECRET};
 use crate::support::tls::{TestCa, trusting};
 use crate::support::*;
 
@@ -76,9 +76,9 @@ fn streaming_origin(ca: &TestCa) -> Origin {
     })
 }
 
-async fn connect(world: &World) -> SendRequest<RequestBody> {
-    let connector = TlsConnector::from(trusting(&world.proxy.path("ca/ca.pem"), &["h2"]));
-    let tunnel = into_tokio(world.proxy.tunnel(&world.origin.target()).0.into_inner());
+async fn connect(fixture: &Fixture) -> SendRequest<RequestBody> {
+    let connector = TlsConnector::from(trusting(&fixture.proxy.path("ca/ca.pem"), &["h2"]));
+    let tunnel = into_tokio(fixture.proxy.tunnel(&fixture.origin.target()).0.into_inner());
     let stream = connector.connect("good.test".try_into().unwrap(), tunnel).await.unwrap();
     let (sender, connection) = handshake(TokioExecutor::new(), TokioIo::new(stream)).await.unwrap();
     tokio::spawn(connection);
@@ -104,8 +104,8 @@ async fn next_frame(response: &mut Response<Incoming>) -> hyper::Result<Frame<By
 
 #[tokio::test]
 async fn concurrent_bidirectional_streams_keep_their_trailers_and_each_is_authorized() {
-    let world = World::new(&format!("paths: /api/*, {INJECT}"), streaming_origin);
-    let mut client = connect(&world).await;
+    let fixture = Fixture::new(&format!("paths: /api/*, {INJECT}"), streaming_origin);
+    let mut client = connect(&fixture).await;
     let mut streams = Vec::new();
     for _ in 0..3 {
         streams.push(start_post(&mut client, "https://good.test/api/talk").await);
@@ -124,7 +124,7 @@ async fn concurrent_bidirectional_streams_keep_their_trailers_and_each_is_author
     for (mut response, messages) in streams {
         let seen = format!(
             r#"HTTP/2.0 https://{}/api/talk te=Some("trailers") secret=true"#,
-            world.origin.target()
+            fixture.origin.target()
         );
         assert_eq!(response.headers()["x-seen"], seen);
         for message in ["ping", "keys"] {
@@ -136,13 +136,13 @@ async fn concurrent_bidirectional_streams_keep_their_trailers_and_each_is_author
         assert_eq!(trailers["grpc-status"], "0");
         assert_eq!(trailers["x-echo"], format!("Bearer {}", "*".repeat(SECRET.len())));
     }
-    assert_eq!(world.origin.connections(), 1);
+    assert_eq!(fixture.origin.connections(), 1);
 }
 
 #[tokio::test]
 async fn compressed_grpc_messages_are_decoded_and_masked_as_they_arrive() {
-    let world = World::new(INJECT, streaming_origin);
-    let mut client = connect(&world).await;
+    let fixture = Fixture::new(INJECT, streaming_origin);
+    let mut client = connect(&fixture).await;
     let (mut response, messages) = start_post(&mut client, "https://good.test/gzip").await;
     assert!(response.status() == 200 && !response.headers().contains_key("grpc-encoding"));
     let expected = grpc_message(0, format!("Bearer {}", "*".repeat(SECRET.len())).as_bytes());
@@ -156,11 +156,11 @@ async fn compressed_grpc_messages_are_decoded_and_masked_as_they_arrive() {
 
 #[tokio::test]
 async fn a_reload_resets_only_the_stream_that_it_denies() {
-    let world = World::new("paths: [/a, /b]", streaming_origin);
-    let mut client = connect(&world).await;
+    let fixture = Fixture::new("paths: [/a, /b]", streaming_origin);
+    let mut client = connect(&fixture).await;
     let (mut kept, messages) = start_post(&mut client, "https://good.test/a").await;
     let (mut revoked, _open) = start_post(&mut client, "https://good.test/b").await;
-    world.apply("paths: /a");
+    fixture.apply("paths: /a");
     assert!(next_frame(&mut revoked).await.is_err());
     messages.send("still").unwrap();
     assert_eq!(next_frame(&mut kept).await.unwrap().into_data().unwrap(), "still");
@@ -168,11 +168,11 @@ async fn a_reload_resets_only_the_stream_that_it_denies() {
 
 #[tokio::test]
 async fn streams_count_as_connections() {
-    let world = World::new("methods: POST", streaming_origin);
-    let limited = super::policy(world.origin.port, "methods: POST")
+    let fixture = Fixture::new("methods: POST", streaming_origin);
+    let limited = super::policy(fixture.origin.port, "methods: POST")
         + "profiles: {default: {limits: {connections: 2}}}";
-    world.proxy.apply(&limited);
-    let mut client = connect(&world).await;
+    fixture.proxy.apply(&limited);
+    let mut client = connect(&fixture).await;
     let mut streams = Vec::new();
     for status in [200, 200, 429] {
         streams.push(start_post(&mut client, "https://good.test/").await);
@@ -182,7 +182,7 @@ async fn streams_count_as_connections() {
 
 #[tokio::test]
 async fn the_client_and_the_origin_may_use_different_http_versions() {
-    let with_http1_origin = World::mirroring("methods: [GET, POST]");
+    let with_http1_origin = Fixture::mirroring("methods: [GET, POST]");
     let request =
         Request::get("https://good.test/x").header("cookie", "a=1").header("cookie", "b=2");
     let request = request.body(StreamBody::new(stream::empty().boxed())).unwrap();
@@ -196,7 +196,7 @@ async fn the_client_and_the_origin_may_use_different_http_versions() {
         assert_contains(&forwarded, part);
     }
 
-    let with_http2_origin = World::new("methods: POST", streaming_origin);
+    let with_http2_origin = Fixture::new("methods: POST", streaming_origin);
     let mut http1_client = with_http2_origin.client();
     for _ in 0..2 {
         let head = http1_client

@@ -5,7 +5,7 @@ use std::io::BufReader;
 
 use serde_json::json;
 
-use super::{World, policy, request};
+use super::{Fixture, policy, request};
 use crate::commands::run;
 use crate::support::origin::mirror;
 use crate::support::tls::{ACCESS_DENIED, TestCa, hello};
@@ -13,8 +13,8 @@ use crate::support::*;
 
 #[test]
 fn methods_and_paths_are_enforced_and_an_allowed_path_is_forwarded_unchanged() {
-    let world = World::mirroring("methods: [GET, POST], paths: /v1/**");
-    let mut client = world.client();
+    let fixture = Fixture::mirroring("methods: [GET, POST], paths: /v1/**");
+    let mut client = fixture.client();
     for path in ["/v1/@scope%2fpkg?token=hunter2", "/v1/a//b"] {
         let response = client
             .send(request(&format!("GET {path}"), "X-HTTP-Method-Override: DELETE\r\n"))
@@ -25,28 +25,30 @@ fn methods_and_paths_are_enforced_and_an_allowed_path_is_forwarded_unchanged() {
             "{response:?}"
         );
     }
-    assert_eq!(world.origin.connections(), 1, "both requests must use the tunnel's connection");
+    assert_eq!(fixture.origin.connections(), 1, "both requests must use the tunnel's connection");
     let allowed = json!({"via": "inspect", "method": "GET", "path": "/v1/@scope%2fpkg"});
-    assert_fields(&world.proxy.events("allow", 2)[0], allowed);
+    assert_fields(&fixture.proxy.events("allow", 2)[0], allowed);
 
     client.send(request("DELETE /v1/x", "")).response().assert_refused(403, "method_not_allowed");
-    world.request("GET /v1/%2e%2e/admin", "").assert_refused(403, "path_not_allowed");
-    world.request("GET https://front.test/v1/x", "").assert_refused(403, "host_mismatch");
-    world
+    fixture.request("GET /v1/%2e%2e/admin", "").assert_refused(403, "path_not_allowed");
+    fixture.request("GET https://front.test/v1/x", "").assert_refused(403, "host_mismatch");
+    fixture
         .client()
         .send("GET /v1/x HTTP/1.1\r\nHost: front.test\r\n\r\n")
         .response()
         .assert_refused(403, "host_mismatch");
     assert_eq!(
-        world.proxy.tunnel(&world.origin.target()).send(hello(Some("front.test"))).read_rest(),
+        fixture.proxy.tunnel(&fixture.origin.target()).send(hello(Some("front.test"))).read_rest(),
         ACCESS_DENIED
     );
-    world.proxy.events("deny", 5);
+    fixture.proxy.events("deny", 5);
     assert_eq!(
-        world.proxy.metric("sandgate_requests_total", &[("via", "inspect"), ("decision", "deny")]),
+        fixture
+            .proxy
+            .metric("sandgate_requests_total", &[("via", "inspect"), ("decision", "deny")]),
         4.0
     );
-    assert!(!world.proxy.log().contains("hunter2"));
+    assert!(!fixture.proxy.log().contains("hunter2"));
 }
 
 #[test]
@@ -55,7 +57,7 @@ fn plain_http_is_inspected_without_a_ca_and_no_protocol_bypasses_inspection() {
     let with_deny = |protocol| {
         format!(
             "{}deny: [{{host: good.test, ports: 80, paths: /admin}}]",
-            allowing(origin.port, protocol).replace('}', ", methods: GET}")
+            policy_allowing(origin.port, protocol).replace('}', ", methods: GET}")
         )
     };
     let proxy = Proxy::start(&with_deny("http"));
@@ -71,32 +73,32 @@ fn plain_http_is_inspected_without_a_ca_and_no_protocol_bypasses_inspection() {
     let rejected = proxy.policy_event_after(|| proxy.replace_policy(&with_deny("tcp")));
     assert_contains(rejected["error"].as_str().unwrap(), "--ca-dir");
 
-    let world = World::new("methods: GET", |_| Origin::echo());
-    world.proxy.apply(&policy(world.origin.port, "methods: GET").replace("tls", "tcp"));
+    let fixture = Fixture::new("methods: GET", |_| Origin::echo());
+    fixture.proxy.apply(&policy(fixture.origin.port, "methods: GET").replace("tls", "tcp"));
     for first_bytes in [b"SSH-2.0-x\r\n".to_vec(), hello(None), request("PUT /", "").into()] {
-        world.proxy.tunnel(&world.origin.target()).send(first_bytes).read_rest();
+        fixture.proxy.tunnel(&fixture.origin.target()).send(first_bytes).read_rest();
     }
-    world.proxy.events("deny", 3);
-    world.origin.assert_received_nothing();
+    fixture.proxy.events("deny", 3);
+    fixture.origin.assert_received_nothing();
 }
 
 #[test]
 fn a_reload_applies_to_the_next_request_and_closes_a_tunnel_that_now_needs_inspection() {
-    let world = World::mirroring("reason: plain");
-    let tunnel = world.proxy.tunnel(&world.origin.target());
-    let mut uninspected = Client(BufReader::new(world.ca.client(tunnel, "good.test")));
+    let fixture = Fixture::mirroring("reason: plain");
+    let tunnel = fixture.proxy.tunnel(&fixture.origin.target());
+    let mut uninspected = Client(BufReader::new(fixture.ca.client(tunnel, "good.test")));
     assert_eq!(
         uninspected.send(request("PUT /", "")).response().status,
         200,
         "without inspection, the client must see the origin's own certificate"
     );
 
-    world.apply("methods: [GET, PUT]");
+    fixture.apply("methods: [GET, PUT]");
     assert_eq!(uninspected.read_rest(), b"");
-    assert_eq!(world.proxy.event("close")["reason"], "revoked");
-    let mut client = world.client();
+    assert_eq!(fixture.proxy.event("close")["reason"], "revoked");
+    let mut client = fixture.client();
     assert_eq!(client.send(request("PUT /", "")).response().status, 200);
-    world.apply("methods: GET");
+    fixture.apply("methods: GET");
     assert_eq!(client.send(request("GET /", "")).response().status, 200);
     client.send(request("PUT /", "")).response().assert_refused(403, "method_not_allowed");
 }
@@ -105,21 +107,22 @@ fn a_reload_applies_to_the_next_request_and_closes_a_tunnel_that_now_needs_inspe
 fn an_origin_that_cannot_be_verified_receives_no_request() {
     let expect_no_request =
         |stream: &mut _| assert!(std::io::Read::read(stream, &mut [0]).is_err());
-    let wrong_name = World::new(super::INJECT, |ca| ca.origin(&["other.test"], expect_no_request));
-    let wrong_root = World::new(super::INJECT, |_| {
+    let wrong_name =
+        Fixture::new(super::INJECT, |ca| ca.origin(&["other.test"], expect_no_request));
+    let wrong_root = Fixture::new(super::INJECT, |_| {
         TestCa::new().origin(&["good.test"], |stream| mirror(stream))
     });
-    for world in [wrong_name, wrong_root] {
-        world.request("GET /", "").assert_refused(502, "tls_certificate_error");
+    for fixture in [wrong_name, wrong_root] {
+        fixture.request("GET /", "").assert_refused(502, "tls_certificate_error");
     }
 }
 
 #[test]
 fn a_client_that_does_not_trust_the_ca_is_logged() {
-    let world = World::mirroring("methods: GET");
-    let mut client = world.ca.client(world.proxy.tunnel(&world.origin.target()), "good.test");
+    let fixture = Fixture::mirroring("methods: GET");
+    let mut client = fixture.ca.client(fixture.proxy.tunnel(&fixture.origin.target()), "good.test");
     assert!(std::io::Write::write_all(&mut client, b"GET").is_err());
-    assert_eq!(world.proxy.event("error")["reason"], "client_tls_error");
+    assert_eq!(fixture.proxy.event("error")["reason"], "client_tls_error");
 }
 
 #[test]

@@ -4,15 +4,15 @@ use std::fs;
 use std::io::BufReader;
 use std::sync::{Mutex, mpsc};
 
-use super::{INJECT, SECRET, World, policy, request};
+use super::{Fixture, INJECT, SECRET, policy, request};
 use crate::support::origin::serve_http;
 use crate::support::repository::Repository;
 use crate::support::*;
 
 /// Its origin reports each request, and echoes it in a body, a field and the reason phrase.
-fn echoing(keys: &str) -> (World, mpsc::Receiver<String>) {
+fn echoing(keys: &str) -> (Fixture, mpsc::Receiver<String>) {
     let (report, requests) = mpsc::channel();
-    let world = World::new(keys, |ca| {
+    let fixture = Fixture::new(keys, |ca| {
         ca.origin(&["good.test"], move |stream| {
             serve_http(stream, |request| {
                 report.send(request.to_owned()).unwrap();
@@ -23,14 +23,14 @@ fn echoing(keys: &str) -> (World, mpsc::Receiver<String>) {
             });
         })
     });
-    (world, requests)
+    (fixture, requests)
 }
 
 #[test]
 fn the_secret_replaces_the_sandboxs_header_and_an_echo_is_masked() {
-    let (world, requests) = echoing(INJECT);
+    let (fixture, requests) = echoing(INJECT);
     let own = "Authorization: one\r\nauthorization: two\r\nConnection: Authorization\r\nAccept-Encoding: gzip\r\n";
-    let reply = world.request("GET /", own);
+    let reply = fixture.request("GET /", own);
     let heard = requests.recv().unwrap().to_lowercase();
     assert_eq!(heard.matches("authorization").count(), 1);
     assert!(
@@ -39,11 +39,11 @@ fn the_secret_replaces_the_sandboxs_header_and_an_echo_is_masked() {
     );
     assert_eq!(reply.header("x-echo").unwrap(), format!("Bearer {}", "*".repeat(SECRET.len())));
 
-    let zipped = world.request("GET /zipped", "");
+    let zipped = fixture.request("GET /zipped", "");
     zipped.assert_refused(502, "http_response_content_coding");
-    let unasked = world.proxy.get(&format!("https://{}/", world.origin.target()));
+    let unasked = fixture.proxy.get(&format!("https://{}/", fixture.origin.target()));
     assert_eq!(requests.iter().take(2).filter(|heard| heard.contains(SECRET)).count(), 2);
-    let proxy = &world.proxy;
+    let proxy = &fixture.proxy;
     let all = format!(
         "{reply:?}{zipped:?}{unasked:?}{}{}{}",
         proxy.log(),
@@ -56,12 +56,12 @@ fn the_secret_replaces_the_sandboxs_header_and_an_echo_is_masked() {
 #[test]
 fn an_echo_with_only_some_bytes_escaped_is_masked() {
     for echo in ["sk-live%2f0123456789abcdef", r"sk%2Dlive/0123456789\u0061bcdef"] {
-        let world = World::new(INJECT, |ca| {
+        let fixture = Fixture::new(INJECT, |ca| {
             ca.origin(&["good.test"], move |stream| {
                 serve_http(stream, |_| (format!("200 {echo}\r\nX-Echo: {echo}"), echo.into()));
             })
         });
-        let reply = world.request("GET /", "");
+        let reply = fixture.request("GET /", "");
         assert_eq!(reply.body, "*".repeat(echo.len()));
         assert_eq!(reply.header("x-echo").unwrap(), reply.body);
         assert!(reply.head.starts_with("HTTP/1.1 200 OK"), "{reply:?}");
@@ -81,7 +81,7 @@ fn an_encoding_that_cannot_be_read_is_not_offered_and_is_refused() {
     ] {
         let (report, requests) = mpsc::channel();
         let head = head.to_owned();
-        let world = World::new(INJECT, |ca| {
+        let fixture = Fixture::new(INJECT, |ca| {
             ca.origin(&["good.test"], move |stream| {
                 serve_http(stream, |request| {
                     report.send(request.to_owned()).unwrap();
@@ -90,7 +90,7 @@ fn an_encoding_that_cannot_be_read_is_not_offered_and_is_refused() {
             })
         });
         let offers = format!("{upgrade}{extension}\r\nGrpc-Accept-Encoding: snappy\r\n");
-        world.request("GET /", &offers).assert_refused(502, "http_response_content_coding");
+        fixture.request("GET /", &offers).assert_refused(502, "http_response_content_coding");
         let heard = requests.recv().unwrap();
         assert_eq!(client::header(&heard, "grpc-accept-encoding"), Some("identity"));
         assert_eq!(client::header(&heard, "sec-websocket-extensions"), None);
@@ -99,36 +99,36 @@ fn an_encoding_that_cannot_be_read_is_not_offered_and_is_refused() {
 
 #[test]
 fn basic_authentication_is_made_and_masked() {
-    let (world, requests) = echoing("inject: {basic: git, secret: key}");
+    let (fixture, requests) = echoing("inject: {basic: git, secret: key}");
     let encoded = "Z2l0OnNrLWxpdmUvMDEyMzQ1Njc4OWFiY2RlZg";
-    let reply = world.request("GET /", "Authorization: Basic Z2l0OnBsYWNlaG9sZGVy\r\n");
+    let reply = fixture.request("GET /", "Authorization: Basic Z2l0OnBsYWNlaG9sZGVy\r\n");
     assert_contains(&requests.recv().unwrap(), &format!("Basic {encoded}==\r\n"));
     assert!(!format!("{reply:?}").contains(encoded));
 }
 
 #[test]
 fn a_rotated_file_is_read_again_and_a_lost_one_stops_requests_but_no_revocation() {
-    let (world, requests) = echoing(INJECT);
-    world.request("GET /", "");
-    fs::write(world.proxy.path("key"), "the-next-secret\r\n").unwrap();
+    let (fixture, requests) = echoing(INJECT);
+    fixture.request("GET /", "");
+    fs::write(fixture.proxy.path("key"), "the-next-secret\r\n").unwrap();
     eventually("the new secret", || {
-        let reply = world.request("GET /", &format!("X-Old: {SECRET}\r\n"));
+        let reply = fixture.request("GET /", &format!("X-Old: {SECRET}\r\n"));
         assert!(!reply.body.contains(SECRET) && !reply.body.contains("next-secret"));
         requests.try_iter().last().unwrap().contains("Bearer the-next-secret\r\n").then_some(())
     });
-    fs::remove_file(world.proxy.path("key")).unwrap();
-    eventually("a refusal", || (world.request("GET /", "").status == 502).then_some(()));
-    world.proxy.apply(&policy(1, INJECT));
-    assert_eq!(world.proxy.connect(&world.origin.target()).status, 403);
-    assert_contains(&world.proxy.stderr(), "cannot read file:key");
+    fs::remove_file(fixture.proxy.path("key")).unwrap();
+    eventually("a refusal", || (fixture.request("GET /", "").status == 502).then_some(()));
+    fixture.proxy.apply(&policy(1, INJECT));
+    assert_eq!(fixture.proxy.connect(&fixture.origin.target()).status, 403);
+    assert_contains(&fixture.proxy.stderr(), "cannot read file:key");
 }
 
 #[test]
 fn a_secret_is_never_sent_in_the_clear() {
-    let world = World::new(INJECT, |_| Origin::mirror());
-    world.proxy.apply(&policy(world.origin.port, INJECT).replace("tls", "tcp"));
-    let line = format!("GET http://{}/", world.origin.target());
-    for mut client in [world.proxy.client(), world.proxy.tunnel(&world.origin.target())] {
+    let fixture = Fixture::new(INJECT, |_| Origin::mirror());
+    fixture.proxy.apply(&policy(fixture.origin.port, INJECT).replace("tls", "tcp"));
+    let line = format!("GET http://{}/", fixture.origin.target());
+    for mut client in [fixture.proxy.client(), fixture.proxy.tunnel(&fixture.origin.target())] {
         let reply = client.send(request(&line, "Authorization: mine\r\n")).response();
         assert!(
             reply.status == 200 && !reply.body.to_lowercase().contains("authorization"),
@@ -141,7 +141,7 @@ fn a_secret_is_never_sent_in_the_clear() {
 fn events_and_websocket_frames_stream_and_are_masked_across_pieces() {
     let (go_on, signal) = mpsc::channel();
     let signal = Mutex::new(signal);
-    let world = World::new(INJECT, |ca| {
+    let fixture = Fixture::new(INJECT, |ca| {
         ca.origin(&["good.test"], move |stream| {
             let mut client = Client(BufReader::new(stream));
             let is_upgrade = client.read_head().contains("websocket");
@@ -164,7 +164,7 @@ fn events_and_websocket_frames_stream_and_are_masked_across_pieces() {
         })
     });
     for fields in ["", "Connection: Upgrade\r\nUpgrade: websocket\r\n"] {
-        let mut client = world.client();
+        let mut client = fixture.client();
         client.send(request("GET /", fields)).read_until("first\n");
         go_on.send(()).unwrap();
         let rest = client.read_until("ends");

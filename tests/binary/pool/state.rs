@@ -74,7 +74,7 @@ fn assert_no_change_widens_access(origin: &Origin, proxy: &mut Proxy, fault: &st
     for removed in ["127.0.0.4", "127.0.0.5"] {
         eventually("the address to be unregistered", || {
             let mut client = proxy.client_from(removed);
-            client.send(format!("CONNECT {} HTTP/1.1\r\n\r\n", origin.target())).finish_sending();
+            client.send(format!("CONNECT {} HTTP/1.1\r\n\r\n", origin.target())).half_close();
             client.read_rest().starts_with(b"HTTP/1.1 200").then_some(())
         });
     }

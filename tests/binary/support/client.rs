@@ -47,7 +47,7 @@ impl Client {
     }
 
     /// Half-closes the connection.
-    pub fn finish_sending(&mut self) -> &mut Self {
+    pub fn half_close(&mut self) -> &mut Self {
         self.0.get_ref().shutdown(Shutdown::Write).unwrap();
         self
     }

@@ -47,7 +47,7 @@ pub fn sandgate() -> Command {
 }
 
 /// Returns a policy that allows one port of `good.test`, on loopback addresses.
-pub fn allowing(port: u16, protocol: &str) -> String {
+pub fn policy_allowing(port: u16, protocol: &str) -> String {
     format!("allow:\n  - {}\n", rule("good.test", port, protocol))
 }
 
@@ -107,7 +107,7 @@ pub fn assert_contains(text: &str, part: &str) {
 }
 
 /// Parses the lines of an audit log that have this event. An incomplete last line is skipped.
-pub fn lines_of(log: &str, event: &str) -> Vec<serde_json::Value> {
+pub fn audit_lines_of(log: &str, event: &str) -> Vec<serde_json::Value> {
     let complete = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
     let lines = complete.map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
     lines.filter(|line| line["event"] == event).collect()

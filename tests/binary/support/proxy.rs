@@ -225,7 +225,7 @@ impl Proxy {
 
     /// Returns the audit lines with this event that have been written so far.
     pub fn logged_so_far(&self, event: &str) -> Vec<Value> {
-        super::lines_of(&self.log(), event)
+        super::audit_lines_of(&self.log(), event)
     }
 
     /// Waits for `count` audit lines with this event, and asserts that there are no more.

@@ -123,6 +123,6 @@ impl User {
 
     /// Returns the audit log's records of one kind of event.
     pub fn logged(&self, event: &str) -> Vec<Value> {
-        super::lines_of(&self.read("audit.log"), event)
+        super::audit_lines_of(&self.read("audit.log"), event)
     }
 }
