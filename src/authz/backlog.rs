@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// Together with the 32 MiB of all pipes, this keeps a sandbox under 256 MiB.
+/// Together with the 32 MiB of all pipes, this makes 256 MiB. `docs/limits.md` lists the kernel memory
+/// that is not charged here.
 const MAX_BYTES: u64 = 224 << 20;
 /// Above this, no download gets a large window, so the rest of the budget lasts for many small ones.
 const LARGE_WINDOW_THRESHOLD: u64 = 64 << 20;
