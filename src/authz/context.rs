@@ -57,6 +57,15 @@ pub(super) struct AuthzContext {
     owes_line: AtomicBool,
     /// The bytes are relayed unread, so the connection must close if its host becomes inspected.
     pub is_relayed: bool,
+    /// This is set if the last verdict on all the facts passed, until they or the snapshot change.
+    validity: Option<Validity>,
+}
+
+/// How long a verdict that passes holds, if no new snapshot comes.
+#[derive(Clone, Copy)]
+pub(super) struct Validity {
+    /// When the rule or the caller's credential expires.
+    pub expires: Option<SystemTime>,
 }
 
 impl Attempt {
@@ -91,6 +100,7 @@ impl AuthzContext {
             slot: None,
             owes_line: AtomicBool::new(false),
             is_relayed: false,
+            validity: None,
         }
     }
 
@@ -103,6 +113,29 @@ impl AuthzContext {
 
     pub fn rebind(&mut self) {
         self.binding = ProfileBinding::current(&self.attempt.caller, &mut self.watcher);
+        self.forget_verdict();
+    }
+
+    /// Makes `validity` judge again. Call this whenever a lease's facts change.
+    pub fn forget_verdict(&mut self) {
+        self.validity = None;
+    }
+
+    /// Returns `None` if the latest snapshot denies the attempt. It is judged again only if the last
+    /// verdict no longer holds.
+    pub fn validity(&mut self) -> Option<Validity> {
+        self.refresh();
+        let holds = |it: Validity| it.expires.is_none_or(|expiry| self.now() < expiry);
+        if !self.validity.is_some_and(holds) {
+            self.validity = self.validity_of(self.verdict());
+        }
+        self.validity
+    }
+
+    fn validity_of(&self, verdict: Verdict<'_>) -> Option<Validity> {
+        let of_rule = verdict.rule().and_then(|rule| rule.expires);
+        let expires = of_rule.into_iter().chain(self.attempt.caller.credential_expiry()).min();
+        verdict.passes().then_some(Validity { expires })
     }
 
     pub fn facts(&self) -> Facts<'_> {
@@ -201,7 +234,9 @@ impl AuthzContext {
     /// Judges the attempt by the latest snapshot. It is logged as allowed the first time it passes.
     pub fn confirm(&mut self) -> Result<(), Box<Refusal>> {
         self.refresh();
+        self.forget_verdict();
         let verdict = self.verdict();
+        let validity = self.validity_of(verdict);
         let (decision, event) = match verdict {
             Verdict::Deny(reason, rule) => return Err(self.deny(reason, rule)),
             _ if self.allow_line.is_some() => return Ok(()),
@@ -217,6 +252,7 @@ impl AuthzContext {
         self.count(decision);
         self.owes_line.store(false, Relaxed);
         self.allow_line = Some(self.recorder().log(event));
+        self.validity = validity;
         Ok(())
     }
 
@@ -352,5 +388,5 @@ impl Drop for AuthzContext {
 }
 
 fn truncate(text: &str, max_len: usize) -> &str {
-    (0..=max_len).rev().find_map(|end| text.get(..end.min(text.len()))).unwrap_or_default()
+    (0..=max_len.min(text.len())).rev().find_map(|end| text.get(..end)).unwrap_or_default()
 }

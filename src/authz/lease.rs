@@ -7,11 +7,11 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::caller::Caller;
-use super::context::{Attempt, AuthzContext};
+use super::context::{Attempt, AuthzContext, Validity};
 use super::denial::Refusal;
 use super::limiter::ConnectionGuard;
 use super::meter::TrafficMeter;
@@ -54,6 +54,7 @@ pub struct TunnelRequests {
 impl Lease {
     pub(super) fn new(mut context: AuthzContext, route: Route, meter: Arc<TrafficMeter>) -> Self {
         context.address = route.address;
+        context.forget_verdict();
         meter.mark_active();
         meter.set_upload_quota(context.limits().upload);
         Self { context, route, meter }
@@ -156,6 +157,7 @@ impl Lease {
         let can_carry = self.can_carry(&content);
         self.context.attempt.content = Some(content);
         self.context.is_relayed = true;
+        self.context.forget_verdict();
         if !can_carry {
             return Err(self.context.deny(Reason::ProtocolMismatch, None));
         }
@@ -173,6 +175,7 @@ impl Lease {
 
     /// Makes this a tunnel of HTTP requests, each of which is authorized and logged separately.
     pub fn carry_requests(&mut self, is_tls: bool) -> TunnelRequests {
+        self.context.forget_verdict();
         let Attempt { caller, via, target, content, .. } = &mut self.context.attempt;
         let host = Some(target.host.clone());
         *content = Some(if is_tls { Content::Tls(host) } else { Content::Http(host) });
@@ -193,46 +196,63 @@ impl Lease {
         &mut self,
         mut work: Pin<&mut impl Future<Output = T>>,
     ) -> Result<T, CloseReason> {
+        let Attempt { caller, via, target, .. } = &self.context.attempt;
+        self.meter.set_last_use(caller, *via, target, self.context.allow_line);
+        let wait = self.check()?;
         let meter = self.meter.clone();
-        let mut ended = pin!(self.ended());
-        let wake_filter = WakeFilter::new();
+        let mut ended = pin!(self.ended(wait));
+        // Work that finishes in its first poll needs no timer and no watch, so those start after it.
+        let mut wake_filter = None::<WakeFilter>;
         poll_fn(|cx| {
+            let mut check = |wake_filter: &WakeFilter, cx: &Context<'_>| {
+                wake_filter.poll(cx, |cx| ended.as_mut().poll(cx)).map(Err)
+            };
             // The lease is checked first, so that a busy connection cannot delay its revocation.
-            if let Poll::Ready(reason) = wake_filter.poll(cx, |cx| ended.as_mut().poll(cx)) {
-                return Poll::Ready(Err(reason));
+            if let Some(ended @ Poll::Ready(_)) = wake_filter.as_ref().map(|it| check(it, cx)) {
+                return ended;
             }
-            let progress = work.as_mut().poll(cx).map(Ok);
-            if meter.is_over_quota() { Poll::Ready(Err(CloseReason::Denied)) } else { progress }
+            match work.as_mut().poll(cx) {
+                _ if meter.is_over_quota() => Poll::Ready(Err(CloseReason::Denied)),
+                Poll::Pending if wake_filter.is_none() => {
+                    check(wake_filter.insert(WakeFilter::new()), cx)
+                }
+                progress => progress.map(Ok),
+            }
         })
         .await
     }
 
     /// Judges the connection again on each new snapshot and each expiry, until it must close.
-    async fn ended(&mut self) -> CloseReason {
-        let context = &mut self.context;
-        let Attempt { caller, via, target, .. } = &context.attempt;
-        self.meter.set_last_use(caller, *via, target, context.allow_line);
+    async fn ended(&mut self, mut wait: Duration) -> CloseReason {
         loop {
-            context.refresh();
-            self.meter.set_upload_quota(context.limits().upload);
-            let verdict = context.verdict();
-            let caller = &context.attempt.caller;
-            let mut wait = caller.idle_timeout().saturating_sub(self.meter.idle_time());
-            if context.binding.snapshot.drain_state == DrainState::Stopping {
-                return CloseReason::Shutdown;
-            } else if !verdict.passes() {
-                return CloseReason::Revoked;
-            } else if wait.is_zero() {
-                return CloseReason::Idle;
+            match tokio::time::timeout(wait, self.context.watcher.changed()).await {
+                Ok(()) => self.context.rebind(),
+                Err(_) => self.context.forget_verdict(),
             }
-            let expiries =
-                [verdict.rule().and_then(|rule| rule.expires), caller.credential_expiry()];
-            if let Some(expiry) = expiries.into_iter().flatten().min() {
+            match self.check() {
+                Ok(next) => wait = next,
+                Err(reason) => return reason,
+            }
+        }
+    }
+
+    /// Returns why the connection must close, or else how long it may go on if nothing changes.
+    fn check(&mut self) -> Result<Duration, CloseReason> {
+        let context = &mut self.context;
+        let validity = context.validity();
+        self.meter.set_upload_quota(context.limits().upload);
+        let timeout = context.attempt.caller.idle_timeout();
+        let wait = timeout.saturating_sub(self.meter.idle_time(timeout));
+        match validity {
+            _ if context.binding.snapshot.drain_state == DrainState::Stopping => {
+                Err(CloseReason::Shutdown)
+            }
+            None => Err(CloseReason::Revoked),
+            Some(_) if wait.is_zero() => Err(CloseReason::Idle),
+            Some(Validity { expires: None }) => Ok(wait),
+            Some(Validity { expires: Some(expiry) }) => {
                 let remaining = expiry.duration_since(context.now()).unwrap_or_default();
-                wait = wait.min(remaining).min(MAX_EXPIRY_WAIT);
-            }
-            if tokio::time::timeout(wait, context.watcher.changed()).await.is_ok() {
-                context.rebind();
+                Ok(wait.min(remaining).min(MAX_EXPIRY_WAIT))
             }
         }
     }

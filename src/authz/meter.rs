@@ -158,6 +158,10 @@ impl TrafficMeter {
         target: &Target,
         follows: Option<EventId>,
     ) {
+        let is_same = |last_use: &Arc<LastUse>| follows.is_some() && last_use.follows == follows;
+        if self.state.lock().last_use.as_ref().is_some_and(is_same) {
+            return;
+        }
         let last_use = Arc::new(LastUse {
             caller: caller.clone(),
             via,
@@ -209,12 +213,14 @@ impl TrafficMeter {
 
     /// A slow peer can take data from the kernel for a long time without the proxy reading or writing
     /// any, so the kernel is asked before the answer reaches the idle timeout.
-    pub(super) fn idle_time(&self) -> Duration {
+    pub(super) fn idle_time(&self, timeout: Duration) -> Duration {
         let since_active =
             || self.age().saturating_sub(Duration::from_millis(self.last_active.load(Relaxed)));
-        if let Some(last_use) = self.last_use()
-            && since_active() >= last_use.caller.idle_timeout()
-        {
+        let idle_time = since_active();
+        if idle_time < timeout {
+            return idle_time;
+        }
+        if let Some(last_use) = self.last_use() {
             let client = last_use.caller.connection.lock().upgrade();
             let origin = self.state.lock().origin.upgrade();
             let both = [client, origin]
