@@ -9,7 +9,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -26,6 +26,7 @@ use super::body_stream::{BodyStream, Frame, StreamError};
 use super::hyper_body::{BodyReader, BodyWriter, OutgoingBody};
 use super::interim::InterimCount;
 use super::stream::Stream;
+use crate::wake_filter::{WakeFilter, without_waking_task};
 use crate::wire::headers::MAX_RESPONSE_HEAD_LEN;
 
 /// hyper reserves 64 bytes for each possible header whenever it parses a head, so this cannot be as
@@ -41,6 +42,7 @@ pub struct Http1 {
     reader: BodyReader,
     writer: BodyWriter,
     shared: Arc<Shared>,
+    wake_filter: WakeFilter,
 }
 
 /// The state that an `Http1` shares with the stream and the callback that hyper owns.
@@ -90,6 +92,7 @@ impl Http1 {
             reader: BodyReader::default(),
             writer: BodyWriter::default(),
             shared,
+            wake_filter: WakeFilter::new(),
         }))
     }
 
@@ -113,10 +116,12 @@ impl Http1 {
             }
         });
         // hyper gives a request back only if it has written none of it.
-        let response = self.sender.try_send_request(request).map_err(|mut error| {
+        let response = without_waking_task(|| self.sender.try_send_request(request));
+        let response = response.map_err(|mut error| {
             error.take_message().map_or_else(|| error.into_error().into(), |_| StreamError::Unsent)
         });
         self.response = Some(response.boxed());
+        self.wake_filter.mark();
     }
 
     /// Returns the next interim or final response.
@@ -130,7 +135,9 @@ impl Http1 {
         } else if let Some(interim) = self.shared.interim.lock().queue.pop_front() {
             return Poll::Ready(Ok(interim));
         }
-        let response = ready!(self.response.as_mut().ok_or(StreamError::Closed)?.poll_unpin(cx));
+        // Only `drive` delivers the response, so it needs no waker.
+        let response = self.response.as_mut().ok_or(StreamError::Closed)?;
+        let response = ready!(response.poll_unpin(&mut Context::from_waker(Waker::noop())));
         self.response = None;
         let (head, body) = response?.into_parts();
         self.reader = BodyReader::new(body);
@@ -139,6 +146,7 @@ impl Http1 {
 
     /// One poll lets hyper notice a close, or bytes that no request asked for.
     pub fn is_ready(&mut self, cx: &mut Context<'_>) -> bool {
+        self.wake_filter.mark();
         self.drive(cx);
         self.sender.is_ready() && !self.shared.should_half_close.load(Relaxed)
     }
@@ -149,7 +157,10 @@ impl Http1 {
 
     pub fn half_close(&mut self, cx: &mut Context<'_>) {
         self.shared.should_half_close.store(true, Relaxed);
+        self.wake_filter.mark();
         self.drive(cx);
+        // That may have delivered the response, which the owner has already looked for.
+        cx.waker().wake_by_ref();
     }
 
     /// Returns the stream after a `101` response, and the bytes that were read past its head.
@@ -157,15 +168,17 @@ impl Http1 {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Option<(Box<dyn Stream>, Bytes)>> {
+        self.wake_filter.mark();
         self.drive(cx);
         if self.connection.is_some() { Poll::Pending } else { Poll::Ready(self.released.take()) }
     }
 
     /// Errors are not returned here, because hyper reports them through the response or its body.
     fn drive(&mut self, cx: &mut Context<'_>) {
-        if let Some(ended) =
-            self.connection.take_if(|open| open.poll_without_shutdown(cx).is_ready())
-        {
+        let has_ended = |open: &mut Connection<_, _>| {
+            self.wake_filter.poll(cx, |cx| open.poll_without_shutdown(cx)).is_ready()
+        };
+        if let Some(ended) = self.connection.take_if(has_ended) {
             let parts = ended.into_parts();
             self.released = Some((parts.io.into_inner().stream, parts.read_buf));
         }
@@ -186,6 +199,7 @@ impl BodyStream for Http1 {
 
     fn write_frame(&mut self, frame: Frame) {
         self.writer.push(frame);
+        self.wake_filter.mark();
     }
 
     fn is_full(&self) -> bool {

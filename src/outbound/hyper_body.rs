@@ -6,13 +6,14 @@
 use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use hyper::body::{Body, Incoming};
 use parking_lot::Mutex;
 
 use super::body_stream::{Frame, StreamError, WriteQueue};
+use crate::wake_filter::without_waking_task;
 
 /// Queues the body that a connection is sending. It serves one message after another.
 #[derive(Clone, Default)]
@@ -116,10 +117,13 @@ impl BodyReader {
         let Some(body) = self.0.as_mut().filter(|body| !body.is_end_stream()) else {
             return Poll::Ready(Ok(Frame::End(None)));
         };
-        let mut polled = Pin::new(&mut *body).poll_frame(cx);
+        let mut take =
+            |cx: &mut Context<'_>| without_waking_task(|| Pin::new(&mut *body).poll_frame(cx));
+        // With the task's waker here, the frame that `drive` delivers would wake the task again.
+        let mut polled = take(&mut Context::from_waker(Waker::noop()));
         if polled.is_pending() {
             drive(cx);
-            polled = Pin::new(body).poll_frame(cx);
+            polled = take(cx);
         }
         let trailers = match ready!(polled).transpose()?.map(hyper::body::Frame::into_data) {
             Some(Ok(data)) => return Poll::Ready(Ok(Frame::Data(data))),
