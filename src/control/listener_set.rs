@@ -117,7 +117,7 @@ impl ListenerSet {
                 Via::Connect,
                 PodWait::First,
                 |context, _, client, caller| async move {
-                    inbound::http::serve(&context, client, caller).await;
+                    inbound::http::serve(&context, Box::new(client), caller).await;
                 },
             );
         }

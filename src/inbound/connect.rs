@@ -27,12 +27,12 @@ impl ConnectTarget {
 
     /// `early` holds what the client sent before it was told that the connection is open.
     /// Returns the tunnel if it is to be relayed. Anything else is served to its end here.
-    pub async fn start<S: Stream + 'static>(
+    pub async fn start(
         self,
         context: &ProxyContext,
-        client: S,
+        client: Box<dyn Stream>,
         early: Bytes,
-    ) -> Option<Box<Screened<S>>> {
+    ) -> Option<Box<Screened>> {
         match self {
             Self::Tunnel(tunnel) => tunnel.screen(context, client, early).await,
             Self::LocalApi(attempt) => {
@@ -49,9 +49,9 @@ impl ConnectTarget {
 
 /// Runs `setup`, and then relays the tunnel that it returns. `setup` is boxed, so that its state is
 /// freed before the tunnel, which may stay open for hours, begins to relay.
-pub async fn relay_after<S: Stream>(
+pub async fn relay_after(
     context: &ProxyContext,
-    setup: Pin<Box<impl Future<Output = Option<Box<Screened<S>>>>>>,
+    setup: Pin<Box<impl Future<Output = Option<Box<Screened>>>>>,
 ) {
     let Some(tunnel) = setup.await else { return };
     tunnel.relay(context).await;

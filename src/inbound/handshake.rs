@@ -60,11 +60,11 @@ impl Handshakes {
         };
         let Some(caller) = Box::pin(wait_for_pod(gate, &client, caller)).await else { return };
         let Some(config) = &self.tls else {
-            return Box::pin(http::serve(context, client, caller)).await;
+            return Box::pin(http::serve(context, Box::new(client), caller)).await;
         };
         let acceptor = TlsAcceptor::from(config.borrow().clone());
         let serving = match Box::pin(accept_tls(gate, acceptor, client, caller)).await {
-            Some((client, caller)) => Box::pin(http::serve(context, client, caller)),
+            Some((client, caller)) => Box::pin(http::serve(context, Box::new(client), caller)),
             None => return,
         };
         serving.await;

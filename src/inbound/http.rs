@@ -35,7 +35,7 @@ enum Switch {
 
 pub fn serve(
     context: &ProxyContext,
-    client: impl Stream + 'static,
+    client: Box<dyn Stream>,
     caller: Arc<Caller>,
 ) -> impl Future<Output = ()> {
     serve_with(context, client, caller, None)
@@ -44,7 +44,7 @@ pub fn serve(
 /// Like `serve`, but a request for one of `own_servers` goes to that server.
 pub fn serve_with(
     context: &ProxyContext,
-    client: impl Stream + 'static,
+    client: Box<dyn Stream>,
     caller: Arc<Caller>,
     own_servers: Option<Arc<dyn OwnServers>>,
 ) -> impl Future<Output = ()> {
@@ -58,12 +58,12 @@ pub fn serve_with(
 
 /// Serves plain requests until the client closes or opens a tunnel. For a tunnel, it returns the
 /// client's stream and the bytes already read from it.
-async fn negotiate<S: Stream>(
+async fn negotiate(
     context: &ProxyContext,
-    client: S,
+    client: Box<dyn Stream>,
     caller: Arc<Caller>,
     own_servers: Option<&dyn OwnServers>,
-) -> Option<(ConnectTarget, S, Bytes)> {
+) -> Option<(ConnectTarget, Box<dyn Stream>, Bytes)> {
     let pool = ConnectionPool::default();
     let mut connection = HttpConnection::new(context, client, Bytes::new(), &caller, pool);
     let switch = match forward_until_switch(context, &mut connection, &caller, own_servers).await {
@@ -103,7 +103,7 @@ async fn negotiate<S: Stream>(
 
 async fn forward_until_switch(
     context: &ProxyContext,
-    connection: &mut HttpConnection<'_, impl Stream>,
+    connection: &mut HttpConnection<'_>,
     peer: &Arc<Caller>,
     own_servers: Option<&dyn OwnServers>,
 ) -> Result<Switch, CloseAction> {
@@ -196,7 +196,12 @@ mod tests {
             let (mut client, stream) = duplex(4096);
             client.write_all(request.as_bytes()).await.unwrap();
             client.shutdown().await.unwrap();
-            serve(&context, stream, context.gate.identify(&ListenerId::new(None), address)).await;
+            serve(
+                &context,
+                Box::new(stream),
+                context.gate.identify(&ListenerId::new(None), address),
+            )
+            .await;
             let mut response = String::new();
             client.read_to_string(&mut response).await.unwrap();
             response
@@ -214,9 +219,7 @@ mod tests {
 
     #[test]
     fn an_idle_tunnel_keeps_a_small_future() {
-        fn size<'c, F>(
-            _: fn(&'c ProxyContext, crate::proxy::ClientSocket, Arc<Caller>) -> F,
-        ) -> usize {
+        fn size<'c, F>(_: fn(&'c ProxyContext, Box<dyn Stream>, Arc<Caller>) -> F) -> usize {
             size_of::<F>()
         }
         assert!(size(serve) <= 1536, "{} bytes", size(serve));

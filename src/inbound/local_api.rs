@@ -41,7 +41,12 @@ struct Reply {
 }
 
 /// Serves one request that comes through a tunnel.
-pub async fn serve(context: &ProxyContext, client: impl Stream, early: Bytes, attempt: Attempt) {
+pub async fn serve(
+    context: &ProxyContext,
+    client: Box<dyn Stream>,
+    early: Bytes,
+    attempt: Attempt,
+) {
     let mut connection =
         HttpConnection::new(context, client, early, &attempt.caller, ConnectionPool::default());
     if let ClientEvent::Request(exchange) = connection.next_event().await {
@@ -52,7 +57,7 @@ pub async fn serve(context: &ProxyContext, client: impl Stream, early: Bytes, at
 
 pub async fn respond(
     context: &ProxyContext,
-    connection: &mut HttpConnection<'_, impl Stream>,
+    connection: &mut HttpConnection<'_>,
     request: Request<Incoming>,
     attempt: &Attempt,
 ) -> CloseAction {

@@ -20,9 +20,9 @@ use crate::wire::socks5::{Method, Parsed, ReplyCode};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
-struct Handshake<'g, S> {
+struct Handshake<'g> {
     gate: &'g Gate,
-    client: S,
+    client: Box<dyn Stream>,
     caller: Arc<Caller>,
     unread: Vec<u8>,
     deadline: Instant,
@@ -32,13 +32,13 @@ struct Handshake<'g, S> {
 type ErrorReply = Vec<u8>;
 
 /// `early` holds the bytes already read from the client. The result holds those read past the handshake.
-pub async fn negotiate<S: Stream>(
+pub async fn negotiate(
     context: &ProxyContext,
-    client: S,
+    client: Box<dyn Stream>,
     early: Bytes,
     caller: Arc<Caller>,
     own_servers: Option<&dyn OwnServers>,
-) -> Option<(ConnectTarget, S, Bytes)> {
+) -> Option<(ConnectTarget, Box<dyn Stream>, Bytes)> {
     let gate = &context.gate;
     let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
     let mut handshake = Handshake { gate, client, caller, unread: early.into(), deadline };
@@ -51,7 +51,7 @@ pub async fn negotiate<S: Stream>(
     }
 }
 
-impl<S: Stream> Handshake<'_, S> {
+impl Handshake<'_> {
     async fn run(
         &mut self,
         context: &ProxyContext,

@@ -45,7 +45,7 @@ fn serve_target(
     let setup = async move {
         let target = target_at(&caller, destination(client.socket())?)?;
         match ConnectTarget::open(context, Attempt::new(caller, Via::Transparent, target)).await {
-            Ok(target) => target.start(context, client, Bytes::new()).await,
+            Ok(target) => target.start(context, Box::new(client), Bytes::new()).await,
             Err(refusal) => {
                 refuse_transparent(client, &refusal).await;
                 None

@@ -1,7 +1,8 @@
 //! The traits for a byte stream to a client or an origin.
 //!
-//! Connection handlers are generic over [`Stream`], so a client may arrive over TCP, TLS or anything
-//! else. A stream that is a plain socket says so, which lets the relay use `splice`.
+//! Connection handlers take a `Box<dyn Stream>`, so a client may arrive over TCP, TLS or anything else,
+//! and each handler is compiled once. A stream that is a plain socket says so, which lets the relay
+//! use `splice`.
 
 use std::time::Duration;
 
@@ -96,7 +97,11 @@ impl<S: Stream> Stream for client::TlsStream<S> {
     }
 }
 
-impl Source for Box<dyn Stream> {}
+impl Source for Box<dyn Stream> {
+    fn raw_socket(&self) -> Option<RawSocket<'_>> {
+        (**self).raw_socket()
+    }
+}
 impl Stream for Box<dyn Stream> {
     fn reset_on_drop(&self) {
         (**self).reset_on_drop();

@@ -30,6 +30,7 @@ use crate::model::RequestError;
 use crate::outbound::{
     BodyReader, BodyStream, BodyWriter, Frame, OutgoingBody, Stream, StreamError,
 };
+use crate::wake_filter::{WakeFilter, without_waking_task};
 use crate::wire::headers::{self, MAX_REQUEST_HEAD_LEN};
 use crate::wire::proxy_header::has_signature;
 use crate::wire::request_line::repair_target;
@@ -40,19 +41,20 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// The shortest header line has three bytes, so only the head's size limits this many.
 const MAX_HEADERS: usize = MAX_REQUEST_HEAD_LEN / 3;
 
-type HyperConnection<S> = Connection<TokioIo<ClientIo<S>>, Service>;
+type HyperConnection = Connection<TokioIo<ClientIo>, Service>;
 type Responder = oneshot::Sender<Response<OutgoingBody>>;
 type NextRequest = Arc<Mutex<Option<(Request<Incoming>, Responder)>>>;
 
-pub struct ServerConn<S: Stream> {
+pub struct ServerConn {
     /// Exactly one of `connection` and `parts` is set.
-    connection: Option<Box<HyperConnection<S>>>,
-    parts: Option<Parts<S>>,
+    connection: Option<Box<HyperConnection>>,
+    parts: Option<Parts>,
     io: Arc<Mutex<IoState>>,
     next_request: NextRequest,
     responder: Option<Responder>,
     reader: BodyReader,
     writer: BodyWriter,
+    wake_filter: WakeFilter,
     /// It is set while a head is awaited, so that it outlasts a cancelled `next_event`.
     head_deadline: Option<Instant>,
     has_seen_request: bool,
@@ -79,8 +81,8 @@ pub enum ClientEvent {
 }
 
 /// The client's stream, after hyper has released it.
-pub struct Parts<S> {
-    pub stream: S,
+pub struct Parts {
+    pub stream: Box<dyn Stream>,
     /// The bytes that were read from the stream and not parsed.
     pub unread: Bytes,
     error: Option<hyper::Error>,
@@ -94,9 +96,9 @@ struct Service {
     io: Arc<Mutex<IoState>>,
 }
 
-impl<S: Stream> ServerConn<S> {
+impl ServerConn {
     /// `early` holds the bytes that have already been read from the stream.
-    pub fn new(stream: S, early: Bytes) -> Self {
+    pub fn new(stream: Box<dyn Stream>, early: Bytes) -> Self {
         let mut server = Self {
             connection: None,
             parts: None,
@@ -105,6 +107,7 @@ impl<S: Stream> ServerConn<S> {
             responder: None,
             reader: BodyReader::default(),
             writer: BodyWriter::default(),
+            wake_filter: WakeFilter::new(),
             head_deadline: None,
             has_seen_request: false,
             takes_many_headers: false,
@@ -115,7 +118,7 @@ impl<S: Stream> ServerConn<S> {
         server
     }
 
-    fn serve(&mut self, stream: S, early: Bytes) {
+    fn serve(&mut self, stream: Box<dyn Stream>, early: Bytes) {
         let mut builder = Builder::new();
         builder
             .half_close(true)
@@ -238,7 +241,7 @@ impl<S: Stream> ServerConn<S> {
         (!is_answered || io.has_discarded).then(|| io.interim.split().freeze())
     }
 
-    pub fn into_parts(mut self) -> Option<Parts<S>> {
+    pub fn into_parts(mut self) -> Option<Parts> {
         self.release(None);
         self.parts
     }
@@ -246,7 +249,11 @@ impl<S: Stream> ServerConn<S> {
     fn drive(&mut self, cx: &mut Context<'_>, may_read: bool) {
         let Some(connection) = &mut self.connection else { return };
         self.io.lock().may_read = may_read;
-        if let Poll::Ready(result) = connection.poll_without_shutdown(cx) {
+        // Every caller has changed something, so the filter only serves `without_waking_task`.
+        self.wake_filter.mark();
+        if let Poll::Ready(result) =
+            self.wake_filter.poll(cx, |cx| connection.poll_without_shutdown(cx))
+        {
             self.release(result.err());
         }
     }
@@ -263,7 +270,7 @@ impl<S: Stream> ServerConn<S> {
     }
 }
 
-impl<S: Stream> Client for ServerConn<S> {
+impl Client for ServerConn {
     fn send_interim(&mut self, head: response::Parts) {
         // An HTTP/1.0 client would take it for the final response (RFC 9110 §15.2).
         if !self.is_http_10 {
@@ -297,7 +304,7 @@ impl<S: Stream> Client for ServerConn<S> {
         let mut io = self.io.lock();
         (io.is_responding, io.has_discarded) = (true, false);
         if let Some(responder) = self.responder.take() {
-            let _ = responder.send(Response::from_parts(head, body));
+            let _ = without_waking_task(|| responder.send(Response::from_parts(head, body)));
         }
     }
 
@@ -318,7 +325,7 @@ impl<S: Stream> Client for ServerConn<S> {
     }
 }
 
-impl<S: Stream> BodyStream for ServerConn<S> {
+impl BodyStream for ServerConn {
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame, StreamError>> {
         let mut reader = std::mem::take(&mut self.reader);
         let frame = reader.poll_frame(cx, |cx| self.drive(cx, true));
@@ -354,7 +361,7 @@ impl<S: Stream> BodyStream for ServerConn<S> {
     }
 }
 
-impl<S> Parts<S> {
+impl Parts {
     fn last_event(&self, is_first: bool) -> ClientEvent {
         let Some(error) = &self.error else { return ClientEvent::End };
         if is_first && self.unread.first() == Some(&socks5::VERSION) {

@@ -29,9 +29,9 @@ use crate::wire::mask::Mask;
 const DRAIN_GRACE: Duration = Duration::from_secs(1);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct HttpConnection<'c, S: Stream> {
+pub struct HttpConnection<'c> {
     context: &'c ProxyContext,
-    server: ServerConn<S>,
+    server: ServerConn,
     pool: ConnectionPool,
     watcher: SnapshotWatcher,
     /// The request that waits for its response. It is kept here, and not in the future of `forward`,
@@ -60,11 +60,11 @@ impl From<Box<Refusal>> for CloseAction {
     }
 }
 
-impl<'c, S: Stream> HttpConnection<'c, S> {
+impl<'c> HttpConnection<'c> {
     /// `early` holds the bytes that have already been read from the client.
     pub fn new(
         context: &'c ProxyContext,
-        client: S,
+        client: Box<dyn Stream>,
         early: Bytes,
         caller: &Caller,
         pool: ConnectionPool,
@@ -137,7 +137,7 @@ impl<'c, S: Stream> HttpConnection<'c, S> {
     }
 
     /// Returns the client's stream, and the bytes that were read past the last request's head.
-    pub fn into_stream(self) -> Option<(S, Bytes)> {
+    pub fn into_stream(self) -> Option<(Box<dyn Stream>, Bytes)> {
         self.server.into_parts().map(|parts| (parts.stream, parts.unread))
     }
 
@@ -181,20 +181,20 @@ impl<'c, S: Stream> HttpConnection<'c, S> {
     }
 }
 
-async fn close_with(server: ServerConn<impl Stream>, response: &str) -> CloseReason {
+async fn close_with(server: ServerConn, response: &str) -> CloseReason {
     if let Some(parts) = server.into_parts() {
         linger(parts.stream, response.as_bytes()).await;
     }
     CloseReason::Done
 }
 
-fn close_with_reset(server: ServerConn<impl Stream>) {
+fn close_with_reset(server: ServerConn) {
     if let Some(parts) = server.into_parts() {
         reset(parts.stream);
     }
 }
 
-async fn close_with_refusal(server: ServerConn<impl Stream>, refusal: &Refusal, is_head: bool) {
+async fn close_with_refusal(server: ServerConn, refusal: &Refusal, is_head: bool) {
     let interim = server.before_refusal();
     let Some(mut parts) = server.into_parts() else { return };
     let Some(interim) = interim else { return linger(parts.stream, &[]).await };
@@ -204,7 +204,7 @@ async fn close_with_refusal(server: ServerConn<impl Stream>, refusal: &Refusal, 
 }
 
 async fn relay_upgraded(
-    mut server: ServerConn<impl Stream>,
+    mut server: ServerConn,
     origin: Origin,
     mask: Option<Box<Mask>>,
 ) -> Option<CloseReason> {

@@ -29,7 +29,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn serve_plain(
     context: &ProxyContext,
-    client: impl Stream,
+    client: Box<dyn Stream>,
     early: Bytes,
     origin: Unscreened,
 ) {
@@ -41,7 +41,7 @@ pub async fn serve_plain(
 /// `client_hello` has already been read from the client, and names no host but the tunnel's.
 pub async fn serve_tls(
     context: &ProxyContext,
-    client: impl Stream + 'static,
+    client: Box<dyn Stream>,
     client_hello: Bytes,
     origin: Unscreened,
 ) {
@@ -70,7 +70,8 @@ pub async fn serve_tls(
     if client.get_ref().1.alpn_protocol() == Some(HTTP_2) {
         Box::pin(h2::serve(context, client, pool, lease)).await;
     } else {
-        let connection = HttpConnection::new(context, client, Bytes::new(), lease.caller(), pool);
+        let connection =
+            HttpConnection::new(context, Box::new(client), Bytes::new(), lease.caller(), pool);
         Box::pin(serve_http1(connection, lease, true)).await;
     }
 }
@@ -90,11 +91,7 @@ fn describe_client_error(error: &io::Error) -> String {
     }
 }
 
-async fn serve_http1(
-    mut connection: HttpConnection<'_, impl Stream>,
-    mut lease: Lease,
-    is_tls: bool,
-) {
+async fn serve_http1(mut connection: HttpConnection<'_>, mut lease: Lease, is_tls: bool) {
     let requests = lease.carry_requests(is_tls);
     let ended = lease.while_valid(pin!(forward_all(&mut connection, &requests, is_tls))).await;
     let action = match ended {
@@ -111,7 +108,7 @@ async fn serve_http1(
 }
 
 async fn forward_all(
-    connection: &mut HttpConnection<'_, impl Stream>,
+    connection: &mut HttpConnection<'_>,
     requests: &TunnelRequests,
     is_tls: bool,
 ) -> Result<CloseAction, RequestError> {

@@ -21,8 +21,8 @@ use crate::wire::client_hello::{ACCESS_DENIED, Sniffer};
 pub struct Tunnel(Box<Unscreened>);
 
 /// A tunnel whose first bytes have passed.
-pub struct Screened<S> {
-    client: S,
+pub struct Screened {
+    client: Box<dyn Stream>,
     origin: MeteredStream,
     lease: Lease,
     relay: Relay,
@@ -36,12 +36,12 @@ impl Tunnel {
 
     /// Returns the tunnel if it is to be relayed. Any other tunnel is served to its end here.
     /// `early` holds the bytes already read from the client.
-    pub async fn screen<S: Stream + 'static>(
+    pub async fn screen(
         self,
         context: &ProxyContext,
-        mut client: S,
+        mut client: Box<dyn Stream>,
         early: Bytes,
-    ) -> Option<Box<Screened<S>>> {
+    ) -> Option<Box<Screened>> {
         let mut origin = self.0;
         let mut relay = Relay::default();
         let mut sniffer = Sniffer::default();
@@ -87,7 +87,7 @@ impl Tunnel {
     }
 }
 
-impl<S: Stream> Screened<S> {
+impl Screened {
     /// Relays until the tunnel closes. An idle tunnel costs as much memory as this future and `self`.
     pub async fn relay(mut self: Box<Self>, context: &ProxyContext) {
         let Self { client, origin, lease, relay } = &mut *self;
@@ -101,7 +101,7 @@ impl<S: Stream> Screened<S> {
     }
 
     /// Closes the origin's connection, logs the end of the tunnel, and returns the client.
-    fn close(self, reason: CloseReason) -> S {
+    fn close(self, reason: CloseReason) -> Box<dyn Stream> {
         if is_forced(reason) && self.relay.to_origin.is_unfinished() {
             self.origin.reset_on_drop();
         }
@@ -135,7 +135,7 @@ fn is_forced(reason: CloseReason) -> bool {
 }
 
 /// Returns the client instead of closing it if the origin's last bytes may still be on their way.
-fn close_client<S: Stream>(client: S, reason: CloseReason) -> Option<S> {
+fn close_client(client: Box<dyn Stream>, reason: CloseReason) -> Option<Box<dyn Stream>> {
     if reason == CloseReason::Reset {
         return Some(client);
     } else if is_forced(reason) {

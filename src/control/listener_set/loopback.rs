@@ -39,7 +39,9 @@ impl ListenerSet {
             &[Via::Connect, Via::Http, Via::Socks5],
             move |context, client, caller| {
                 let own_servers = Some(own_servers.clone());
-                async move { inbound::http::serve_with(&context, client, caller, own_servers).await }
+                async move {
+                    inbound::http::serve_with(&context, Box::new(client), caller, own_servers).await
+                }
             },
         );
         self.add_redirected(transparent, dns_udp, dns_tcp, packet_log)

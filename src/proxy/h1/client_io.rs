@@ -18,8 +18,8 @@ use crate::wire::request_line::HeadRecorder;
 /// How much of a pipelined request is read while looking for the end of the stream.
 const LOOKAHEAD_LEN: usize = 512;
 
-pub struct ClientIo<S> {
-    pub stream: S,
+pub struct ClientIo {
+    pub stream: Box<dyn Stream>,
     /// Bytes that have been read from the stream, and not yet given to hyper.
     pub held: Bytes,
     pub state: Arc<Mutex<IoState>>,
@@ -80,7 +80,7 @@ fn look_for_end(
     }
 }
 
-impl<S: Stream> AsyncRead for ClientIo<S> {
+impl AsyncRead for ClientIo {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -105,7 +105,7 @@ impl<S: Stream> AsyncRead for ClientIo<S> {
     }
 }
 
-impl<S: Stream> AsyncWrite for ClientIo<S> {
+impl AsyncWrite for ClientIo {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -39,7 +39,7 @@ fn add_request(random: &mut fastrand::Rng, sent: &mut Vec<u8>) -> String {
     format!("{method} {encoded} {body}")
 }
 
-async fn read_requests(mut server: ServerConn<impl Stream>) -> Vec<String> {
+async fn read_requests(mut server: ServerConn) -> Vec<String> {
     let mut requests = Vec::new();
     while let ClientEvent::Request(Exchange { request }) = server.next_event().await {
         let mut text = format!("{} {} ", request.method(), request.uri());
@@ -71,7 +71,8 @@ async fn only_targets_change_however_requests_are_split_and_pipelined() {
             }
             client.shutdown().await.unwrap();
         };
-        let ((), read) = tokio::join!(send, read_requests(ServerConn::new(stream, Bytes::new())));
+        let ((), read) =
+            tokio::join!(send, read_requests(ServerConn::new(Box::new(stream), Bytes::new())));
         assert_eq!(read, expected, "seed {seed}: {}", sent.escape_ascii());
     }
 }
