@@ -32,7 +32,7 @@ mod tunnel;
 pub use client_socket::ClientSocket;
 pub use close::linger;
 pub use context::{ProxyContext, UnmetRequirement};
-pub use h1::ClientEvent;
+pub use h1::{ClientEvent, HEAD_TIMEOUT};
 pub use http_connection::{CloseAction, HttpConnection};
 pub use responses::{refuse, refuse_immediately, refuse_transparent};
 pub use splice::PipePool;

@@ -4,6 +4,7 @@
 
 pub mod body_decoder;
 pub mod client_hello;
+pub mod connect_head;
 pub mod decompress;
 pub mod dns;
 pub mod git;

@@ -1,26 +1,35 @@
 //! The HTTP proxy protocol: CONNECT, and plain requests with an absolute URL.
 //!
 //! Every connection to the proxy's port starts here. One that begins like SOCKS5 is handed to `socks5`.
+//! An ordinary CONNECT that arrives in the first read is parsed by `ConnectHead`, and all else by hyper.
 
+use std::future::poll_fn;
+use std::mem::MaybeUninit;
+use std::pin::Pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http::Method;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout_at};
 
 use super::connect::{ConnectTarget, relay_after};
 use super::own_servers::{self, OwnServers};
 use super::{local_api, socks5};
-use crate::authz::{Attempt, Caller};
+use crate::authz::{Attempt, Caller, DrainState};
 use crate::model::{CloseReason, RequestError, RequestLine, Via};
 use crate::outbound::{ConnectionPool, Stream};
 use crate::proxy::{
-    ClientEvent, CloseAction, HttpConnection, ProxyContext, refuse, refuse_immediately,
+    ClientEvent, CloseAction, HEAD_TIMEOUT, HttpConnection, ProxyContext, refuse,
+    refuse_immediately,
 };
+use crate::wire::connect_head::ConnectHead;
 use crate::wire::request::{connect_target, credential, url_target};
+use crate::wire::socks5::VERSION as SOCKS5_VERSION;
 
 const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
+const FIRST_READ_LEN: usize = 8192;
 
 /// The protocol that a connection changes to when it stops carrying plain requests.
 enum Switch {
@@ -60,24 +69,27 @@ pub fn serve_with(
 /// client's stream and the bytes already read from it.
 async fn negotiate(
     context: &ProxyContext,
-    client: Box<dyn Stream>,
+    mut client: Box<dyn Stream>,
     caller: Arc<Caller>,
     own_servers: Option<&dyn OwnServers>,
 ) -> Option<(ConnectTarget, Box<dyn Stream>, Bytes)> {
-    let pool = ConnectionPool::default();
-    let mut connection = HttpConnection::new(context, client, Bytes::new(), &caller, pool);
-    let switch = match forward_until_switch(context, &mut connection, &caller, own_servers).await {
-        Ok(switch) => switch,
-        Err(action) => {
-            connection.close(action).await;
-            return None;
-        }
+    let deadline = Instant::now() + HEAD_TIMEOUT;
+    let first_bytes = read_first_bytes(&mut client, &caller, deadline).await;
+    let (switch, mut client, early) = if let Some(head) = ConnectHead::parse(&first_bytes) {
+        let early = Bytes::copy_from_slice(&first_bytes[head.len..]);
+        (switch_for(context, &caller, head, own_servers).await, client, early)
+    } else if first_bytes.first() == Some(&SOCKS5_VERSION) {
+        (Switch::Socks5, client, first_bytes)
+    } else {
+        let pool = ConnectionPool::default();
+        let mut connection = HttpConnection::new(context, client, first_bytes, &caller, pool);
+        connection.set_head_deadline(deadline);
+        Box::pin(serve_requests(context, connection, &caller, own_servers)).await?
     };
-    let (mut client, early) = connection.into_stream()?;
     let attempt = match switch {
         Switch::Connect(attempt) => attempt,
         Switch::Socks5 => {
-            return socks5::negotiate(context, client, early, caller, own_servers).await;
+            return Box::pin(socks5::negotiate(context, client, early, caller, own_servers)).await;
         }
         Switch::OwnServer { server, reply } => {
             client.write_all(reply).await.ok()?;
@@ -94,8 +106,59 @@ async fn negotiate(
             match client.raw_socket() {
                 // A client that has sent nothing after CONNECT is waiting, and needs no lingering.
                 Some(raw) if early.is_empty() => refuse_immediately(raw.socket, &refusal),
-                _ => refuse(client, &refusal, false).await,
+                _ => Box::pin(refuse(client, &refusal, false)).await,
             }
+            None
+        }
+    }
+}
+
+/// Returns the result of one read. It is empty if the client closes or stays silent, or if the proxy
+/// is stopping, all of which `HttpConnection` then finds and handles.
+async fn read_first_bytes(client: &mut impl Stream, caller: &Caller, deadline: Instant) -> Bytes {
+    let mut watcher = caller.watch();
+    if watcher.drain_state() >= DrainState::Draining {
+        return Bytes::new();
+    }
+    let read = poll_fn(|cx| {
+        let mut space = [MaybeUninit::uninit(); FIRST_READ_LEN];
+        let mut buffer = ReadBuf::uninit(&mut space);
+        Pin::new(&mut *client)
+            .poll_read(cx, &mut buffer)
+            .map(|_| Bytes::copy_from_slice(buffer.filled()))
+    });
+    tokio::select! {
+        biased;
+        read = timeout_at(deadline, read) => read.unwrap_or_default(),
+        () = watcher.until_shutdown() => Bytes::new(),
+    }
+}
+
+async fn switch_for(
+    context: &ProxyContext,
+    peer: &Arc<Caller>,
+    ConnectHead { target, credential, .. }: ConnectHead,
+    own_servers: Option<&dyn OwnServers>,
+) -> Switch {
+    let caller = context.gate.authenticate(peer, credential.as_deref());
+    if let Some(servers) = own_servers
+        && let Some(server) = servers.connect(&caller, &target).await
+    {
+        return Switch::OwnServer { server, reply: ESTABLISHED };
+    }
+    Switch::Connect(Attempt::new(caller, Via::Connect, target))
+}
+
+async fn serve_requests(
+    context: &ProxyContext,
+    mut connection: HttpConnection<'_>,
+    caller: &Arc<Caller>,
+    own_servers: Option<&dyn OwnServers>,
+) -> Option<(Switch, Box<dyn Stream>, Bytes)> {
+    match forward_until_switch(context, &mut connection, caller, own_servers).await {
+        Ok(switch) => connection.into_stream().map(|(client, early)| (switch, client, early)),
+        Err(action) => {
+            connection.close(action).await;
             None
         }
     }

@@ -37,7 +37,7 @@ use crate::wire::request_line::repair_target;
 use crate::wire::socks5;
 
 /// This is also how long a connection is kept alive between requests.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+pub const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// The shortest header line has three bytes, so only the head's size limits this many.
 const MAX_HEADERS: usize = MAX_REQUEST_HEAD_LEN / 3;
 
@@ -135,6 +135,11 @@ impl ServerConn {
         let io = TokioIo::new(ClientIo { stream, held: early, state, response_body });
         let service = Service { next_request: self.next_request.clone(), io: self.io.clone() };
         self.connection = Some(Box::new(builder.serve_connection(io, service)));
+    }
+
+    /// Sets when the wait for the first head ends, if it began before this value was created.
+    pub fn set_head_deadline(&mut self, deadline: Instant) {
+        self.head_deadline = Some(deadline);
     }
 
     pub async fn next_event(&mut self) -> ClientEvent {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Method, Request};
 use tokio::io::AsyncWriteExt;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::close::{linger, reset};
 use super::context::ProxyContext;
@@ -77,6 +77,10 @@ impl<'c> HttpConnection<'c> {
             waiting: None,
             is_head: false,
         }
+    }
+
+    pub fn set_head_deadline(&mut self, deadline: Instant) {
+        self.server.set_head_deadline(deadline);
     }
 
     pub async fn next_event(&mut self) -> ClientEvent {

@@ -4,7 +4,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::uri::{Authority, Scheme};
-use http::{Method, Request, Version, header};
+use http::{Method, Request, Uri, Version, header};
 
 use super::headers::{has_unsupported_transfer_coding, host_header};
 use crate::model::{Content, Host, RequestError, Target, split_port};
@@ -18,8 +18,12 @@ pub fn connect_target<B>(request: &Request<B>) -> Result<Target, RequestError> {
     {
         return Err(RequestError::ConnectBody);
     }
-    let authority = request.uri().authority().filter(|_| request.uri().scheme().is_none());
-    target_of(authority, None)
+    authority_target(request.uri())
+}
+
+/// Returns the target that a CONNECT request's `HOST:PORT` names.
+pub(super) fn authority_target(uri: &Uri) -> Result<Target, RequestError> {
+    target_of(uri.authority().filter(|_| uri.scheme().is_none()), None)
 }
 
 /// Returns the target of a request with an absolute URL, and the content that the proxy would send
@@ -58,9 +62,13 @@ pub fn tunnelled_content<B>(request: &Request<B>, is_tls: bool) -> Content {
 /// Returns the password or bearer token in `Proxy-Authorization`. A header that cannot be parsed
 /// gives an empty credential, so that it is reported as invalid and not as missing.
 pub fn credential<B>(request: &Request<B>) -> Option<Vec<u8>> {
-    let authorization = request.headers().get(header::PROXY_AUTHORIZATION)?;
+    request.headers().get(header::PROXY_AUTHORIZATION).map(|it| parse_credential(it.as_bytes()))
+}
+
+pub(super) fn parse_credential(authorization: &[u8]) -> Vec<u8> {
     let read = || {
-        let (scheme, value) = authorization.to_str().ok()?.split_once(' ')?;
+        let text = str::from_utf8(authorization).ok().filter(|text| text.is_ascii())?;
+        let (scheme, value) = text.split_once(' ')?;
         if scheme.eq_ignore_ascii_case("bearer") {
             return Some(value.trim().into());
         }
@@ -68,7 +76,7 @@ pub fn credential<B>(request: &Request<B>) -> Option<Vec<u8>> {
         let password = pair.splitn(2, |&byte| byte == b':').nth(1)?;
         scheme.eq_ignore_ascii_case("basic").then(|| password.to_vec())
     };
-    Some(read().unwrap_or_default())
+    read().unwrap_or_default()
 }
 
 /// Rejects a request whose body the proxy could not forward unchanged.

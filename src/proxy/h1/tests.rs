@@ -1,8 +1,10 @@
-//! Sends pipelined requests in random pieces, and checks that only their targets change.
+//! Property tests of how requests are read: in random pieces, and with or without hyper.
 
 use tokio::io::{AsyncWriteExt, duplex};
 
 use super::*;
+use crate::wire::connect_head::ConnectHead;
+use crate::wire::request::{connect_target, credential};
 
 const TARGETS: [(&[u8], &str); 4] = [
     (b"/plain", "/plain"),
@@ -75,4 +77,82 @@ async fn only_targets_change_however_requests_are_split_and_pipelined() {
             tokio::join!(send, read_requests(ServerConn::new(Box::new(stream), Bytes::new())));
         assert_eq!(read, expected, "seed {seed}: {}", sent.escape_ascii());
     }
+}
+
+/// Returns a CONNECT request and some bytes after it. Each part is usual more often than not, and
+/// then up to two bytes are changed anywhere.
+fn random_connect(random: &mut fastrand::Rng) -> Vec<u8> {
+    let mut pick = |usual: &'static str, others: &[&'static str]| match random.u8(..5) {
+        0 => *random.choice(others).unwrap(),
+        _ => usual,
+    };
+    let mut text = [
+        pick("CONNECT ", &["connect ", "CONNECT  ", "CONNECT\t", "\r\nCONNECT ", "GET "]),
+        pick(
+            "a.test",
+            &["A.Test.", "[::1]", "192.0.2.7", "127.1", "u@a.test", "bü.test", "a>b", ""],
+        ),
+        pick(
+            ":443",
+            &["", ":", ":0", ":080", ":70000", ":443/", ":443?", ":443#a", "://b.test:443"],
+        ),
+        pick(" HTTP/1.1", &[" HTTP/1.0", " HTTP/2.0", " HTTP/1.2", "  HTTP/1.1", " HTTP/1.1 ", ""]),
+        pick("\r\n", &["\n", "\r"]),
+    ]
+    .concat();
+    for usual in ["Host: a.test\r\n", "", "Proxy-Authorization: Basic dTpw\r\n", ""] {
+        text += pick(
+            usual,
+            &[
+                "proxy-authorization:  Bearer  other \n",
+                "Proxy-Authorization: Bearer é\r\n",
+                "Proxy-Authorization:\r\n",
+                "Content-Length: 0\r\n",
+                "content-length: 4\r\n",
+                "Content-Length : 4\r\n",
+                "TRANSFER-ENCODING: chunked\r\n",
+                "Expect: 100-continue\r\n",
+                "Connection: close\r\n",
+                "Upgrade: h2c\r\n",
+                " folded\r\n",
+                "no colon\r\n",
+            ],
+        );
+    }
+    text += pick("\r\n", &["\n", ""]);
+    text += pick("", &["early", "\r\n", "GET / HTTP/1.1\r\n\r\n"]);
+    let mut bytes = text.into_bytes();
+    for _ in 0..random.u8(..5).saturating_sub(2) {
+        let at = random.usize(..bytes.len());
+        bytes[at] = random.u8(..);
+    }
+    bytes
+}
+
+async fn connect_head_by_hyper(bytes: &[u8]) -> Option<ConnectHead> {
+    let stream = duplex(1).0;
+    let mut server = ServerConn::new(Box::new(stream), Bytes::copy_from_slice(bytes));
+    let ClientEvent::Request(Exchange { request }) = server.next_event().await else { return None };
+    let target = connect_target(&request).ok().filter(|_| request.method() == "CONNECT")?;
+    let len = bytes.len() - server.into_parts()?.unread.len();
+    Some(ConnectHead { target, credential: credential(&request), len })
+}
+
+#[tokio::test]
+async fn a_connect_head_is_read_alike_with_and_without_hyper() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let (mut accepted, mut refused) = (0, 0);
+    for _ in 0..20_000 {
+        let bytes = random_connect(&mut random);
+        let (ours, hypers) = (ConnectHead::parse(&bytes), connect_head_by_hyper(&bytes).await);
+        // These are the only valid heads that are left to hyper.
+        let text = String::from_utf8_lossy(&bytes);
+        let is_unusual = !text.starts_with("CONNECT ") || text.to_lowercase().contains("length:");
+        if ours.is_some() || !is_unusual {
+            assert_eq!(ours, hypers, "{}", bytes.escape_ascii());
+        }
+        accepted += usize::from(ours.is_some());
+        refused += usize::from(hypers.is_none());
+    }
+    assert!(accepted > 2000 && refused > 2000, "{accepted} accepted, {refused} refused");
 }
