@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use rustls::client::{ClientSessionMemoryCache, ClientSessionStore};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -20,6 +21,8 @@ use crate::policy::{Grant, Limits, Policy, Profile, ProfileId};
 use crate::telemetry::{EventId, Time};
 
 const MAX_RECENT_DENIALS: usize = 20;
+/// rustls keeps eight sessions for each origin.
+const MAX_TLS_SESSIONS: usize = 64;
 
 pub struct Sandbox {
     /// The sandbox's id, or its address if it was given no id.
@@ -45,6 +48,7 @@ pub struct Sandbox {
     pub(super) awaits_successor: AtomicBool,
     /// The newest denial comes first.
     denials: Mutex<VecDeque<Denial>>,
+    tls_sessions: OnceLock<Arc<ClientSessionMemoryCache>>,
 }
 
 /// How the proxy came to know a sandbox.
@@ -135,6 +139,7 @@ impl Sandbox {
             is_followed: AtomicBool::new(false),
             awaits_successor: AtomicBool::new(false),
             denials: Mutex::default(),
+            tls_sessions: OnceLock::new(),
         }
     }
 
@@ -156,6 +161,7 @@ impl Sandbox {
             is_followed: AtomicBool::new(false),
             awaits_successor: AtomicBool::new(false),
             denials: Mutex::default(),
+            tls_sessions: OnceLock::new(),
         })
     }
 
@@ -219,6 +225,13 @@ impl Sandbox {
         own.unwrap_or_else(|| {
             policy.profile(self.listed_profile(policy).unwrap_or_default()).name.clone()
         })
+    }
+
+    /// Returns the TLS sessions that the proxy may resume with origins, for this sandbox's requests.
+    /// A shared store would let an origin link one sandbox's connections to another's.
+    pub fn tls_sessions(&self) -> Arc<dyn ClientSessionStore> {
+        let create = || Arc::new(ClientSessionMemoryCache::new(MAX_TLS_SESSIONS));
+        self.tls_sessions.get_or_init(create).clone()
     }
 
     /// Closes the sandbox's connections and listeners.

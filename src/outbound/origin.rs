@@ -48,7 +48,9 @@ impl Origin {
         let protocol = match options.tls {
             None => Http1::handshake(Box::new(stream)).await.map(Protocol::Http1),
             Some(tls) => {
-                let handshake = tls.connect(&lease.target().host, stream, options.is_upgrade);
+                let sessions = Some(lease.caller().sandbox().tls_sessions());
+                let handshake =
+                    tls.connect(&lease.target().host, stream, options.is_upgrade, sessions);
                 let stream = Box::pin(handshake).await?;
                 match stream.get_ref().1.alpn_protocol() {
                     Some(HTTP_2) => Box::pin(Http2::handshake(stream)).await.map(Protocol::Http2),

@@ -3,8 +3,12 @@
 //! No pool is shared between clients, so a sandbox can never get another's connection or response.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until};
 
 use super::dial::{Unscreened, dial};
 use super::metered::MeteredStream;
@@ -12,11 +16,15 @@ use super::origin::{Origin, OriginOptions};
 use crate::authz::{ConnectionKey, Lease, Permit, Refusal};
 
 const MAX_IDLE_CONNECTIONS: usize = 4;
+/// A spare connection, which is one beyond that number, is closed once it has been idle for this long.
+const SPARE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct ConnectionPool {
-    /// The most recently used connection comes first.
-    idle: Mutex<VecDeque<Origin>>,
+    /// Each connection with the time of its last use. The most recently used comes first.
+    idle: Mutex<VecDeque<(Origin, Instant)>>,
+    max_spares: usize,
+    has_spares: Notify,
     /// The connection that a tunnel was opened with, until its first request.
     unused: Mutex<Option<(MeteredStream, ConnectionKey)>>,
 }
@@ -26,7 +34,28 @@ impl ConnectionPool {
     /// The tunnel's connection can only be written to by a request that has a permit of its own.
     pub fn for_tunnel(Unscreened { stream, lease }: Unscreened) -> (Self, Lease) {
         let unused = Mutex::new(Some((stream, lease.connection_key())));
-        (Self { idle: Mutex::default(), unused }, lease)
+        (Self { unused, ..Self::default() }, lease)
+    }
+
+    /// Keeps a connection for each of this many concurrent requests, which is what an HTTP/2 client
+    /// needs from an HTTP/1.1 origin. The owner must then poll `close_unused_spares`.
+    pub fn with_room_for(self, requests: usize) -> Self {
+        Self { max_spares: requests.saturating_sub(MAX_IDLE_CONNECTIONS), ..self }
+    }
+
+    /// Closes spare connections that are no longer used, because each counts against the sandbox's limit.
+    pub async fn close_unused_spares(&self) -> Infallible {
+        loop {
+            let oldest =
+                self.idle.lock().iter().skip(MAX_IDLE_CONNECTIONS).next_back().map(|it| it.1);
+            match oldest {
+                Some(last_used) => sleep_until(last_used + SPARE_TIMEOUT).await,
+                None => self.has_spares.notified().await,
+            }
+            let mut idle = self.idle.lock();
+            let recent = idle.partition_point(|(_, last_used)| last_used.elapsed() < SPARE_TIMEOUT);
+            idle.truncate(recent.max(MAX_IDLE_CONNECTIONS));
+        }
     }
 
     /// Returns a connection that `permit` covers, and logs the request as allowed.
@@ -96,8 +125,8 @@ impl ConnectionPool {
 
     fn take(&self, permit: &Permit, options: OriginOptions<'_>) -> Option<Origin> {
         let mut idle = self.idle.lock();
-        let index = idle.iter().position(|origin| origin.can_serve(permit, options))?;
-        idle.remove(index)
+        let index = idle.iter().position(|(origin, _)| origin.can_serve(permit, options))?;
+        idle.remove(index).map(|(origin, _)| origin)
     }
 
     /// An HTTP/2 connection stays in the pool while it is in use.
@@ -109,7 +138,10 @@ impl ConnectionPool {
 
     fn keep(&self, origin: Origin) {
         let mut idle = self.idle.lock();
-        idle.truncate(MAX_IDLE_CONNECTIONS - 1);
-        idle.push_front(origin);
+        idle.truncate(MAX_IDLE_CONNECTIONS + self.max_spares - 1);
+        idle.push_front((origin, Instant::now()));
+        if idle.len() == MAX_IDLE_CONNECTIONS + 1 {
+            self.has_spares.notify_one();
+        }
     }
 }

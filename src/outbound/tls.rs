@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use rustls::client::{ClientSessionStore, Resumption};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::{AlertDescription, RootCertStore};
+use rustls::{AlertDescription, ClientConfig, RootCertStore};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
@@ -31,17 +32,17 @@ const ROOTS_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct TlsClient {
     /// These are built on first use, because a proxy that only tunnels never needs the system's roots.
-    connectors: Arc<OnceLock<Connectors>>,
-    /// This reads the system's roots and sets `connectors`.
+    configs: Arc<OnceLock<Configs>>,
+    /// This reads the system's roots and sets `configs`.
     reader: Arc<BackgroundReader<()>>,
     /// These trust only the extra roots, and are used while the system's cannot be read.
-    fallback: Connectors,
+    fallback: Configs,
 }
 
 #[derive(Clone)]
-struct Connectors {
-    any_version: TlsConnector,
-    http1_only: TlsConnector,
+struct Configs {
+    any_version: Arc<ClientConfig>,
+    http1_only: Arc<ClientConfig>,
 }
 
 /// The contents of `--upstream-ca`.
@@ -67,30 +68,36 @@ impl TlsClient {
             }
             None => ExtraRoots { roots: RootCertStore::empty(), certificates: Vec::new() },
         };
-        let fallback = Connectors::new(extra_roots.clone(), Vec::new());
-        let connectors = Arc::new(OnceLock::new());
-        let built = connectors.clone();
+        let fallback = Configs::new(extra_roots.clone(), Vec::new());
+        let configs = Arc::new(OnceLock::new());
+        let built = configs.clone();
         let reader = BackgroundReader::new(move || {
             let system = rustls_native_certs::load_native_certs();
             // A failure may be temporary, such as a lack of descriptors, so it is not cached.
             if system.errors.is_empty() || !system.certs.is_empty() {
-                built.get_or_init(|| Connectors::new(extra_roots.clone(), system.certs));
+                built.get_or_init(|| Configs::new(extra_roots.clone(), system.certs));
             }
         });
-        Ok(Self { connectors, reader: Arc::new(reader), fallback })
+        Ok(Self { configs, reader: Arc::new(reader), fallback })
     }
 
+    /// The handshake resumes a session from `sessions` if it can, and stores new ones there.
     pub(super) async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         host: &Host,
         stream: S,
         is_http1_only: bool,
+        sessions: Option<Arc<dyn ClientSessionStore>>,
     ) -> Result<TlsStream<S>, DetailedFailure> {
         let name = ServerName::try_from(host.to_string())
             .map_err(|_| Failure::TlsProtocol.because("its name is not a valid TLS server name"))?;
-        let connectors = self.connectors().await;
-        let connector =
-            if is_http1_only { &connectors.http1_only } else { &connectors.any_version };
+        let configs = self.configs().await;
+        let mut config =
+            if is_http1_only { &configs.http1_only } else { &configs.any_version }.clone();
+        if let Some(sessions) = sessions {
+            Arc::make_mut(&mut config).resumption = Resumption::store(sessions);
+        }
+        let connector = TlsConnector::from(config);
         for _ in 0..HANDSHAKE_COST {
             tokio::task::coop::consume_budget().await;
         }
@@ -115,25 +122,25 @@ impl TlsClient {
         })
     }
 
-    async fn connectors(&self) -> &Connectors {
-        if self.connectors.get().is_none() {
+    async fn configs(&self) -> &Configs {
+        if self.configs.get().is_none() {
             let _ = Box::pin(self.reader.read(ROOTS_TIMEOUT)).await;
         }
-        self.connectors.get().unwrap_or(&self.fallback)
+        self.configs.get().unwrap_or(&self.fallback)
     }
 }
 
-impl Connectors {
+impl Configs {
     fn new(extra: ExtraRoots, system: Vec<CertificateDer<'static>>) -> Self {
         let ExtraRoots { mut roots, certificates } = extra;
         roots.add_parsable_certificates(system);
         let verifier = Arc::new(Verifier::new(roots, certificates));
-        let connector = |protocols: &[&[u8]]| {
+        let config = |protocols: &[&[u8]]| {
             let mut config = client_config(RootCertStore::empty().into(), protocols);
             Arc::make_mut(&mut config).dangerous().set_certificate_verifier(verifier.clone());
-            TlsConnector::from(config)
+            config
         };
-        Self { any_version: connector(&[HTTP_2, HTTP_11]), http1_only: connector(&[HTTP_11]) }
+        Self { any_version: config(&[HTTP_2, HTTP_11]), http1_only: config(&[HTTP_11]) }
     }
 }
 

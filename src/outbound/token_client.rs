@@ -54,7 +54,7 @@ impl TokenClient {
         let route = self.gate.token_route(&target).await?;
         let next_hops = route.next_hops.into_iter();
         let (stream, _) = connect_any(next_hops, &target, route.upstream_proxy).await?;
-        let stream = TokioIo::new(self.tls.connect(&target.host, stream, true).await?);
+        let stream = TokioIo::new(self.tls.connect(&target.host, stream, true, None).await?);
         let handshake = http1::Builder::new()
             .max_buf_size(MAX_HEAD_LEN)
             .title_case_headers(true)

@@ -80,6 +80,7 @@ pub async fn serve(
     pool: ConnectionPool,
     mut lease: Lease,
 ) {
+    let pool = pool.with_room_for(MAX_STREAMS);
     let counts = Arc::new(StreamCounts::default());
     let paths = RawPaths::default();
     let handshake = Builder::new()
@@ -135,6 +136,7 @@ pub async fn serve(
                     is_draining = true;
                     connection.graceful_shutdown();
                 }
+                never = pool.close_unused_spares() => match never {},
                 progress = progress => {
                     // During a drain, `h2` also ignores the requests that come after our GOAWAY.
                     let error =

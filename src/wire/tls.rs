@@ -25,8 +25,7 @@ pub fn client_config(roots: Arc<RootCertStore>, alpn_protocols: &[&[u8]]) -> Arc
         ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
     let mut config =
         builder.expect("usable versions").with_root_certificates(roots).with_no_client_auth();
-    // Resumption is off, because a session ticket would let an origin link one sandbox's
-    // connections to another's.
+    // These settings are shared, so they keep no sessions. Each sandbox has its own store.
     config.resumption = rustls::client::Resumption::disabled();
     config.alpn_protocols = alpn_protocols.iter().map(|name| name.to_vec()).collect();
     config.into()
