@@ -290,7 +290,10 @@ impl AuthzContext {
             now: self.now(),
         };
         let details = DenialDetails::new(reason, advice.summary());
-        let remedy = advice.remedy().map(|remedy| self.how_to_request(reason) + &remedy);
+        let remedy = advice.remedy().map(|mut remedy| {
+            remedy.insert_str(0, &self.how_to_request(reason));
+            remedy
+        });
         let advice = Some(&advice);
         self.deny_with(DenialDetails { remedy, advice, rule, server_name, ..details })
     }

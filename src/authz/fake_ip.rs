@@ -11,6 +11,7 @@ use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
+use std::sync::LazyLock;
 
 use ipnet::{IpNet, Ipv4Net};
 use parking_lot::Mutex;
@@ -62,8 +63,9 @@ impl FakeIpRange {
     /// Returns the range of the sandbox in which a proxy with this range may be running. If no `run`
     /// has named it, that is the default range, unless the operator has moved away from that one.
     pub fn outer(self) -> Option<IpNet> {
-        let named = std::env::var(OUTER_RANGE_VARIABLE).ok().and_then(|text| text.parse().ok());
-        named
+        static NAMED: LazyLock<Option<FakeIpRange>> =
+            LazyLock::new(|| std::env::var(OUTER_RANGE_VARIABLE).ok()?.parse().ok());
+        NAMED
             .or((self.network == Self::DEFAULT.network).then_some(self))
             .map(|range: Self| range.network.into())
     }

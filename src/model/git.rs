@@ -90,7 +90,9 @@ impl<'a> GitRequest<'a> {
         if path.len() > MAX_PATH_LEN {
             return None;
         }
-        let in_lfs = LFS_FOLDERS.iter().find_map(|folder| path.split_once(folder));
+        // Every request comes here, and `contains` is much faster than `split_once`.
+        let folder = LFS_FOLDERS.into_iter().find(|folder| path.contains(folder));
+        let in_lfs = folder.and_then(|folder| path.split_once(folder));
         let (repository, endpoint) = match (in_lfs, method.as_str(), query) {
             (Some((repository, rest)), method, _) => {
                 (repository, lfs_endpoint(method, rest, query.is_some())?)

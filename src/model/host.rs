@@ -59,12 +59,14 @@ impl Name {
 
     /// Returns the name and each of its parent domains: `a.b.c`, `b.c`, `c`.
     pub fn suffixes(&self) -> impl Iterator<Item = &str> {
-        std::iter::successors(Some(self.as_str()), |name| Some(name.split_once('.')?.1))
+        std::iter::successors(Some(self.as_str()), |name| {
+            name.get(name.bytes().position(|byte| byte == b'.')? + 1..)
+        })
     }
 
     /// Returns whether this is `localhost` or a name below it, which mean loopback (RFC 6761 §6.3).
     pub fn is_localhost(&self) -> bool {
-        self.suffixes().last() == Some("localhost")
+        self.as_str() == "localhost" || self.as_str().ends_with(".localhost")
     }
 }
 
@@ -86,7 +88,7 @@ impl FromStr for Host {
         check_labels(name)?;
         // Resolvers treat `127.1` and `0x7f.0.0.1` as addresses, and disagree about which. So a
         // host that ends in a number is accepted only as a plain dotted IPv4 address.
-        if name.rsplit('.').next().is_some_and(is_number) {
+        if labels(name).next_back().is_some_and(is_number) {
             let ip: Ipv4Addr = name.parse().map_err(|_| HostError::Numeric)?;
             return Ok(Self::Ip(ip.into()));
         }
@@ -117,24 +119,28 @@ fn to_lower_ascii(text: &str) -> Result<Cow<'_, str>, HostError> {
 }
 
 fn check_labels(name: &str) -> Result<(), HostError> {
-    let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_' | b'.');
     if name.is_empty() {
         Err(HostError::Empty)
     } else if !name.bytes().all(is_legal) {
         Err(HostError::Character)
-    } else if name.split('.').any(str::is_empty) {
+    } else if labels(name).any(<[u8]>::is_empty) {
         Err(HostError::EmptyLabel)
-    } else if name.len() > MAX_NAME_LEN || name.split('.').any(|l| l.len() > MAX_LABEL_LEN) {
+    } else if name.len() > MAX_NAME_LEN || labels(name).any(|label| label.len() > MAX_LABEL_LEN) {
         Err(HostError::TooLong)
     } else {
         Ok(())
     }
 }
 
-fn is_number(label: &str) -> bool {
-    match label.strip_prefix("0x") {
-        Some(hex) => hex.bytes().all(|byte| byte.is_ascii_hexdigit()),
-        None => label.bytes().all(|byte| byte.is_ascii_digit()),
+fn labels(name: &str) -> impl DoubleEndedIterator<Item = &[u8]> {
+    name.as_bytes().split(|&byte| byte == b'.')
+}
+
+fn is_number(label: &[u8]) -> bool {
+    match label.strip_prefix(b"0x") {
+        Some(hex) => hex.iter().all(u8::is_ascii_hexdigit),
+        None => label.iter().all(u8::is_ascii_digit),
     }
 }
 

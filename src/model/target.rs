@@ -32,6 +32,14 @@ impl Target {
         Ok(Self { host, port: port.ok_or(TargetError::MissingPort)? })
     }
 
+    /// Returns whether `HOST[:PORT]` names this target, in any spelling.
+    pub fn is_named_by(&self, authority: &str, default_port: u16) -> bool {
+        match &self.host {
+            Host::Name(name) if name.as_str() == authority => self.port == default_port,
+            _ => Self::parse(authority, Some(default_port)).as_ref() == Ok(self),
+        }
+    }
+
     /// Formats the target for a `Host` header, leaving out the port if the scheme implies it.
     pub fn authority(&self, implied_port: u16) -> String {
         let mut text = self.to_string();

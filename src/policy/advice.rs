@@ -226,13 +226,19 @@ impl<'a> Advice<'a> {
             (_, None) => "To allow it,".into(),
         };
         let Some(rule) = &plan.rule else { return String::new() };
-        let profile = self.profile_name;
-        let mut text = format!("{opening} add this to the `allow` list of profile {profile}:\n\n");
+        // A flood of denials spends much of its time here, so the text is allocated once.
+        let mut text = String::with_capacity(512);
+        text.extend([
+            &opening,
+            " add this to the `allow` list of profile ",
+            self.profile_name,
+            ":\n\n",
+        ]);
         let indentation = " ".repeat(self.allow_layout().map_or(2, |layout| layout.indentation));
         // The notes are YAML comments, so that the whole block can be pasted. The rule comes last.
         for note in self.notes(plan, rule, reader) {
             let (first, rest) = note.split_at_checked(1).unwrap_or_default();
-            text += &format!("{indentation}# {}{rest}.\n", first.to_uppercase());
+            text.extend([&indentation, "# ", &first.to_uppercase(), rest, ".\n"]);
         }
         text + &indentation + "- " + &rule.to_yaml(reader == Reader::Operator)
     }

@@ -66,14 +66,18 @@ impl Profile {
         facts: Facts<'_>,
         now: SystemTime,
     ) -> Verdict<'p> {
-        if !self.inspects(facts) {
+        if !self.has_inspection {
+            return connection;
+        }
+        let inspecting: Vec<_> = self.inspecting_rules(facts.target).collect();
+        if inspecting.is_empty() && !self.inspects(facts) {
             return connection;
         }
         #[cfg(test)]
         if crate::fault_injection::skips_request() {
             return connection;
         }
-        let rules = || self.inspecting_rules(facts.target);
+        let rules = || inspecting.iter().copied();
         let unexpired = || rules().filter(|(rule, _)| !rule.is_expired(now));
         // When all the inspecting rules have expired, a wider rule must not take over the host.
         if matches!(connection, Verdict::Allow(_))

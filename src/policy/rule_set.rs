@@ -94,14 +94,13 @@ impl RuleSet {
 
     /// Returns the rules whose pattern matches the host. Those with the longest suffix or prefix
     /// come first, and equal ones are in the order in which they are written.
-    pub fn matching<'s>(&'s self, host: &Host) -> impl Iterator<Item = &'s Rule> {
-        let (name, ip) = match host {
-            Host::Name(name) => (Some(name), None),
-            Host::Ip(ip) => (None, Some(*ip)),
+    pub fn matching<'s>(&'s self, host: &Host) -> impl Iterator<Item = &'s Rule> + use<'s> {
+        let mut rules = match host {
+            Host::Name(name) => self.matching_name(name),
+            Host::Ip(ip) => self.matching_address(*ip).collect(),
         };
-        let by_name = name.into_iter().flat_map(|name| self.matching_name(name));
-        let by_address = ip.into_iter().flat_map(|ip| self.matching_address(ip));
-        by_name.chain(by_address).chain(self.rules_at(&self.match_all))
+        rules.extend(self.rules_at(&self.match_all));
+        rules.into_iter()
     }
 
     /// Returns the address and range rules that contain the address.
@@ -134,21 +133,22 @@ impl RuleSet {
         Some(node)
     }
 
-    fn matching_name<'s>(&'s self, name: &Name) -> impl Iterator<Item = &'s Rule> {
-        // The empty suffix is for patterns whose last label is a glob, such as `example.*`.
-        let suffixes = name.suffixes().chain([""]);
-        let candidates = suffixes.flat_map(move |suffix| {
-            let indexes = self.candidates(name, suffix);
-            (0..indexes.len()).map(move |n| &self.rules[indexes[n]])
-        });
-        candidates.filter(|rule| {
+    fn matching_name(&self, name: &Name) -> Vec<&Rule> {
+        let is_in_scope = |rule: &&Rule| {
             #[cfg(test)]
             if let Some(matches) = crate::fault_injection::forced_match() {
                 return matches;
             }
             // The globs have matched on the way through the tree, which leaves the pattern's scope.
             matches!(&rule.pattern, Pattern::NamePattern(names) if names.matches_using(name, |_, _| true))
-        })
+        };
+        let mut rules = Vec::new();
+        // The empty suffix is for patterns whose last label is a glob, such as `example.*`.
+        for suffix in name.suffixes().chain([""]) {
+            let candidates = self.candidates(name, suffix);
+            rules.extend(candidates.iter().map(|&index| &self.rules[index]).filter(is_in_scope));
+        }
+        rules
     }
 
     /// Returns the rules with this fixed suffix whose labels match the end of the name, in their

@@ -3,6 +3,7 @@
 //! An origin may echo a header, for example in an error message, and the sandbox must not learn the
 //! secret that way. `wire::mask` does the searching.
 
+use std::borrow::Cow;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -85,9 +86,8 @@ pub async fn inject(
     if masked.is_empty() {
         return Ok(Injected::default());
     }
-    let mut mask = Box::<Mask>::default();
     let state = secrets.state_of(sandbox.as_ref().ok_or(Failure::Internal)?);
-    mask.decoder_budget = state.decoder_budget.clone();
+    let mut mask = Box::new(Mask::new(state.decoder_budget.clone()));
     let authorization = head.headers.get(AUTHORIZATION).cloned();
     for inject in masked {
         inject.placement.headers().for_each(|name| drop(head.headers.remove(name)));
@@ -137,10 +137,9 @@ pub async fn inject(
 /// Compressed data would have to be decoded before it is masked.
 fn ask_for_no_compression(headers: &mut HeaderMap) {
     let identity = HeaderValue::from_static("identity");
-    for offer in MESSAGE_CODING_OFFERS {
-        if headers.contains_key(offer) {
-            headers.insert(offer, identity.clone());
-        }
+    let offers = headers.keys().filter(|name| MESSAGE_CODING_OFFERS.contains(&name.as_str()));
+    for offer in offers.cloned().collect::<Vec<_>>() {
+        headers.insert(offer, identity.clone());
     }
     headers.insert(ACCEPT_ENCODING, identity);
     headers.remove(SEC_WEBSOCKET_EXTENSIONS);
@@ -160,11 +159,10 @@ pub fn mask_head(
     let has_length = head.headers.contains_key(CONTENT_LENGTH);
     let decoder = BodyDecoder::for_response(head, has_body, &mask.decoder_budget)
         .map_err(|_| Failure::ContentCoding)?;
-    let type_has = |word: &str| {
-        let types = head.headers.get_all(CONTENT_TYPE).iter();
-        let mut parts = types.flat_map(|value| value.as_bytes().windows(word.len()));
-        parts.any(|part| part.eq_ignore_ascii_case(word.as_bytes()))
-    };
+    let types = head.headers.get_all(CONTENT_TYPE).iter().map(HeaderValue::as_bytes);
+    let types =
+        String::from_utf8_lossy(&types.collect::<Vec<_>>().join(&b',')).to_ascii_lowercase();
+    let type_has = |word: &str| types.contains(word);
     // An interim response says nothing about the body, and there can be many of them.
     if has_body {
         if ["utf-16", "utf16", "ucs-2"].into_iter().any(type_has) {
@@ -212,7 +210,9 @@ fn basic(user: &str, secret: &[u8]) -> String {
 /// Adds the secret as it is stored and as it was sent. The mask knows their escaped forms.
 fn add_forms(mask: &mut Mask, placement: &Placement, secret: &[u8]) {
     mask.add(secret);
-    mask.add(String::from_utf8_lossy(secret).as_bytes());
+    if let Cow::Owned(as_text) = String::from_utf8_lossy(secret) {
+        mask.add(as_text);
+    }
     match placement {
         Placement::Header(_, HeaderTemplate::Wrapped(..)) => {}
         Placement::Header(_, HeaderTemplate::Basic(user)) => {

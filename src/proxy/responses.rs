@@ -66,7 +66,9 @@ fn body_text(Refusal { id, cause, summary, remedy, .. }: &Refusal) -> (usize, St
         Cause::Malformed(_) => "Bad request: ",
         Cause::Failed(_) => "Egress failed: ",
     };
-    let mut body = format!("{title}{summary}\nEvent: {id}\n");
+    let mut body =
+        String::with_capacity(64 + summary.len() + remedy.as_ref().map_or(0, String::len));
+    let _ = writeln!(body, "{title}{summary}\nEvent: {id}");
     body.extend(remedy.iter().flat_map(|remedy| ["\n", remedy, "\n"]));
     (title.len() + summary.len(), body)
 }
@@ -82,7 +84,7 @@ fn headers(refusal: &Refusal, body: &str) -> impl Iterator<Item = (&'static str,
         (_, wait) => wait.map(|wait| ("Retry-After", (wait.as_secs() + 1).to_string())),
     };
     let usual = [
-        ("Proxy-Status", format!("sandgate; error={error}; details=\"{details}\"")),
+        ("Proxy-Status", ["sandgate; error=", error, "; details=\"", details, "\""].concat()),
         ("Content-Type", "text/plain; charset=utf-8".into()),
         ("Content-Length", body.len().to_string()),
     ];

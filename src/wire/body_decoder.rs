@@ -85,7 +85,8 @@ impl BodyDecoder {
     fn for_head(head: &response::Parts, budget: &Arc<DecoderBudget>) -> Result<Self, Undecodable> {
         let has_type = |prefix: &str| {
             let mut types = head.headers.get_all(CONTENT_TYPE).iter();
-            types.any(|value| value.as_bytes().to_ascii_lowercase().starts_with(prefix.as_bytes()))
+            let is_prefix = |start: &[u8]| start.eq_ignore_ascii_case(prefix.as_bytes());
+            types.any(|value| value.as_bytes().get(..prefix.len()).is_some_and(is_prefix))
         };
         let content = codings(&head.headers, &[CONTENT_CODING_HEADER])?;
         let message = codings(&head.headers, &MESSAGE_CODING_HEADERS)?;
@@ -199,8 +200,8 @@ impl Stage {
 
 /// Returns the codings that these headers list, in the order in which they were applied.
 fn codings(headers: &HeaderMap, names: &[&str]) -> Result<Vec<Coding>, Undecodable> {
-    let values = names.iter().flat_map(|name| headers.get_all(*name));
-    let items = values.flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+    let values = headers.iter().filter(|(name, _)| names.contains(&name.as_str()));
+    let items = values.flat_map(|(_, value)| value.as_bytes().split(|&byte| byte == b','));
     let is_coding =
         |item: &&[u8]| !NO_CODING.iter().any(|it| item.eq_ignore_ascii_case(it.as_bytes()));
     items.map(<[u8]>::trim_ascii).filter(is_coding).map(Coding::parse).collect()

@@ -48,7 +48,7 @@ pub fn forward_request(
     let is_websocket = head.version == Version::HTTP_11 && is_websocket(headers);
     // The client's own `Host` or `:authority` is kept if it names the target, because request
     // signatures cover its exact bytes.
-    let names_target = |host: &&str| Target::parse(host, Some(implied_port)).as_ref() == Ok(target);
+    let names_target = |host: &&str| target.is_named_by(host, implied_port);
     let authority = head.uri.authority().filter(|_| head.version == Version::HTTP_2);
     let host = host_header(headers)
         .filter(names_target)
@@ -81,8 +81,13 @@ pub fn forward_request(
 }
 
 pub fn remove_overrides(headers: &mut HeaderMap) {
-    for name in OVERRIDE_HEADERS {
-        headers.remove(name);
+    remove_listed(headers, &OVERRIDE_HEADERS);
+}
+
+/// Reads the names that are present, because that is faster than looking up each name in the list.
+fn remove_listed(headers: &mut HeaderMap, list: &[&str]) {
+    while let Some(name) = headers.keys().find(|name| list.contains(&name.as_str())) {
+        headers.remove(name.clone());
     }
 }
 
@@ -132,9 +137,11 @@ pub fn write_interim(head: &response::Parts, output: &mut BytesMut) {
 /// checked that the numbers agree, wherever a body depends on them.
 fn normalize_length(headers: &mut HeaderMap) {
     let is_canonical = |digits: &[u8]| !matches!(digits, [b'0', _, ..]);
-    let first = tokens(headers, header::CONTENT_LENGTH).next();
-    let is_single = tokens(headers, header::CONTENT_LENGTH).nth(1).is_none();
-    let Some(digits) = first else { return };
+    let (digits, is_single) = {
+        let mut all = tokens(headers, header::CONTENT_LENGTH);
+        let Some(first) = all.next() else { return };
+        (first, all.next().is_none())
+    };
     match str::from_utf8(digits).ok().and_then(|digits| digits.parse::<u64>().ok()) {
         Some(_) if is_single && is_canonical(digits) => {}
         Some(length) => drop(headers.insert(header::CONTENT_LENGTH, length.into())),
@@ -177,13 +184,13 @@ pub fn forward_response(head: &mut response::Parts) {
 }
 
 fn remove_hop_by_hop(headers: &mut HeaderMap) {
-    let is_hop_by_hop = |name: &&HeaderName| HOP_BY_HOP.contains(&name.as_str());
-    let named = tokens(headers, header::CONNECTION).filter_map(|name| name.try_into().ok());
-    let names: Vec<HeaderName> =
-        headers.keys().filter(is_hop_by_hop).cloned().chain(named).collect();
-    for name in names {
-        headers.remove(name);
+    if headers.contains_key(header::CONNECTION) {
+        let named = tokens(headers, header::CONNECTION).filter_map(|name| name.try_into().ok());
+        for name in named.collect::<Vec<HeaderName>>() {
+            headers.remove(name);
+        }
     }
+    remove_listed(headers, &HOP_BY_HOP);
 }
 
 /// Returns whether the body has a transfer coding other than `chunked`. The proxy would remove the

@@ -4,12 +4,12 @@
 //! Each byte is replaced by one byte, so no length or framing changes. `secret_search` knows the
 //! forms that a secret can take.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
-use memchr::memmem;
 use percent_encoding::percent_decode;
 
 use super::body_decoder::DecoderBudget;
@@ -47,6 +47,11 @@ pub enum Framing {
 }
 
 impl Mask {
+    pub fn new(decoder_budget: Arc<DecoderBudget>) -> Self {
+        let (secrets, tail, held, framing) = Default::default();
+        Self { secrets, tail, held, framing, decoder_budget }
+    }
+
     pub fn add(&mut self, secret: impl Into<Vec<u8>>) {
         let secret = secret.into();
         if !secret.is_empty() && !self.secrets.contains(&secret) {
@@ -89,12 +94,14 @@ impl Mask {
             *value = HeaderValue::from_bytes(&bytes).unwrap_or(HeaderValue::from_static("*"));
         }
         // Names have been put in lower case, and they can hold URL escapes but no backslash.
-        let secrets: Vec<_> = self.secrets.iter().map(|bytes| bytes.to_ascii_lowercase()).collect();
-        let has_plain = |name: &[u8]| secrets.iter().any(|s| memmem::find(name, s).is_some());
-        let has_secret = |name: &[u8]| {
-            let decoded = || percent_decode(name).map(|byte| byte.to_ascii_lowercase());
-            has_plain(name) || (name.contains(&b'%') && has_plain(&decoded().collect::<Vec<_>>()))
+        let has_plain = |name: &[u8]| {
+            let has = |secret: &Vec<u8>| {
+                name.windows(secret.len()).any(|part| part.eq_ignore_ascii_case(secret))
+            };
+            self.secrets.iter().any(has)
         };
+        let has_secret =
+            |name: &[u8]| has_plain(name) || has_plain(&Cow::from(percent_decode(name)));
         let names: Vec<_> =
             headers.keys().filter(|name| has_secret(name.as_ref())).cloned().collect();
         for name in names {
