@@ -10,6 +10,7 @@ mod http2;
 mod per_sandbox;
 mod query;
 mod requests;
+mod reuse;
 mod s3;
 mod secrets;
 mod sigv4;

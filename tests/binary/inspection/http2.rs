@@ -19,7 +19,7 @@ use crate::support::http2::{into_tokio, runtime};
 use crate::support::tls::{TestCa, trusting};
 use crate::support::*;
 
-type RequestBody = StreamBody<stream::BoxStream<'static, Result<Frame<Bytes>, Infallible>>>;
+pub type RequestBody = StreamBody<stream::BoxStream<'static, Result<Frame<Bytes>, Infallible>>>;
 
 fn grpc_message(flags: u8, bytes: &[u8]) -> Bytes {
     [&[flags][..], &(bytes.len() as u32).to_be_bytes(), bytes].concat().into()
@@ -70,7 +70,7 @@ fn streaming_origin(ca: &TestCa) -> Origin {
     })
 }
 
-async fn connect(fixture: &Fixture) -> SendRequest<RequestBody> {
+pub async fn connect(fixture: &Fixture) -> SendRequest<RequestBody> {
     let connector = TlsConnector::from(trusting(&fixture.proxy.path("ca/ca.pem"), &["h2"]));
     let tunnel = into_tokio(fixture.proxy.tunnel(&fixture.origin.target()).0.into_inner());
     let stream = connector.connect("good.test".try_into().unwrap(), tunnel).await.unwrap();

@@ -79,6 +79,11 @@ impl Origin {
         self.counts.opened.load(SeqCst)
     }
 
+    pub fn open_connections(&self) -> usize {
+        let closed = self.counts.closed.load(SeqCst);
+        self.connections() - closed
+    }
+
     pub fn await_all_closed(&self) {
         // Connections are accepted in order, so once this extra one is counted, all of the proxy's
         // earlier connections have been counted too.
