@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
-use super::channel::wait_readable;
+use super::channel::{close_in_background, wait_readable};
 use super::mount_table::file_id;
 use super::{quarantine, symlinks};
 use crate::telemetry::{console, printable};
@@ -24,7 +24,6 @@ pub struct ApprovalGuard {
     /// It is not read until the end, so it stays readable from the first move on. Without it, as when
     /// the user has too many instances, only a folder that is another one at exit is noticed.
     inotify: Option<OwnedFd>,
-    watches: Vec<i32>,
 }
 
 impl ApprovalGuard {
@@ -35,16 +34,15 @@ impl ApprovalGuard {
         }
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
         let flags = WatchFlags::MOVE_SELF | WatchFlags::DELETE_SELF | WatchFlags::DONT_FOLLOW;
-        let mut watches = Vec::new();
         for folder in paths.iter().filter_map(|path| symlinks::resolve(path).ok()) {
             let steps = folder.links.iter().map(|link| &link.location).chain([&folder.path]);
             for step in steps.flat_map(|path| path.ancestors()) {
                 // This fails for a folder that the user may not list, which is not theirs to move.
-                watches.extend(inotify.iter().flat_map(|it| inotify::add_watch(it, step, flags)));
+                let _ = inotify.as_ref().map(|inotify| inotify::add_watch(inotify, step, flags));
             }
         }
         let folders = paths.into_iter().map(|path| (path.clone(), file_id(&path))).collect();
-        Self { folders, inotify, watches }
+        Self { folders, inotify }
     }
 
     /// Returns a descriptor that becomes readable when a folder, or one above it, is moved or removed.
@@ -57,7 +55,6 @@ impl ApprovalGuard {
         let has_moved = self.moves().is_some_and(|moves| {
             wait_readable(&[moves], Some(Duration::ZERO)).map_or(true, |is_readable| is_readable[0])
         });
-        self.stop_watching();
         for (path, id) in &self.folders {
             let has_approvals = match fs::read_dir(path) {
                 Ok(mut entries) => entries.next().is_some(),
@@ -78,14 +75,13 @@ impl ApprovalGuard {
             }
         }
     }
+}
 
-    /// Closing an instance that still has watches would delay the exit by 7 ms or more.
-    fn stop_watching(&self) {
-        let Some(inotify) = &self.inotify else { return };
-        for &watch in &self.watches {
-            let _ = inotify::remove_watch(inotify, watch);
+impl Drop for ApprovalGuard {
+    /// Closing an inotify instance takes up to 15 ms, which would delay the exit of every run.
+    fn drop(&mut self) {
+        if let Some(inotify) = self.inotify.take() {
+            let _ = close_in_background(inotify);
         }
-        // Each removal is an event, which a second check would take for a move.
-        while rustix::io::read(inotify, &mut [0; 4096]).is_ok_and(|length| length > 0) {}
     }
 }

@@ -128,6 +128,19 @@ impl AsFd for Channel {
     }
 }
 
+/// Leaves the last close of a descriptor to a kernel thread.
+///
+/// The descriptor is sent to a socket, together with that socket itself. No process can then reach
+/// either, so the kernel's garbage collector for Unix sockets closes both.
+pub fn close_in_background(descriptor: OwnedFd) -> io::Result<()> {
+    let (sender, receiver) = Channel::pair()?;
+    sender.send(&(), Some(descriptor.as_fd()))?;
+    sender.send(&(), Some(receiver.as_fd()))?;
+    // Closing the sender starts the collector, so that comes last.
+    drop((descriptor, receiver));
+    Ok(())
+}
+
 /// Waits until a descriptor is readable or the timeout expires. Returns, for each descriptor,
 /// whether it is readable or closed.
 pub fn wait_readable(
@@ -143,6 +156,18 @@ pub fn wait_readable(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_descriptor_that_is_closed_in_the_background_does_get_closed() {
+        let (reader, writer) = io::pipe().unwrap();
+        close_in_background(writer.into()).unwrap();
+        // Each close starts the collector again, in case another test's child had the sockets.
+        let is_closed = |_| {
+            drop(Channel::pair());
+            wait_readable(&[reader.as_fd()], Some(Duration::from_millis(100))).unwrap() == [true]
+        };
+        assert!((0..200).any(is_closed));
+    }
 
     #[test]
     fn the_last_message_arrives_from_a_peer_that_closed_with_a_message_unread() {
