@@ -45,6 +45,8 @@ pub struct Supervisor {
     endpoints: Vec<ProbeEndpoint>,
     interval: Duration,
     history: Arc<Mutex<History>>,
+    /// Whether no client exists until `start` has succeeded, as under `run`.
+    pub starts_before_clients: bool,
     pub last_good_ref: Option<LastGoodRef>,
     pub firewall: Option<Arc<FirewallMonitor>>,
     pub access_changes: Arc<AccessChanges>,
@@ -89,6 +91,7 @@ impl Supervisor {
             endpoints: proxy.endpoints().to_vec(),
             interval,
             history: Arc::default(),
+            starts_before_clients: false,
             last_good_ref: None,
             firewall: None,
             access_changes: Arc::default(),
@@ -225,8 +228,11 @@ impl Supervisor {
         }
         let last_good = self.gate.policy();
         let is_first = self.gate.readiness() == Readiness::Starting;
-        let plan = self.plan(policy.clone(), last_good.clone(), Vec::new()).await;
-        let report = self.test(&plan, Stage::Candidate).await;
+        let mut plan = self.plan(policy.clone(), last_good.clone(), Vec::new()).await;
+        // With no client to protect yet, each probe is sent only once. The policy's own probes go
+        // through the installed policy, which is the stronger test.
+        let controls = (is_first && self.starts_before_clients).then(|| plan.take_controls());
+        let report = self.test(controls.as_ref().unwrap_or(&plan), Stage::Candidate).await;
         if report.grade != Grade::Pass {
             self.inconclusive_candidate =
                 (report.grade == Grade::Inconclusive).then(|| policy.clone());
@@ -239,9 +245,10 @@ impl Supervisor {
 
         self.gate.install(policy.clone());
         let report = self.test(&plan, Stage::Live).await;
-        // The policy has already passed as a candidate. Rolling back after a test that is merely
-        // inconclusive could restore access that the new policy revokes.
-        if report.grade <= Grade::Inconclusive {
+        // If these probes have already passed in the candidate stage, rolling back after a test that
+        // is merely inconclusive could restore access that the new policy revokes.
+        let worst_accepted = if controls.is_some() { Grade::Pass } else { Grade::Inconclusive };
+        if report.grade <= worst_accepted {
             self.apply_report(report);
             self.save_as_last_good(policy).await;
             return Ok(findings);

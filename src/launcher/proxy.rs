@@ -139,6 +139,7 @@ impl ProxyProcess {
         let tester = SelfTester::new(proxy)?;
         let mut supervisor =
             Supervisor::new(proxy, tester.clone(), self.settings.selftest_interval);
+        supervisor.starts_before_clients = true;
         let admin = admin_listener
             .map(|listener| {
                 let admin = RunAdmin::new(proxy, tester, &mut supervisor, self.sandbox.clone())?;

@@ -61,6 +61,18 @@ impl Plan {
         blocking(move || Self::new(policy, wanted, &protocols)).await
     }
 
+    /// Moves the control probes to a plan of their own.
+    pub fn take_controls(&mut self) -> Self {
+        Self {
+            policy: self.policy.clone(),
+            now: self.now,
+            cases: Vec::new(),
+            profiles: None,
+            control_policy: self.control_policy.clone(),
+            controls: std::mem::take(&mut self.controls),
+        }
+    }
+
     /// Returns the probes of the sampled profiles for one run, and advances the rotation.
     pub(super) async fn profile_cases(
         &self,

@@ -301,3 +301,23 @@ async fn a_grant_that_opens_too_much_halts_traffic_until_the_same_probes_pass() 
     fixture.supervisor.retest().await;
     assert_eq!(fixture.readiness(), Readiness::Enforcing);
 }
+
+#[tokio::test]
+async fn a_start_before_any_client_sends_each_probe_once_and_still_finds_each_fault() {
+    let faults = [Fault::MatchTooMuch, Fault::MatchNothing, Fault::SkipContent];
+    for fault in faults.into_iter().chain([Fault::SkipCheck(Via::Socks5)]) {
+        let mut fixture = Fixture::new();
+        fixture.supervisor.starts_before_clients = true;
+        FAULT.set(Some(fault));
+        let started = fixture.supervisor.start(policy(GOOD)).await;
+        assert!(matches!(started, Err(Error::Selftest(_))), "{fault:?}");
+    }
+    FAULT.set(None);
+    let live_probes = async |starts_before_clients| {
+        let mut fixture = Fixture::new();
+        fixture.supervisor.starts_before_clients = starts_before_clients;
+        fixture.supervisor.start(policy(GOOD)).await.unwrap();
+        fixture.supervisor.history.lock().last_selftest.as_ref().unwrap().event.probes
+    };
+    assert!((1..live_probes(false).await).contains(&live_probes(true).await));
+}
