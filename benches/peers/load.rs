@@ -24,6 +24,8 @@ pub enum Load {
     Bulk,
     RoundTrips,
     TlsRequests,
+    /// Each request has a new tunnel and a new TLS connection.
+    TlsConnections,
     Http2Requests,
     TlsBulk,
     Events,
@@ -51,7 +53,11 @@ impl Load {
             Self::Http2Requests => 32 / HTTP2_STREAMS,
             Self::Events => 1000,
             Self::RoundTrips => 1,
-            Self::Tunnels | Self::Denials | Self::Requests | Self::TlsRequests => 32,
+            Self::Tunnels
+            | Self::Denials
+            | Self::Requests
+            | Self::TlsRequests
+            | Self::TlsConnections => 32,
         }
     }
 
@@ -97,6 +103,10 @@ impl Clients {
                 self.fetch_pages(self.dial().await?, &format!("http://{HOST}/")).await
             }
             Load::TlsRequests => self.fetch_pages(self.tls().await?, "/").await,
+            Load::TlsConnections => {
+                let request = get("/");
+                self.repeat(async || fetch_page(&mut self.tls().await?, &request).await).await
+            }
             Load::Http2Requests => self.fetch_pages_over_http2().await.map_err(io::Error::other),
             Load::Events => self.read_events().await,
             Load::Bulk => self.download(self.tunnel().await?).await,
@@ -162,14 +172,7 @@ impl Clients {
         url: &str,
     ) -> io::Result<()> {
         let request = get(url);
-        let mut reply = [0; 4096];
-        self.repeat(async || {
-            stream.write_all(request.as_bytes()).await?;
-            let beyond_head = read_head(&mut stream, &mut reply).await?;
-            assert_eq!(&reply[9..12], b"200");
-            stream.read_exact(&mut reply[beyond_head..PAGE_LEN]).await.map(drop)
-        })
-        .await
+        self.repeat(async || fetch_page(&mut stream, &request).await).await
     }
 
     async fn fetch_pages_over_http2(&self) -> Result<(), h2::Error> {
@@ -216,6 +219,17 @@ impl Clients {
             self.work.fetch_add(read_some(&mut stream, &mut buffer).await? as u64, Relaxed);
         }
     }
+}
+
+async fn fetch_page(
+    stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    request: &str,
+) -> io::Result<()> {
+    let mut reply = [0; 2048];
+    stream.write_all(request.as_bytes()).await?;
+    let beyond_head = read_head(stream, &mut reply).await?;
+    assert_eq!(&reply[9..12], b"200");
+    stream.read_exact(&mut reply[beyond_head..PAGE_LEN]).await.map(drop)
 }
 
 fn get(url: &str) -> String {

@@ -47,7 +47,7 @@ async fn serve(
 ) -> io::Result<()> {
     match load {
         Load::Requests => serve_pages(stream, requires_secret).await,
-        Load::TlsRequests | Load::Http2Requests => {
+        Load::TlsRequests | Load::TlsConnections | Load::Http2Requests => {
             serve_pages(tls.accept(stream).await?, requires_secret).await
         }
         Load::Events => send_events(tls.accept(stream).await?).await,

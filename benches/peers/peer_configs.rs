@@ -26,6 +26,7 @@ pub fn nginx(entry: &Entry, folder: &Path, origin_ca: &Path) -> PeerConfig {
              http2 on;
              ssl_certificate {dir}/server.pem;
              ssl_certificate_key {dir}/server.key;
+             ssl_session_tickets off;
              proxy_ssl_verify on;
              proxy_ssl_trusted_certificate {origin_ca};
              proxy_ssl_server_name on;
@@ -36,6 +37,12 @@ pub fn nginx(entry: &Entry, folder: &Path, origin_ca: &Path) -> PeerConfig {
         "listen 127.0.0.1:3128 backlog=4096; location / { proxy_pass http://$host; }".into()
     } else {
         "listen 127.0.0.1:3128 backlog=4096; resolver 127.0.0.1 ipv6=off; tunnel_pass;".into()
+    };
+    // Large buffers make downloads faster, and would count against nginx in the memory workloads.
+    let buffers = match entry.load() {
+        Load::Bulk => "tunnel_buffer_size 256k;",
+        Load::TlsBulk => "proxy_buffering off; proxy_buffer_size 128k;",
+        _ => "",
     };
     let origin_port = origin::port(entry.load());
     let text = format!(
@@ -65,6 +72,7 @@ pub fn nginx(entry: &Entry, folder: &Path, origin_ca: &Path) -> PeerConfig {
                  if ($is_listed != 1) {{ return 403; }}
                  proxy_http_version 1.1;
                  proxy_set_header Connection '';
+                 {buffers}
                  {server}
              }}
          }}\n"

@@ -94,7 +94,7 @@ const fn inspection(measurement: Measurement) -> [Entry; 3] {
 }
 
 #[rustfmt::skip]
-pub const WORKLOADS: [Workload; 16] = [
+pub const WORKLOADS: [Workload; 17] = [
     Workload {
         name: "tunnels", title: "New tunnels, 32 clients", columns: PER_SECOND,
         entries: &[
@@ -123,6 +123,12 @@ pub const WORKLOADS: [Workload; 16] = [
         name: "inspected-h2", title: "Inspected requests, HTTP/2 to HTTP/1.1", columns: PER_SECOND,
         entries: &[
             inspecting(Sandgate, Measurement::Rate(Load::Http2Requests)), inspecting(Nginx, Measurement::Rate(Load::Http2Requests)),
+        ],
+    },
+    Workload {
+        name: "inspected-new", title: "Inspected requests, a new connection each", columns: PER_SECOND,
+        entries: &[
+            inspecting(Sandgate, Measurement::Rate(Load::TlsConnections)), inspecting(Nginx, Measurement::Rate(Load::TlsConnections)),
         ],
     },
     Workload {
