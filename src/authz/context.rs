@@ -64,7 +64,7 @@ pub(super) struct AuthzContext {
 /// How long a verdict that passes holds, if no new snapshot comes.
 #[derive(Clone, Copy)]
 pub(super) struct Validity {
-    /// When the rule or the caller's credential expires.
+    /// When the caller's credential or a rule for the host next expires.
     pub expires: Option<SystemTime>,
 }
 
@@ -127,15 +127,19 @@ impl AuthzContext {
         self.refresh();
         let holds = |it: Validity| it.expires.is_none_or(|expiry| self.now() < expiry);
         if !self.validity.is_some_and(holds) {
-            self.validity = self.validity_of(self.verdict());
+            self.validity = self.verdict_and_validity().1;
         }
         self.validity
     }
 
-    fn validity_of(&self, verdict: Verdict<'_>) -> Option<Validity> {
-        let of_rule = verdict.rule().and_then(|rule| rule.expires);
-        let expires = of_rule.into_iter().chain(self.attempt.caller.credential_expiry()).min();
-        verdict.passes().then_some(Validity { expires })
+    fn verdict_and_validity(&self) -> (Verdict<'_>, Option<Validity>) {
+        // The time is read first, so that a rule which expires during the verdict is not missed.
+        let (now, verdict) = (self.now(), self.verdict());
+        // One rule can allow the address and another the request, so the verdict's rule is not enough.
+        let of_rules =
+            self.binding.profile_or_default().next_expiry(&self.attempt.target.host, now);
+        let expires = of_rules.into_iter().chain(self.attempt.caller.credential_expiry()).min();
+        (verdict, verdict.passes().then_some(Validity { expires }))
     }
 
     pub fn facts(&self) -> Facts<'_> {
@@ -235,8 +239,7 @@ impl AuthzContext {
     pub fn confirm(&mut self) -> Result<(), Box<Refusal>> {
         self.refresh();
         self.forget_verdict();
-        let verdict = self.verdict();
-        let validity = self.validity_of(verdict);
+        let (verdict, validity) = self.verdict_and_validity();
         let (decision, event) = match verdict {
             Verdict::Deny(reason, rule) => return Err(self.deny(reason, rule)),
             _ if self.allow_line.is_some() => return Ok(()),

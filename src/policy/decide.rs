@@ -172,6 +172,13 @@ impl Profile {
         self.allow.iter().flat_map(move |set| set.matching(host))
     }
 
+    /// Returns the first time after `now` at which an allow rule for the host expires.
+    pub fn next_expiry(&self, host: &Host, now: SystemTime) -> Option<SystemTime> {
+        let rules =
+            self.allow.iter().filter(|set| set.has_expiry).flat_map(|set| set.matching(host));
+        rules.filter_map(|rule| rule.expires).filter(|&expiry| expiry > now).min()
+    }
+
     /// Returns the first deny rule that applies. A rule with `methods` or `paths` applies only once
     /// the request is known.
     pub fn matching_deny_rule(&self, facts: Facts<'_>) -> Option<&Rule> {

@@ -29,6 +29,8 @@ pub struct RuleSet {
     pub owner: Option<Arc<str>>,
     /// Whether any rule has `methods`, `paths`, `git` or `inject`.
     pub has_inspection: bool,
+    /// Whether any rule has `expires`.
+    pub has_expiry: bool,
     rules: Vec<Rule>,
     by_suffix: HashMap<Box<str>, Node>,
     by_range: PrefixMap<Vec<RuleIndex>>,
@@ -84,6 +86,7 @@ impl RuleSet {
         set.globs = LabelGlobs::new(&globs);
         set.owner = owner.map(Into::into);
         set.has_inspection = rules.iter().any(|rule| rule.inspection.is_some());
+        set.has_expiry = rules.iter().any(|rule| rule.expires.is_some());
         set.rules = rules;
         set
     }

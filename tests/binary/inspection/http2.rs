@@ -1,6 +1,7 @@
 //! Tests inspection when the client, the origin or both use HTTP/2.
 
 use std::convert::Infallible;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -158,6 +159,21 @@ async fn a_reload_resets_only_the_stream_that_it_denies() {
     assert!(next_frame(&mut revoked).await.is_err());
     messages.send("still").unwrap();
     assert_eq!(next_frame(&mut kept).await.unwrap().into_data().unwrap(), "still");
+}
+
+#[test]
+fn a_response_ends_when_the_rule_for_its_address_expires_although_another_allows_its_request() {
+    let fixture = Fixture::new("methods: POST", streaming_origin);
+    let (target, expires) = (fixture.origin.target(), SystemTime::now() + Duration::from_secs(6));
+    let expires = humantime::format_rfc3339_seconds(expires);
+    fixture.proxy.apply(&format!(
+        "allow:\n  - {{host: '{target}', protocol: tls, networks: 127.0.0.1, expires: {expires}}}\n  \
+         - {{host: '{target}', protocol: tls, methods: POST}}\n"
+    ));
+    let mut client = fixture.proxy.client();
+    let head = format!("POST https://{target}/ HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n");
+    assert_contains(&client.send(head + "4\r\nping\r\n").read_until("ping"), "200 OK");
+    assert_eq!(fixture.proxy.event("close")["reason"], "revoked");
 }
 
 #[tokio::test]
