@@ -92,6 +92,10 @@ impl Lease {
         self.context.acquire_connection()
     }
 
+    pub fn has_room_for_spares(&self) -> bool {
+        self.caller().services.limiter.has_room_for_spares(self.caller().sandbox())
+    }
+
     pub fn is_draining(&self) -> bool {
         self.context.watcher.drain_state() != DrainState::Running
     }

@@ -108,6 +108,16 @@ impl Limiter {
         result
     }
 
+    /// Returns whether the sandbox and the proxy have so few connections to origins that keeping idle
+    /// ones is unlikely to cause a refusal.
+    pub fn has_room_for_spares(&self, sandbox: &Sandbox) -> bool {
+        let open = |counts| Side::Origin.count(counts).load(Relaxed);
+        self.capacity.is_none_or(|capacity| {
+            open(&sandbox.usage.connections) <= capacity.per_client / 4
+                && open(&self.total) <= capacity.total / 2
+        })
+    }
+
     /// Decides whether a sandbox that holds `own` of the `total` open connections may have one more.
     fn check(
         &self,

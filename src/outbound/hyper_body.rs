@@ -1,7 +1,7 @@
 //! The bodies of an HTTP/1.1 message as hyper takes and gives them, for a client or an origin.
 //!
 //! hyper's connections have no task of their own here. Their owner polls them after each change, so
-//! nothing in this file needs a waker, and dropping the owner stops all traffic at once.
+//! a change made here need not wake it, and dropping the owner stops all traffic at once.
 
 use std::convert::Infallible;
 use std::pin::Pin;

@@ -86,9 +86,9 @@ impl ConnectionPool {
         Ok(origin)
     }
 
-    pub async fn check_in(&self, mut origin: Origin) {
+    pub async fn check_in(&self, mut origin: Origin, lease: &Lease) {
         if !origin.is_http2() && origin.is_ready().await {
-            self.keep(origin);
+            self.keep(origin, if lease.has_room_for_spares() { self.max_spares } else { 0 });
         }
     }
 
@@ -132,13 +132,13 @@ impl ConnectionPool {
     /// An HTTP/2 connection stays in the pool while it is in use.
     fn keep_shared(&self, origin: &Origin) {
         if let Some(handle) = origin.share() {
-            self.keep(handle);
+            self.keep(handle, 0);
         }
     }
 
-    fn keep(&self, origin: Origin) {
+    fn keep(&self, origin: Origin, max_spares: usize) {
         let mut idle = self.idle.lock();
-        idle.truncate(MAX_IDLE_CONNECTIONS + self.max_spares - 1);
+        idle.truncate(MAX_IDLE_CONNECTIONS + max_spares - 1);
         idle.push_front((origin, Instant::now()));
         if idle.len() == MAX_IDLE_CONNECTIONS + 1 {
             self.has_spares.notify_one();

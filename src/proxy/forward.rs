@@ -270,7 +270,7 @@ impl<'a> InFlight<'a> {
         });
         let outcome = lease.while_valid(pin!(transfer)).await;
         match outcome {
-            Ok(Ok(())) => pool.check_in(origin).await,
+            Ok(Ok(())) => pool.check_in(origin, &lease).await,
             Ok(Err(Interruption::Response(failure))) => {
                 drop(origin);
                 if !(watch.has_passed_on_eof() && failure.failure == Failure::ConnectionTerminated)

@@ -1,5 +1,6 @@
 //! Origin connections and TLS sessions are used again, but never for another sandbox.
 
+use std::fs;
 use std::io::BufReader;
 use std::sync::Barrier;
 
@@ -7,44 +8,64 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use http::Request;
 use http_body_util::{BodyExt, StreamBody};
+use hyper::client::conn::http2::SendRequest;
 
-use super::{Fixture, http2, request};
+use super::{Fixture, SECRET, http2, policy, request};
 use crate::support::origin::serve_http;
-use crate::support::tls;
+use crate::support::tls::{self, TestCa};
 use crate::support::*;
+
+const STREAMS: usize = 12;
+const KEPT: usize = 4;
+
+/// Starts an origin that sends no response until every stream has a connection of its own.
+fn origin_for_all_streams(ca: &TestCa) -> Origin {
+    let all_arrived = Barrier::new(STREAMS);
+    ca.origin(&["good.test"], move |stream| {
+        serve_http(stream, |_| {
+            all_arrived.wait();
+            ("200 OK".into(), b"page".into())
+        });
+    })
+}
+
+async fn fetch_on_all_streams(client: &SendRequest<http2::RequestBody>) {
+    let fetch = async || {
+        let body = StreamBody::new(stream::empty().boxed());
+        let request = Request::get("https://good.test/").body(body).unwrap();
+        let response = client.clone().send_request(request).await.unwrap();
+        assert_eq!(response.collect().await.unwrap().to_bytes(), "page");
+    };
+    tokio::time::timeout(TIMEOUT, join_all((0..STREAMS).map(|_| fetch()))).await.unwrap();
+}
 
 #[tokio::test]
 async fn concurrent_streams_keep_their_origin_connections_until_they_are_left_idle() {
-    const STREAMS: usize = 12;
-    const KEPT: usize = 4;
-    // No response is sent until every stream has a connection of its own.
-    let all_arrived = Barrier::new(STREAMS);
-    let fixture = Fixture::new("methods: GET", |ca| {
-        ca.origin(&["good.test"], move |stream| {
-            serve_http(stream, |_| {
-                all_arrived.wait();
-                ("200 OK".into(), b"page".into())
-            });
-        })
-    });
+    let fixture = Fixture::new("methods: GET", origin_for_all_streams);
     let client = http2::connect(&fixture).await;
-    let fetch = async || {
-        let request =
-            Request::get("https://good.test/").body(StreamBody::new(stream::empty().boxed()));
-        let response = client.clone().send_request(request.unwrap()).await.unwrap();
-        assert_eq!(response.collect().await.unwrap().to_bytes(), "page");
-    };
-    let fetch_all = async || {
-        tokio::time::timeout(TIMEOUT, join_all((0..STREAMS).map(|_| fetch()))).await.unwrap();
-    };
     for _ in 0..3 {
-        fetch_all().await;
+        fetch_on_all_streams(&client).await;
     }
     assert_eq!(fixture.origin.connections(), STREAMS);
 
     eventually("the spares to close", || (fixture.origin.open_connections() == KEPT).then_some(()));
-    fetch_all().await;
+    fetch_on_all_streams(&client).await;
     assert_eq!(fixture.origin.connections(), 2 * STREAMS - KEPT);
+}
+
+#[tokio::test]
+async fn spare_connections_leave_room_for_the_other_clients_of_a_sandbox() {
+    let ca = TestCa::new();
+    let origin = origin_for_all_streams(&ca);
+    let proxy = Proxy::inspecting(&ca, |command, folder| {
+        command.args(["--max-connections-per-client", &(STREAMS + KEPT).to_string()]);
+        fs::write(folder.join("key"), SECRET).unwrap();
+        policy(origin.port, "methods: GET")
+    });
+    let fixture = Fixture { ca, origin, proxy };
+    let first = http2::connect(&fixture).await;
+    fetch_on_all_streams(&first).await;
+    fetch_on_all_streams(&http2::connect(&fixture).await).await;
 }
 
 #[test]
