@@ -85,7 +85,8 @@ fn a_host_port_is_judged_and_self_tested_and_skips_the_upstream_proxy() {
 
     let probes = |flags: &[&str]| {
         user.stdout(flags, "true");
-        user.logged("selftest").last().unwrap()["probes"].as_u64().unwrap()
+        let stages = user.logged("selftest").into_iter().rev().take(2);
+        stages.map(|stage| stage["probes"].as_u64().unwrap()).sum::<u64>()
     };
     let same_rule = ["--allow", &rule("localhost", 8000, "tcp")];
     assert!(probes(&["--host-port", "8000"]) > probes(&same_rule), "its listeners get probes too");
