@@ -41,7 +41,7 @@ pub fn nginx(entry: &Entry, folder: &Path, origin_ca: &Path) -> PeerConfig {
     // Large buffers make downloads faster, and would count against nginx in the memory workloads.
     let buffers = match entry.load() {
         Load::Bulk => "tunnel_buffer_size 256k;",
-        Load::TlsBulk => "proxy_buffering off; proxy_buffer_size 128k;",
+        Load::TlsBulk => "proxy_buffering off; proxy_buffer_size 128k; proxy_buffers 4 128k;",
         _ => "",
     };
     let origin_port = origin::port(entry.load());
