@@ -29,9 +29,8 @@ pub fn shared_suffix(names: &NamePattern) -> Option<SharedSuffix> {
         return Some(SharedSuffix::Registry);
     }
     // Looking up a subdomain also finds the list's own wildcard entries, such as `*.ck`.
-    let child = format!("any-name.{fixed}");
-    let suffix = psl::suffix(child.as_bytes()).filter(|s| s.as_bytes().len() >= fixed.len());
-    let Some(kind) = suffix.and_then(|suffix| suffix.typ()) else {
+    let suffix = find_suffix(&mut labels(fixed).chain([&b"any-name"[..]]));
+    let Some(kind) = suffix.typ.filter(|_| suffix.len >= fixed.len()) else {
         // A customer's name is at least two labels below, which `logs-*.example.com` cannot match.
         let labels_below = names.labels.split('.').count() - fixed.split('.').count();
         let is_deep = names.scope != NameScope::Exact || labels_below >= 2;
@@ -55,12 +54,22 @@ fn has_suffix_below(domain: &str) -> bool {
         has_asked.set(true);
         None
     });
-    psl::List.find(domain.rsplit('.').map(str::as_bytes).chain(past_the_end));
+    find_suffix(&mut labels(domain).chain(past_the_end));
     has_asked.get()
 }
 
 /// Returns whether the name has a public suffix such as `.com`, and not a private one such as
 /// `.internal`.
 pub fn has_public_suffix(name: &str) -> bool {
-    psl::suffix(name.as_bytes()).is_some_and(|suffix| suffix.is_known())
+    find_suffix(&mut labels(name.strip_suffix('.').unwrap_or(name))).typ.is_some()
+}
+
+/// `psl` holds the list as generic code. Every lookup comes here, so that it is compiled only once.
+fn find_suffix(labels: &mut dyn Iterator<Item = &[u8]>) -> psl::Info {
+    psl::List.find(labels)
+}
+
+/// Returns the labels in the order that `psl` reads them, from the last to the first.
+fn labels(name: &str) -> impl Iterator<Item = &[u8]> {
+    name.rsplit('.').map(str::as_bytes)
 }
