@@ -159,7 +159,16 @@ impl fmt::Display for Host {
     }
 }
 
-super::serialize_as_text!(Name, Host);
+impl serde::Serialize for Host {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Name(name) => serializer.serialize_str(name.as_str()),
+            Self::Ip(ip) => serializer.collect_str(ip),
+        }
+    }
+}
+
+super::serialize_as_text!(Name);
 
 #[cfg(test)]
 mod tests {

@@ -1,11 +1,12 @@
 //! Writes the audit log. Every request is logged by a call to `AuditLog::record`.
 //!
-//! `event` defines the lines. They are written as JSON, or by `terminal` in a readable form if the
+//! `event` defines the lines. They are written by `json`, or by `terminal` in a readable form if the
 //! output is a terminal. `reader` parses a JSON log, for the commands that learn from one.
 //! `summary` counts the events that get no line of their own.
 
 pub mod event;
 pub mod git_fields;
+mod json;
 pub mod reader;
 mod summary;
 pub mod terminal;
@@ -226,13 +227,11 @@ impl Reporter for LogReporter {
 
 impl Format {
     fn write(self, out: &mut Vec<u8>, line: &LogLine<'_>) {
-        // Writing to memory does not fail, and every field can be serialized.
-        let _ = match self {
-            Self::Json => serde_json::to_writer(&mut *out, line)
-                .map_err(io::Error::from)
-                .and_then(|()| writeln!(out)),
-            Self::Terminal { is_coloured } => terminal::write(out, line, is_coloured),
-        };
+        match self {
+            Self::Json => json::write(out, line),
+            // Writing to memory does not fail.
+            Self::Terminal { is_coloured } => drop(terminal::write(out, line, is_coloured)),
+        }
     }
 }
 

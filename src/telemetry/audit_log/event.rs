@@ -1,7 +1,7 @@
 //! Defines the lines of the audit log.
 //!
 //! The names of the events, their fields and their values are a stable interface, which
-//! `docs/observability.md` describes. Renaming one here changes the log's format.
+//! `docs/observability.md` describes. Renaming one here or in `json` changes the log's format.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -41,70 +41,59 @@ pub struct EventId(u64);
 #[derive(Clone, Copy, Debug)]
 pub struct Time(pub SystemTime);
 
-#[derive(Serialize)]
 pub struct LogLine<'a> {
-    v: u8,
     pub time: Time,
     pub id: EventId,
-    #[serde(flatten)]
     pub event: Event<'a>,
-    instance: &'static str,
+    pub instance: &'static str,
 }
 
+/// `json` writes the fields of the events about traffic, so `Serialize` skips those.
 #[derive(Serialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
 pub enum Event<'a> {
     /// A rule allowed the attempt.
+    #[serde(skip)]
     Allow {
-        #[serde(flatten)]
         subject: Subject<'a>,
         rule: &'a Rule,
         source: RuleSource<'a>,
-        #[serde(skip_serializing_if = "Option::is_none")]
         grant: Option<GrantId>,
     },
     /// The policy would deny the attempt, but the profile is in `observe` mode.
+    #[serde(skip)]
     Observe {
-        #[serde(flatten)]
         subject: Subject<'a>,
         reason: Reason,
     },
+    #[serde(skip)]
     Deny {
-        #[serde(flatten)]
         subject: Subject<'a>,
         reason: Reason,
-        #[serde(skip_serializing_if = "Option::is_none")]
         rule: Option<&'a Rule>,
-        #[serde(skip_serializing_if = "Option::is_none")]
         source: Option<RuleSource<'a>>,
-        #[serde(skip_serializing_if = "Option::is_none")]
         server_name: Option<&'a Host>,
-        #[serde(skip_serializing_if = "Option::is_none")]
         detail: Option<RequestError>,
-        #[serde(skip_serializing_if = "Option::is_none")]
         limit: Option<Limit>,
         /// This is for the notices of `run`, and is not logged.
-        #[serde(skip)]
         advice: Option<&'a Advice<'a>>,
     },
     /// A refused DNS query that was only a resolver trying one of its search domains.
-    #[serde(rename = "dns_search")]
+    #[serde(skip)]
     DnsSearch {
-        #[serde(flatten)]
         subject: Subject<'a>,
         reason: Reason,
     },
     /// The attempt failed for a reason other than a denial, such as an unreachable origin.
+    #[serde(skip)]
     Error {
-        #[serde(flatten)]
         subject: Subject<'a>,
         reason: Failure,
-        #[serde(skip_serializing_if = "Option::is_none")]
         detail: Option<&'a str>,
     },
     /// An allowed connection has ended.
+    #[serde(skip)]
     Close {
-        #[serde(flatten)]
         subject: Subject<'a>,
         reason: CloseReason,
         bytes_up: u64,
@@ -182,34 +171,24 @@ pub struct Destination {
 
 /// The fields that all events about traffic share: the client, and what it asked for. A malformed
 /// request may have no host.
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy)]
 pub struct Subject<'a> {
     pub via: Via,
     pub client: SocketAddr,
     pub sandbox: &'a str,
     pub profile: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub labels: Option<&'a Labels>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<&'a Host>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
     /// The value is `udp`, or absent for TCP.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub transport: Option<&'a str>,
     /// The type of a DNS query that needs a lookup.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub record_type: Option<RecordKind>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub method: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<&'a str>,
-    #[serde(flatten)]
     pub git: Option<GitFields<'a>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<IpAddr>,
     /// The id of the earlier line that allowed the same attempt.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub follows: Option<EventId>,
     pub revision: &'a str,
 }
@@ -368,13 +347,7 @@ pub enum Stage {
 
 impl<'a> LogLine<'a> {
     pub fn new(event: Event<'a>) -> Self {
-        Self {
-            v: FORMAT_VERSION,
-            time: Time(SystemTime::now()),
-            id: EventId::random(),
-            event,
-            instance: instance(),
-        }
+        Self { time: Time(SystemTime::now()), id: EventId::random(), event, instance: instance() }
     }
 }
 
