@@ -6,6 +6,7 @@
 //! Every HTTP request, plain or inspected, is read by `h1` or `h2` and sent to the origin by `forward`.
 //! `git` first reads the refs of a push, and `responses` writes refusals.
 
+mod batched_writes;
 mod client;
 mod client_socket;
 mod client_watch;

@@ -22,6 +22,7 @@ use parking_lot::Mutex;
 use tokio::task::coop::unconstrained;
 use tokio::time::timeout;
 
+use super::batched_writes::WriteBatch;
 use super::client::Client;
 use super::context::ProxyContext;
 use super::forward::{ForwardError, InFlight};
@@ -83,13 +84,14 @@ pub async fn serve(
     let pool = pool.with_room_for(MAX_STREAMS);
     let counts = Arc::new(StreamCounts::default());
     let paths = RawPaths::default();
+    let batch = Arc::new(WriteBatch::default());
     let handshake = Builder::new()
         .max_concurrent_streams(MAX_STREAMS as u32)
         .max_header_list_size(MAX_REQUEST_HEAD_LEN as u32)
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_send_buffer_size(MAX_SEND_BUFFER_LEN)
-        .handshake(count_streams(paths.watch(client), counts.clone()));
+        .handshake(count_streams(paths.watch(batch.wrap(client)), counts.clone()));
 
     let requests = lease.carry_requests(true);
     let mut watcher = context.gate.watch();
@@ -121,7 +123,9 @@ pub async fn serve(
                     if room > 0 {
                         continue;
                     }
-                    match poll_requests(cx, &mut connection, &mut queue, &counts, &paths) {
+                    match batch
+                        .poll(|| poll_requests(cx, &mut connection, &mut queue, &counts, &paths))
+                    {
                         Poll::Pending if running.len() < places && !queue.is_empty() => {}
                         Poll::Pending if counts.missing(&counts.handled) > 0 => {
                             return Poll::Ready(None);
