@@ -32,7 +32,15 @@ static METADATA: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
 #[expect(clippy::expect_used, reason = "the tables are constants, and the tests read them")]
 fn parse_ranges(table: &str) -> Vec<IpNet> {
     let parsed = table.split_whitespace().map(|range| range.parse().expect("a valid range"));
-    IpNet::aggregate(&parsed.collect())
+    let mut ranges = IpNet::aggregate(&parsed.collect());
+    ranges.sort_unstable();
+    ranges
+}
+
+/// `ranges` must be sorted and must not overlap, as `parse_ranges` leaves them.
+fn has_address(ranges: &[IpNet], ip: IpAddr) -> bool {
+    let starting_before = &ranges[..ranges.partition_point(|range| range.addr() <= ip)];
+    starting_before.last().is_some_and(|range| range.contains(&ip))
 }
 
 /// An IP address that a target names or resolves to, together with its class.
@@ -55,9 +63,7 @@ pub enum Scope {
 impl Address {
     pub fn new(ip: IpAddr) -> Self {
         let address = Self { ip: ip.to_canonical(), scope: Scope::Public };
-        let is_in = |table: &[IpNet]| {
-            address.with_embedded().any(|ip| table.iter().any(|r| r.contains(&ip)))
-        };
+        let is_in = |table: &[IpNet]| address.with_embedded().any(|ip| has_address(table, ip));
         if is_in(&METADATA) {
             Self { scope: Scope::Metadata, ..address }
         } else if is_in(&NON_PUBLIC) {
@@ -136,6 +142,20 @@ mod tests {
     fn assert_scope(addresses: &str, scope: Scope) {
         for text in addresses.split_whitespace() {
             assert_eq!(Address::new(text.parse().unwrap()).scope(), scope, "{text}");
+        }
+    }
+
+    #[test]
+    fn the_search_agrees_with_a_scan_on_both_sides_of_every_boundary() {
+        let beside = |ip: IpAddr, step: i8| match ip {
+            IpAddr::V4(ip) => IpAddr::V4(ip.to_bits().wrapping_add_signed(step.into()).into()),
+            IpAddr::V6(ip) => IpAddr::V6(ip.to_bits().wrapping_add_signed(step.into()).into()),
+        };
+        let boundaries = special_ranges().flat_map(|range| [range.network(), range.broadcast()]);
+        for ip in boundaries.flat_map(|ip| [-1, 0, 1].map(|step| beside(ip, step))) {
+            for table in [&*NON_PUBLIC, &*METADATA] {
+                assert_eq!(has_address(table, ip), table.iter().any(|it| it.contains(&ip)), "{ip}");
+            }
         }
     }
 
