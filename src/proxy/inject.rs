@@ -159,10 +159,11 @@ pub fn mask_head(
     let has_length = head.headers.contains_key(CONTENT_LENGTH);
     let decoder = BodyDecoder::for_response(head, has_body, &mask.decoder_budget)
         .map_err(|_| Failure::ContentCoding)?;
-    let types = head.headers.get_all(CONTENT_TYPE).iter().map(HeaderValue::as_bytes);
-    let types =
-        String::from_utf8_lossy(&types.collect::<Vec<_>>().join(&b',')).to_ascii_lowercase();
-    let type_has = |word: &str| types.contains(word);
+    let types = head.headers.get_all(CONTENT_TYPE);
+    let type_has = |word: &str| {
+        let mut parts = types.iter().flat_map(|value| value.as_bytes().windows(word.len()));
+        parts.any(|part| part.eq_ignore_ascii_case(word.as_bytes()))
+    };
     // An interim response says nothing about the body, and there can be many of them.
     if has_body {
         if ["utf-16", "utf16", "ucs-2"].into_iter().any(type_has) {

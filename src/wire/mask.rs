@@ -70,7 +70,7 @@ impl Mask {
     }
 
     pub fn contains_secret(&self, bytes: &[u8]) -> bool {
-        !self.find(bytes).matches.is_empty()
+        self.has_room(bytes) && !self.find(bytes).matches.is_empty()
     }
 
     /// Masks a text that is complete in itself. The state of the stream is not affected.
@@ -100,8 +100,9 @@ impl Mask {
             };
             self.secrets.iter().any(has)
         };
-        let has_secret =
-            |name: &[u8]| has_plain(name) || has_plain(&Cow::from(percent_decode(name)));
+        let has_secret = |name: &[u8]| {
+            self.has_room(name) && (has_plain(name) || has_plain(&Cow::from(percent_decode(name))))
+        };
         let names: Vec<_> =
             headers.keys().filter(|name| has_secret(name.as_ref())).cloned().collect();
         for name in names {
@@ -176,6 +177,11 @@ impl Mask {
         let held_len = if self.tail.len() > max_unbuffered { self.tail.len() } else { 0 };
         self.held = Bytes::copy_from_slice(&ready.split_off(ready.len().saturating_sub(held_len)));
         ready
+    }
+
+    /// No escape is shorter than what it stands for, so most headers are too short to hold a secret.
+    fn has_room(&self, bytes: &[u8]) -> bool {
+        self.secrets.iter().any(|secret| secret.len() <= bytes.len())
     }
 
     fn find(&self, data: &[u8]) -> Found {
