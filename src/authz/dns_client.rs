@@ -15,13 +15,13 @@ mod system_files;
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use hickory_proto::rr::{self, RData, RecordType};
-use moka::policy::EvictionPolicy;
-use moka::sync::Cache;
+use lru::LruCache;
 use parking_lot::Mutex;
 use prometheus::Histogram;
 use tokio::sync::{OnceCell, oneshot};
@@ -34,8 +34,8 @@ use self::system_files::{RESOLV_CONF, SystemConfig, SystemFiles};
 use super::fake_ip::FakeIpRange;
 use crate::model::{DetailedFailure, Failure, Name, RecordKind};
 
-const MAX_CACHED_NAMES: u64 = 4096;
-const MAX_CACHED_RECORD_SETS: u64 = 512;
+const MAX_CACHED_NAMES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+const MAX_CACHED_RECORD_SETS: NonZeroUsize = NonZeroUsize::new(512).unwrap();
 const MAX_LOOKUPS_IN_FLIGHT: usize = 256;
 /// How long an A answer waits for the AAAA answer. That leaves time to send the query again.
 const AAAA_WAIT: Duration = Duration::from_secs(2);
@@ -51,8 +51,8 @@ pub struct DnsClient {
     pub(super) fake_ip_range: FakeIpRange,
     addresses: AnswerCache<IpAddr>,
     records: AnswerCache<RData>,
-    /// The names whose AAAA query has lately gone unanswered, each with the files' generation.
-    without_aaaa_reply: Cache<(Name, u64), ()>,
+    /// The names whose AAAA query has gone unanswered, each with the files' generation, and when.
+    without_aaaa_reply: Mutex<LruCache<(Name, u64), Instant>>,
     /// The lookups in flight, oldest first, each with the id of the sandbox that started it.
     /// Dropping the sender aborts the lookup.
     in_flight: Mutex<Vec<(Arc<str>, oneshot::Sender<()>)>>,
@@ -62,7 +62,7 @@ pub struct DnsClient {
 
 /// An entry is empty while its lookup is in flight. Its key includes the generation of the system's
 /// files, so no answer outlives a change to them.
-type AnswerCache<T> = Cache<(Question, u64), Arc<OnceCell<Answer<T>>>>;
+type AnswerCache<T> = Mutex<LruCache<(Question, u64), Arc<OnceCell<Answer<T>>>>>;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Question {
@@ -82,18 +82,9 @@ impl DnsClient {
             given_servers: NameServers::given(servers),
             files: SystemFiles::new(servers.is_empty())?,
             fake_ip_range: FakeIpRange::DEFAULT,
-            addresses: Cache::builder()
-                .max_capacity(MAX_CACHED_NAMES)
-                .eviction_policy(EvictionPolicy::lru())
-                .build(),
-            records: Cache::builder()
-                .max_capacity(MAX_CACHED_RECORD_SETS)
-                .eviction_policy(EvictionPolicy::lru())
-                .build(),
-            without_aaaa_reply: Cache::builder()
-                .max_capacity(MAX_CACHED_NAMES)
-                .time_to_live(SHORT_AAAA_WAIT_PERIOD)
-                .build(),
+            addresses: Mutex::new(LruCache::sparse(MAX_CACHED_NAMES)),
+            records: Mutex::new(LruCache::sparse(MAX_CACHED_RECORD_SETS)),
+            without_aaaa_reply: Mutex::new(LruCache::sparse(MAX_CACHED_NAMES)),
             in_flight: Mutex::default(),
             lookup_count: AtomicUsize::new(0),
             duration,
@@ -177,9 +168,14 @@ impl DnsClient {
         sandbox_id: &Arc<str>,
     ) -> Answer<T> {
         let (key, now) = ((question, config.generation), Instant::now());
-        let is_stale =
-            |entry: &Arc<OnceCell<Answer<T>>>| entry.get().is_some_and(|it| it.valid_until <= now);
-        let entry = cache.entry_by_ref(&key).or_insert_with_if(Arc::default, is_stale).into_value();
+        let entry = {
+            let mut cache = cache.lock();
+            let entry = cache.get_or_insert_mut(key.clone(), Arc::default);
+            if entry.get().is_some_and(|answer| answer.valid_until <= now) {
+                *entry = Arc::default();
+            }
+            entry.clone()
+        };
         // An aborted lookup is not cached, and another sandbox that waits for it starts its own.
         match entry.get_or_try_init(|| Box::pin(self.look_up(&key.0, config, sandbox_id))).await {
             Ok(answer) => answer.clone(),
@@ -235,7 +231,8 @@ impl DnsClient {
             None => &listed_servers(config)?,
         };
         let key = (name.clone(), config.generation);
-        let is_short_wait = self.without_aaaa_reply.contains_key(&key);
+        let unanswered_at = self.without_aaaa_reply.lock().peek(&key).copied();
+        let is_short_wait = unanswered_at.is_some_and(|at| at.elapsed() < SHORT_AAAA_WAIT_PERIOD);
         let lookup = Lookup {
             // The name is sent as it was judged, and no search domain is ever appended.
             name: rr::Name::from_labels(name.as_str().split('.').map(str::as_bytes))
@@ -247,7 +244,7 @@ impl DnsClient {
         };
         let replies = servers.ask(&lookup).await;
         if !is_short_wait && matches!(replies[..], [Reply::Records { .. }, Reply::Silence]) {
-            self.without_aaaa_reply.insert(key, ());
+            self.without_aaaa_reply.lock().put(key, Instant::now());
         }
         Ok(replies)
     }

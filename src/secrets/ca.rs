@@ -5,14 +5,14 @@
 
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::{self, Write};
+use std::num::NonZeroUsize;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use moka::policy::EvictionPolicy;
-use moka::sync::Cache;
-use parking_lot::RwLock;
+use lru::LruCache;
+use parking_lot::{Mutex, RwLock};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, SerialNumber,
@@ -40,7 +40,7 @@ const CA_VALIDITY: Duration = DAY.saturating_mul(3650);
 const LEAF_VALIDITY: Duration = DAY.saturating_mul(7);
 /// The age at which a cached leaf is replaced, long before it expires.
 const MAX_LEAF_AGE: Duration = DAY;
-const MAX_CACHED_LEAVES: u64 = 1024;
+const MAX_CACHED_LEAVES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// The limit is RFC 5280's `ub-common-name`.
 const MAX_COMMON_NAME_LEN: usize = 64;
 
@@ -59,14 +59,13 @@ struct Signer {
     expires_at: i64,
     /// The key that all leaves share. It never leaves this process.
     leaf_key: KeyPair,
-    leaves: Cache<Host, CachedLeaf>,
+    leaves: Mutex<LruCache<Host, CachedLeaf>>,
 }
 
-#[derive(Clone)]
 struct CachedLeaf {
     config: Arc<ServerConfig>,
-    /// Clients check validity by the wall clock, so the age is measured by it too. The cache's own
-    /// expiry uses the monotonic clock, which stops while the machine is suspended.
+    /// Clients check validity by the wall clock, so the age is measured by it too. The monotonic
+    /// clock stops while the machine is suspended.
     signed_at: SystemTime,
 }
 
@@ -198,12 +197,7 @@ impl Signer {
 
     fn new(chain: Vec<CertificateDer<'static>>, key: KeyPair) -> Result<Self, CaError> {
         let issuer = Issuer::from_ca_cert_der(chain.first().ok_or(CaError::NoCertificate)?, key)?;
-        // The default policy can refuse a new host when the cache is full, and its leaf would then
-        // be signed again for each connection.
-        let leaves = Cache::builder()
-            .max_capacity(MAX_CACHED_LEAVES)
-            .eviction_policy(EvictionPolicy::lru())
-            .build();
+        let leaves = Mutex::new(LruCache::sparse(MAX_CACHED_LEAVES));
         let mut expires_at = i64::MAX;
         for certificate in &chain {
             let (_, parsed) = parse_x509_certificate(certificate).map_err(X509Error::from)?;
@@ -217,16 +211,14 @@ impl Signer {
     }
 
     fn server_config_for(&self, host: &Host) -> Result<Arc<ServerConfig>, CaError> {
-        if let Some(leaf) = self.leaves.get(host)
+        if let Some(leaf) = self.leaves.lock().get(host)
             && leaf.signed_at.elapsed().is_ok_and(|age| age < MAX_LEAF_AGE)
         {
-            return Ok(leaf.config);
+            return Ok(leaf.config.clone());
         }
         let config = Arc::new(self.new_server_config(host)?);
         let leaf = CachedLeaf { config: config.clone(), signed_at: SystemTime::now() };
-        self.leaves.insert(host.clone(), leaf);
-        // The cache evicts in batches, and would otherwise exceed its capacity between them.
-        self.leaves.run_pending_tasks();
+        self.leaves.lock().put(host.clone(), leaf);
         Ok(config)
     }
 
@@ -316,13 +308,13 @@ mod tests {
     #[test]
     fn leaves_are_cached_within_a_bound() {
         let ca = Signer::generate().unwrap();
-        let leaf = |number: u64| {
+        let leaf = |number: usize| {
             ca.server_config_for(&format!("h{number}.test").parse().unwrap()).unwrap()
         };
-        for number in 0..MAX_CACHED_LEAVES + 10 {
+        for number in 0..MAX_CACHED_LEAVES.get() + 10 {
             assert!(Arc::ptr_eq(&leaf(number), &leaf(number)), "{number}");
         }
-        assert_eq!(ca.leaves.iter().count() as u64, MAX_CACHED_LEAVES);
+        assert_eq!(ca.leaves.lock().len(), MAX_CACHED_LEAVES.get());
     }
 
     #[test]
@@ -331,7 +323,7 @@ mod tests {
         let host: Host = "a.test".parse().unwrap();
         for signed_at in [SystemTime::now() - MAX_LEAF_AGE, SystemTime::now() + DAY] {
             let config = ca.server_config_for(&host).unwrap();
-            ca.leaves.insert(host.clone(), CachedLeaf { config: config.clone(), signed_at });
+            ca.leaves.lock().put(host.clone(), CachedLeaf { config: config.clone(), signed_at });
             assert!(!Arc::ptr_eq(&config, &ca.server_config_for(&host).unwrap()));
         }
     }
