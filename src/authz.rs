@@ -58,7 +58,7 @@ pub use registry::PodAddress;
 pub use requests::{GrantRequest, RequestRecord, RequestRefusal};
 pub use resolver::{HopKind, NextHop};
 pub use sandbox::{Activity, Sandbox, SandboxKind};
-pub use snapshot::{Admission, DrainState, Readiness, SnapshotWatcher};
+pub use snapshot::{Admission, DrainState, Readiness, SnapshotChanges, SnapshotWatcher};
 pub use socket_budget::LARGE_BUFFER_PERIOD;
 pub use token::{Token, TokenKey};
 pub use upstream_proxy::{Bypass, UpstreamProxy};

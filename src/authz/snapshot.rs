@@ -4,17 +4,20 @@
 //! holds a [`SnapshotWatcher`] so that it can be judged again.
 
 use std::collections::HashSet;
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use rustls::server::danger::ClientCertVerifier;
 use tokio::sync::watch;
+use tokio_util::sync::ReusableBoxFuture;
 
 use super::access::Access;
 use super::sandbox::{Sandbox, SandboxKind};
 use super::token::TokenKey;
 use crate::policy::Policy;
 use crate::telemetry::ProfileMetrics;
+use crate::wake_filter::WakeFilter;
 
 #[derive(Clone)]
 pub(super) struct Snapshot {
@@ -76,6 +79,13 @@ pub enum DrainState {
 pub struct SnapshotWatcher {
     receiver: watch::Receiver<Arc<Snapshot>>,
     sandbox: Option<(Arc<Sandbox>, watch::Receiver<Arc<Access>>)>,
+}
+
+/// Waits for one change after another. Unlike `SnapshotWatcher::changed`, it stays registered with
+/// the channels when a wait is cancelled, so it suits a wait that begins again after each request.
+pub struct SnapshotChanges {
+    next: ReusableBoxFuture<'static, SnapshotWatcher>,
+    wake_filter: WakeFilter,
 }
 
 impl Snapshot {
@@ -209,4 +219,21 @@ impl SnapshotWatcher {
     pub(super) async fn until_started(&mut self) {
         let _ = self.receiver.wait_for(|snapshot| snapshot.readiness != Readiness::Starting).await;
     }
+}
+
+impl SnapshotChanges {
+    pub fn new(watcher: SnapshotWatcher) -> Self {
+        Self { next: ReusableBoxFuture::new(next_change(watcher)), wake_filter: WakeFilter::new() }
+    }
+
+    pub async fn next(&mut self) {
+        let watcher = poll_fn(|cx| self.wake_filter.poll(cx, |cx| self.next.poll(cx))).await;
+        self.next.set(next_change(watcher));
+        self.wake_filter.mark();
+    }
+}
+
+async fn next_change(mut watcher: SnapshotWatcher) -> SnapshotWatcher {
+    watcher.changed().await;
+    watcher
 }

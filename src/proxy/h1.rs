@@ -8,7 +8,7 @@ mod client_io;
 mod tests;
 
 use std::future::poll_fn;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -22,7 +22,8 @@ use hyper::server::conn::http1::{Builder, Connection};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
-use tokio::time::{Instant, timeout_at};
+use tokio::task::coop::unconstrained;
+use tokio::time::{Instant, Sleep, sleep};
 
 use self::client_io::{ClientIo, IoState};
 use super::client::Client;
@@ -55,8 +56,10 @@ pub struct ServerConn {
     reader: BodyReader,
     writer: BodyWriter,
     wake_filter: WakeFilter,
-    /// It is set while a head is awaited, so that it outlasts a cancelled `next_event`.
-    head_deadline: Option<Instant>,
+    /// One timer serves every head, because postponing a timer costs less than starting one.
+    head_timer: Pin<Box<Sleep>>,
+    /// Whether `head_timer` is set for the next head. That outlasts a cancelled `next_event`.
+    is_awaiting_head: bool,
     has_seen_request: bool,
     takes_many_headers: bool,
     is_http_10: bool,
@@ -108,7 +111,8 @@ impl ServerConn {
             reader: BodyReader::default(),
             writer: BodyWriter::default(),
             wake_filter: WakeFilter::new(),
-            head_deadline: None,
+            head_timer: Box::pin(sleep(HEAD_TIMEOUT)),
+            is_awaiting_head: false,
             has_seen_request: false,
             takes_many_headers: false,
             is_http_10: false,
@@ -139,17 +143,25 @@ impl ServerConn {
 
     /// Sets when the wait for the first head ends, if it began before this value was created.
     pub fn set_head_deadline(&mut self, deadline: Instant) {
-        self.head_deadline = Some(deadline);
+        self.head_timer.as_mut().reset(deadline);
+        self.is_awaiting_head = true;
     }
 
     pub async fn next_event(&mut self) -> ClientEvent {
         if self.responder.is_some() || self.writer.is_open() || !self.reader.is_finished() {
             return ClientEvent::End;
         }
-        let deadline = *self.head_deadline.get_or_insert_with(|| Instant::now() + HEAD_TIMEOUT);
-        let event = timeout_at(deadline, poll_fn(|cx| self.poll_event(cx))).await;
-        self.head_deadline = None;
-        event.unwrap_or_else(|_| {
+        if !self.is_awaiting_head {
+            self.set_head_deadline(Instant::now() + HEAD_TIMEOUT);
+        }
+        let event = poll_fn(|cx| match self.poll_event(cx) {
+            Poll::Ready(event) => Poll::Ready(Some(event)),
+            // A client that uses up the task's budget must not keep the timer from being read.
+            Poll::Pending => pin!(unconstrained(&mut self.head_timer)).poll(cx).map(|()| None),
+        });
+        let event = event.await;
+        self.is_awaiting_head = false;
+        event.unwrap_or_else(|| {
             self.release(None);
             match self.parts.as_ref().map(|parts| parts.unread.trim_ascii_start()) {
                 Some([_, ..]) => ClientEvent::Malformed(RequestError::Incomplete),

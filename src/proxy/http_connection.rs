@@ -20,7 +20,7 @@ use super::inject::MaskedReader;
 use super::relay::Relay;
 use super::responses::refuse;
 use super::splice::PipePool;
-use crate::authz::{Attempt, Caller, DrainState, Refusal, SnapshotWatcher};
+use crate::authz::{Attempt, Caller, DrainState, Refusal, SnapshotChanges, SnapshotWatcher};
 use crate::model::CloseReason;
 use crate::outbound::{BodyStream, ConnectionPool, Origin, Stream};
 use crate::wire::mask::Mask;
@@ -34,6 +34,7 @@ pub struct HttpConnection<'c> {
     server: ServerConn,
     pool: ConnectionPool,
     watcher: SnapshotWatcher,
+    changes: SnapshotChanges,
     /// The request that waits for its response. It is kept here, and not in the future of `forward`,
     /// so that it can still be answered after its tunnel has timed out.
     waiting: Option<InFlight<'c>>,
@@ -74,6 +75,7 @@ impl<'c> HttpConnection<'c> {
             server: ServerConn::new(client, early),
             pool,
             watcher: caller.watch(),
+            changes: SnapshotChanges::new(caller.watch()),
             waiting: None,
             is_head: false,
         }
@@ -88,7 +90,7 @@ impl<'c> HttpConnection<'c> {
             tokio::select! {
                 biased;
                 // A pooled connection may lead to a host that the new policy forbids.
-                () = self.watcher.changed() => self.pool.clear(),
+                () = self.changes.next() => self.pool.clear(),
                 event = self.server.next_event() => return event,
             }
         }
