@@ -86,12 +86,13 @@ impl Attempt {
 
 /// Judging. Nothing in this block is recorded.
 impl AuthzContext {
-    /// Waits until the first policy is installed.
-    pub async fn new(attempt: Attempt) -> Self {
+    /// Waits until the first policy is installed. The result is boxed, because it is large and moves
+    /// through many futures.
+    pub async fn new(attempt: Attempt) -> Box<Self> {
         // The watcher exists before the first verdict, so that no change can be missed.
         let mut watcher = attempt.caller.watch();
         let binding = ProfileBinding::when_started(&attempt.caller, &mut watcher).await;
-        Self {
+        Box::new(Self {
             attempt,
             binding,
             watcher,
@@ -101,7 +102,7 @@ impl AuthzContext {
             owes_line: AtomicBool::new(false),
             is_relayed: false,
             validity: None,
-        }
+        })
     }
 
     /// Moves to the latest snapshot, if there is a new one.

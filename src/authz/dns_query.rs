@@ -21,7 +21,7 @@ pub enum DnsVerdict {
 /// A refused query for a name under a search domain. Dropping it records a denial, so it cannot
 /// go unrecorded.
 pub struct PendingDenial {
-    context: AuthzContext,
+    context: Box<AuthzContext>,
     reason: Reason,
     /// The names that the program may have asked for.
     pub base_names: Vec<Name>,
@@ -76,7 +76,11 @@ pub(super) fn would_resolve(context: &AuthzContext, name: &Name) -> bool {
 }
 
 impl PendingDenial {
-    pub(super) fn new(context: AuthzContext, reason: Reason, base_names: Vec<Name>) -> Box<Self> {
+    pub(super) fn new(
+        context: Box<AuthzContext>,
+        reason: Reason,
+        base_names: Vec<Name>,
+    ) -> Box<Self> {
         Box::new(Self { context, reason, base_names, is_search: false })
     }
 

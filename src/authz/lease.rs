@@ -30,7 +30,7 @@ use crate::wake_filter::WakeFilter;
 const MAX_EXPIRY_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Lease {
-    context: AuthzContext,
+    context: Box<AuthzContext>,
     route: Route,
     meter: Arc<TrafficMeter>,
 }
@@ -52,7 +52,11 @@ pub struct TunnelRequests {
 }
 
 impl Lease {
-    pub(super) fn new(mut context: AuthzContext, route: Route, meter: Arc<TrafficMeter>) -> Self {
+    pub(super) fn new(
+        mut context: Box<AuthzContext>,
+        route: Route,
+        meter: Arc<TrafficMeter>,
+    ) -> Self {
         context.address = route.address;
         context.forget_verdict();
         meter.mark_active();
@@ -146,7 +150,7 @@ impl Lease {
 
     /// Returns whether another request to this target would be allowed and get `injection`. Nothing
     /// is recorded.
-    pub fn would_inject(&self, request: &RequestLine, injection: &Injection) -> bool {
+    pub fn would_inject(&self, request: &RequestLine, injection: &Arc<Injection>) -> bool {
         let facts = Facts { request: Some(request), ..self.context.facts() };
         let profile = self.context.binding.profile_or_default();
         self.context.verdict_on(facts).passes()

@@ -29,7 +29,7 @@ const UPSTREAM_LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 ///
 /// It cannot be cloned or created outside this file, and its routes cannot be taken out of it.
 pub struct Permit {
-    context: AuthzContext,
+    context: Box<AuthzContext>,
     /// This is never empty.
     routes: Vec<Route>,
 }
@@ -230,7 +230,7 @@ impl Permit {
         let Some(&route) = self.routes.iter().find(|route| route.next_hop == next_hop) else {
             return Err(self.fail(Failure::Internal));
         };
-        let AuthzContext { attempt, binding, .. } = &self.context;
+        let AuthzContext { attempt, binding, .. } = &*self.context;
         if let Some(metrics) = self.context.recorder().metrics() {
             metrics.connect_duration.observe(duration.as_secs_f64());
         }
@@ -249,7 +249,7 @@ impl Permit {
     /// Returns whether an open connection has this permit's target, sandbox and profile, and leads
     /// to one of its addresses.
     pub fn covers(&self, key: &ConnectionKey) -> bool {
-        let AuthzContext { attempt, binding, .. } = &self.context;
+        let AuthzContext { attempt, binding, .. } = &*self.context;
         key.target == attempt.target
             && self.routes.contains(&key.route)
             && key.meter.belongs_to(&attempt.caller.sandbox, binding.profile_name())

@@ -27,7 +27,7 @@ pub enum RecordVerdict {
 
 /// Permission for one lookup.
 pub struct RecordPermit {
-    context: AuthzContext,
+    context: Box<AuthzContext>,
     name: Name,
     kind: RecordKind,
     /// A waiting query counts as a connection, which bounds how many one sandbox can have.

@@ -352,6 +352,6 @@ impl Explanation<'_> {
             Placement::Header(name, _) => format!("{name} from secret {secret}"),
             _ => format!("{placement} from secret {secret}"),
         };
-        added.iter().map(describe).collect()
+        added.iter().map(|injection| describe(injection)).collect()
     }
 }

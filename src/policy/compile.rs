@@ -125,6 +125,7 @@ pub fn resolve_secrets(
         }
     };
     for inject in rules.iter_mut().filter_map(|rule| rule.inspection.as_mut()?.inject.as_mut()) {
+        let inject = Arc::make_mut(inject);
         inject.source = secrets.get(&*inject.secret).cloned();
         if inject.source.is_none() {
             errors.push(inject.position.problem(format!("the policy has no such secret: {fix}")));

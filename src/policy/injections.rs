@@ -18,10 +18,10 @@ pub struct Injections {
     /// The injections of every rule for the host and port, whether or not it allows this request.
     /// The proxy removes the client's copies of their headers and parameters, and masks their
     /// secrets.
-    pub masked: Vec<Injection>,
+    pub masked: Vec<Arc<Injection>>,
     /// The injections to apply: at most one for each header or parameter, from the rules that allow
     /// this request.
-    pub added: Vec<Injection>,
+    pub added: Vec<Arc<Injection>>,
     /// Where the request goes. A provider's `hosts` must have it.
     pub target: Option<Target>,
     /// The id for `{sandbox}`. An address, or a certificate that no profile lists, has none.

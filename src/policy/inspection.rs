@@ -28,7 +28,7 @@ pub struct Inspection {
     pub paths: Vec<PathPattern>,
     /// If this is set, the two lists above are empty, and only Git's requests match.
     pub git: Option<GitAccess>,
-    pub inject: Option<Injection>,
+    pub inject: Option<Arc<Injection>>,
 }
 
 /// A glob over a URL path, in which `*` stays within one segment and `**` crosses segments.

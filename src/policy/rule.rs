@@ -85,7 +85,7 @@ impl Rule {
     }
 
     pub fn injection(&self) -> Option<&Injection> {
-        self.inspection.as_ref()?.inject.as_ref()
+        self.inspection.as_ref()?.inject.as_deref()
     }
 
     pub fn git(&self) -> Option<&GitAccess> {

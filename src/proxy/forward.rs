@@ -5,6 +5,7 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use http::{Request, StatusCode, request, response};
@@ -65,7 +66,7 @@ pub(super) struct InFlight<'a> {
 /// The injections of a request that carries a provider's credential, which a 401 drops.
 struct Provided<'a> {
     providers: &'a ProviderSet,
-    injections: Vec<Injection>,
+    injections: Vec<Arc<Injection>>,
     injected_at: Instant,
 }
 
@@ -157,7 +158,8 @@ impl<'a> InFlight<'a> {
                 BodySigning::Unhashed(body) => self.unhashed = Some(body),
                 BodySigning::Signed(body) => self.body.read_through(body),
             }
-            let is_provided = |it: &Injection| matches!(it.source, Some(SecretSource::Provider(_)));
+            let is_provided =
+                |it: &Arc<Injection>| matches!(it.source, Some(SecretSource::Provider(_)));
             if is_tls && injections.added.iter().any(is_provided) {
                 let (providers, injections) = (context.secrets.providers(), injections.added);
                 let injected_at = Instant::now();

@@ -187,7 +187,7 @@ impl ProviderSet {
     }
 
     /// Reports a 401 for a request that was given these injections at `injected_at`.
-    pub fn report_rejection(&self, injections: &[Injection], injected_at: Instant) {
+    pub fn report_rejection(&self, injections: &[Arc<Injection>], injected_at: Instant) {
         for injection in injections {
             if let Some(SecretSource::Provider(name)) = &injection.source
                 && let Some(entry) = self.entries.get(name)

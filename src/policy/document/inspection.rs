@@ -3,6 +3,8 @@
 //! Errors about `value`, `basic` and secrets never quote the text, in case the secret itself was
 //! written there.
 
+use std::sync::Arc;
+
 use http::{HeaderName, HeaderValue, Method};
 
 use super::reader::{Reader, parse_scalar};
@@ -68,7 +70,7 @@ pub fn read_inspection(
     let mut paths = reader.list(paths, |reader, node| read_path(reader, node, effect));
     methods.sort_by(|a, b| a.as_str().cmp(b.as_str()));
     paths.sort_by(|a, b| a.as_str().cmp(b.as_str()));
-    let inject = inject.map(|node| read_injection(reader, node)).transpose()?;
+    let inject = inject.map(|node| read_injection(reader, node).map(Arc::new)).transpose()?;
     Ok(Some(Box::new(Inspection { methods, paths, git: None, inject })))
 }
 
