@@ -107,7 +107,8 @@ impl AsyncWrite for MeteredStream {
     ) -> Poll<io::Result<usize>> {
         let offered = slices.iter().map(|slice| slice.len()).sum();
         self.send(offered, |stream, allowed| match slices.iter().find(|slice| !slice.is_empty()) {
-            Some(first) if allowed < offered => {
+            // For one slice, `send` takes a shorter path through the kernel than `writev`.
+            Some(first) if allowed < offered || first.len() == offered => {
                 stream.poll_write(cx, &first[..allowed.min(first.len())])
             }
             _ => stream.poll_write_vectored(cx, slices),
