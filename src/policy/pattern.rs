@@ -127,11 +127,11 @@ impl Pattern {
     pub(super) fn fmt_with_ports(&self, f: &mut fmt::Formatter<'_>, ports: &[u16]) -> fmt::Result {
         match (self, ports) {
             (Self::Range(IpNet::V6(_)), [_, ..]) => write!(f, "[{self}]")?,
-            _ => fmt::Display::fmt(self, f)?,
+            _ => write!(f, "{self}")?,
         }
         for (index, port) in ports.iter().enumerate() {
             f.write_str(if index == 0 { ":" } else { "," })?;
-            fmt::Display::fmt(port, f)?;
+            write!(f, "{port}")?;
         }
         Ok(())
     }
