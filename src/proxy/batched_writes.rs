@@ -110,7 +110,7 @@ mod tests {
     }
 
     #[test]
-    fn frames_leave_together_when_the_batch_ends_and_the_rest_when_the_peer_reads() {
+    fn frames_are_written_together_when_the_batch_ends_and_the_rest_when_the_peer_reads() {
         let (batch, (stream, mut peer)) = (Arc::<WriteBatch>::default(), duplex(5));
         let mut stream = batch.wrap(stream);
         let mut poll = |frames: &[&str], peer: &mut DuplexStream| {

@@ -58,7 +58,7 @@ pub struct ServerConn {
     wake_filter: WakeFilter,
     /// One timer serves every head, because postponing a timer costs less than starting one.
     head_timer: Pin<Box<Sleep>>,
-    /// Whether `head_timer` is set for the next head. That outlasts a cancelled `next_event`.
+    /// Whether `head_timer` is set for the next head, so that a cancelled `next_event` keeps its deadline.
     is_awaiting_head: bool,
     has_seen_request: bool,
     takes_many_headers: bool,

@@ -70,7 +70,7 @@ impl Mask {
     }
 
     pub fn contains_secret(&self, bytes: &[u8]) -> bool {
-        self.has_room(bytes) && !self.find(bytes).matches.is_empty()
+        self.is_long_enough(bytes) && !self.find(bytes).matches.is_empty()
     }
 
     /// Masks a text that is complete in itself. The state of the stream is not affected.
@@ -101,7 +101,8 @@ impl Mask {
             self.secrets.iter().any(has)
         };
         let has_secret = |name: &[u8]| {
-            self.has_room(name) && (has_plain(name) || has_plain(&Cow::from(percent_decode(name))))
+            self.is_long_enough(name)
+                && (has_plain(name) || has_plain(&Cow::from(percent_decode(name))))
         };
         let names: Vec<_> =
             headers.keys().filter(|name| has_secret(name.as_ref())).cloned().collect();
@@ -179,8 +180,8 @@ impl Mask {
         ready
     }
 
-    /// No escape is shorter than what it stands for, so most headers are too short to hold a secret.
-    fn has_room(&self, bytes: &[u8]) -> bool {
+    /// An escaped secret is never shorter than the secret, so shorter input cannot contain one.
+    fn is_long_enough(&self, bytes: &[u8]) -> bool {
         self.secrets.iter().any(|secret| secret.len() <= bytes.len())
     }
 
