@@ -144,10 +144,11 @@ impl Object<'_> {
         self.name(name).raw("\"").octets(*address.ip()).raw(":").value(&address.port()).raw("\"")
     }
 
-    /// Adds the fields of a value that is serialized as an object with at least one.
+    /// Adds the fields of a value that is serialized as an object, which must not be empty.
     fn fields_of(&mut self, value: &impl Serialize) -> &mut Self {
         let start = self.0.len();
         self.value(value);
+        debug_assert!(matches!(self.0[start..], [b'{', _, .., b'}']));
         if let [opening @ b'{', .., b'}'] = &mut self.0[start..] {
             *opening = b',';
             self.0.pop();
@@ -180,11 +181,13 @@ impl Object<'_> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::UNIX_EPOCH;
+
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::model::{Failure, GitOperation, Via};
-    use crate::telemetry::{EventId, GitFields};
+    use crate::model::{CloseReason, Failure, GitOperation, Via};
+    use crate::telemetry::{EventId, GitFields, Time};
 
     /// Returns the event's line, without the fields that every line has.
     fn line_of(event: Event<'_>) -> Value {
@@ -234,6 +237,40 @@ mod tests {
             });
             assert_eq!(line_of(event), expected);
         }
+    }
+
+    #[test]
+    fn a_line_has_its_fields_in_a_fixed_order_and_no_spaces() {
+        let subject = Subject {
+            via: Via::Connect,
+            client: ([10, 0, 200, 7], 4000).into(),
+            sandbox: "job",
+            profile: "build",
+            labels: None,
+            host: Some(&"a.test".parse().unwrap()),
+            port: Some(443),
+            transport: None,
+            record_type: None,
+            method: None,
+            path: None,
+            git: None,
+            address: Some([192, 0, 2, 1].into()),
+            follows: None,
+            revision: "r",
+        };
+        let reason = CloseReason::Done;
+        let event = Event::Close { subject, reason, bytes_up: 1, bytes_down: 2, duration_ms: 3 };
+        let line = LogLine { time: Time(UNIX_EPOCH), instance: "i", ..LogLine::new(event) };
+        let mut out = Vec::new();
+        write(&mut out, &line);
+        let expected = concat!(
+            r#"{"v":1,"time":"1970-01-01T00:00:00.000Z","id":"ID","event":"close","via":"connect","#,
+            r#""client":"10.0.200.7:4000","sandbox":"job","profile":"build","host":"a.test","#,
+            r#""port":443,"address":"192.0.2.1","revision":"r","reason":"done","bytes_up":1,"#,
+            r#""bytes_down":2,"duration_ms":3,"instance":"i"}"#,
+            "\n",
+        );
+        assert_eq!(str::from_utf8(&out).unwrap(), expected.replace("ID", &line.id.to_string()));
     }
 
     #[test]
