@@ -41,7 +41,7 @@ pub fn draw(all: &[Results]) -> String {
 /// Draws one workload. Each bar is a median, and its whisker spans the middle half of the samples.
 fn panel(results: &Results) -> String {
     let workload = results.workload;
-    let entries = workload.entries;
+    let entries = &results.entries;
     let better =
         if matches!(entries[0].measurement, Measurement::Rate(_)) { "more" } else { "less" };
     let mut svg = format!(

@@ -10,6 +10,7 @@ use std::time::Duration;
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 use rcgen::CertificateParams;
+use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::origin::{HOST, SECRET};
@@ -114,6 +115,9 @@ impl Drop for RunningProxy {
     fn drop(&mut self) {
         if let Self::Sandgate(proxy) = self {
             assert_eq!(proxy.metric("sandgate_audit_dropped_total", &[]), 0.0);
+            // An instrumented build writes its profile only if it exits by itself.
+            proxy.signal(Signal::TERM);
+            assert!(proxy.exit_status().success());
         }
     }
 }

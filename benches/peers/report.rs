@@ -3,10 +3,13 @@
 use std::fmt;
 
 use crate::measure::Sample;
-use crate::workloads::Workload;
+use crate::proxies::Program;
+use crate::workloads::{Entry, Workload};
 
 pub struct Results {
     pub workload: &'static Workload,
+    /// The workload's entries that are measured.
+    pub entries: Vec<&'static Entry>,
     /// The samples of each entry, with one from each round.
     pub samples: Vec<Vec<Sample>>,
 }
@@ -18,8 +21,10 @@ pub struct Quartiles {
 }
 
 impl Results {
-    pub fn of(workload: &'static Workload) -> Self {
-        Self { workload, samples: vec![Vec::new(); workload.entries.len()] }
+    pub fn of(workload: &'static Workload, has_peers: bool) -> Self {
+        let is_measured = |entry: &&Entry| has_peers || entry.program == Program::Sandgate;
+        let entries: Vec<_> = workload.entries.iter().filter(is_measured).collect();
+        Self { workload, samples: vec![Vec::new(); entries.len()], entries }
     }
 
     pub fn quartiles(&self, entry: usize, column: usize) -> Quartiles {
@@ -49,9 +54,9 @@ impl Quartiles {
 
 impl fmt::Display for Results {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Workload { title, columns: [first, second], entries, .. } = self.workload;
+        let Workload { title, columns: [first, second], .. } = self.workload;
         writeln!(f, "| {title} | {first} | {second} | ratio |\n| --- | ---: | ---: | ---: |")?;
-        for (index, entry) in entries.iter().enumerate() {
+        for (index, entry) in self.entries.iter().enumerate() {
             let [first, second] = [0, 1].map(|column| self.quartiles(index, column));
             let ratio = if index > 0 { format!("{} ", self.ratio(index)) } else { String::new() };
             writeln!(f, "| {} | {first} | {second} | {ratio}|", entry.label)?;
