@@ -17,7 +17,10 @@ jobs:
         runner: [ubuntu-24.04, ubuntu-24.04-arm]
     runs-on: ${{ matrix.runner }}
     # The package needs the glibc of the system that builds it, or a later one.
-    container: rust:1-bookworm
+    container:
+      image: rust:1-bookworm
+      # build-pgo runs the benchmark, which creates network and mount namespaces.
+      options: --privileged
     defaults:
       run:
         shell: bash
@@ -29,7 +32,8 @@ jobs:
       - name: Install the tools
         run: |
           apt-get update
-          apt-get install -y --no-install-recommends dpkg-dev jq lintian
+          apt-get install -y --no-install-recommends bind9-dnsutils dnsmasq-base dpkg-dev iproute2 jq lintian
+          rustup component add llvm-tools
           git config --global --add safe.directory "$GITHUB_WORKSPACE"
 
       - name: Check that the tag is the crate's version
@@ -45,7 +49,8 @@ jobs:
           DEBFULLNAME: ${{ vars.DEBFULLNAME }}
           DEBEMAIL: ${{ vars.DEBEMAIL }}
         run: |
-          deploy/packages/build-deb --out dist
+          binary=$(deploy/packages/build-pgo)
+          deploy/packages/build-deb --binary "$binary" --out dist
           deploy/packages/build-static --out dist
 
       - name: Check that both serve an allowed and a denied request

@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2034
-# What build-deb and build-static share. It reads their flags, and then enters the repository's root.
+# What the build scripts share. It reads their flags, and then enters the repository's root.
 
 fail() {
     echo "${0##*/}: $*" >&2
