@@ -68,6 +68,7 @@ fn has_prerequisites(has_peers: bool) -> bool {
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
     let peers = ["nginx", "haproxy", "squid", "tinyproxy"].into_iter().filter(|_| has_peers);
     peers.chain(["dnsmasq", "dig"]).all(|program| requires_program(&[program, "-v"]))
+        && requires_program(&["curl", "--version"])
         && requires("two cores", std::thread::available_parallelism().unwrap().get() >= 2)
         && requires("16,000 descriptors", limit.maximum.is_none_or(|most| most >= 16_000))
         && support::isolate()
