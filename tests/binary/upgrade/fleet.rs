@@ -212,6 +212,9 @@ fn an_old_process_does_not_keep_a_removed_sandboxs_namespace_alive() {
     let origin = Origin::echo();
     let proxy = Upgradable::start(&policy_allowing(origin.port, "tcp"), &[]);
     let netns = Netns::add("removed");
+    // The removal can take away the route of a probe that is closing. The kernel would then keep
+    // that closed socket for over a minute, and try to send its FIN.
+    netns.stdout("echo 1 > /proc/sys/net/ipv4/tcp_orphan_retries");
     let has_sockets = || netns.stdout("head -1 /proc/net/sockstat").trim() != "sockets: used 0";
     // A new namespace still counts the kernel's own sockets for a moment.
     eventually("the namespace to have no sockets", || (!has_sockets()).then_some(()));
