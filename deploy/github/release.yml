@@ -32,7 +32,7 @@ jobs:
       - name: Install the tools
         run: |
           apt-get update
-          apt-get install -y --no-install-recommends bind9-dnsutils dnsmasq-base dpkg-dev iproute2 jq lintian
+          apt-get install -y --no-install-recommends bind9-dnsutils curl dnsmasq-base dpkg-dev iproute2 jq lintian python3
           rustup component add llvm-tools
           git config --global --add safe.directory "$GITHUB_WORKSPACE"
 
