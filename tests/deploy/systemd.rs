@@ -233,6 +233,8 @@ fn the_unit_serves_reloads_and_logs_every_denial_in_a_burst() {
         (container.logged("deny").len() == 2000).then_some(())
     });
 
+    // A minimal system has no procps, which provides this program.
+    container.run("rm /bin/kill");
     container.run("echo 'allow: []' > /etc/sandgate/policy.yaml && systemctl reload sandgate");
     eventually("the new policy", || (container.logged("policy").len() >= 2).then_some(()));
     let denial = container.run(&format!("curl -sS -x 127.0.0.1:3128 {}", container.allowed_url()));
