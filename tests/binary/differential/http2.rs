@@ -66,14 +66,18 @@ impl Connection {
 
 pub fn serve(stream: TcpStream, config: Arc<ServerConfig>, script: &Script) {
     runtime().block_on(async {
-        let stream = TlsAcceptor::from(config).accept(into_tokio(stream)).await.unwrap();
-        let mut connection = h2::server::handshake(stream).await.unwrap();
+        let mut stream = TlsAcceptor::from(config).accept(into_tokio(stream)).await.unwrap();
+        let mut connection = h2::server::handshake(&mut stream).await.unwrap();
         while let Some(Ok((request, responder))) = connection.accept().await {
             if script.ending() == Ending::Close {
                 connection.graceful_shutdown();
             }
             tokio::spawn(respond(request, responder, script.clone()));
         }
+        drop(connection);
+        // Closing while window updates still arrive would reset the connection, and lose the end of
+        // a large response (RFC 9112 §9.6).
+        let _ = tokio::io::copy(stream.get_mut().0, &mut tokio::io::sink()).await;
     });
 }
 
