@@ -2,8 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use rustix::time::Timespec;
-
 use super::approval_guard::ApprovalGuard;
 use super::approvals;
 use super::layout::{Access, Layout};
@@ -21,7 +19,7 @@ pub struct Hardening {
     pub keeps_users: bool,
     pub(super) approval_guard: ApprovalGuard,
     tracked_policy: Option<TrackedPolicy>,
-    started: Timespec,
+    baseline: leftovers::Baseline,
 }
 
 impl Hardening {
@@ -47,8 +45,8 @@ impl Hardening {
         let approval_guard = ApprovalGuard::start(
             approvals::folder_paths().into_iter().filter(is_writable).collect(),
         );
-        let started = leftovers::now();
-        Self { layout, limits, variables, keeps_users, approval_guard, tracked_policy, started }
+        let baseline = leftovers::Baseline::new(&layout);
+        Self { layout, limits, variables, keeps_users, approval_guard, tracked_policy, baseline }
     }
 
     /// Returns the paths to mount read-only, which are `protected` without a tracked policy.
@@ -66,7 +64,7 @@ impl Hardening {
             });
             warning.inspect(|warning| console::warn(printable(warning)));
         }
-        leftovers::report(&self.layout, self.started);
+        leftovers::report(&self.layout, &self.baseline);
         if let Some(policy) = &self.tracked_policy {
             policy.report_change();
         }

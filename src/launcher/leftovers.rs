@@ -6,7 +6,7 @@
 use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::fs::Mode;
@@ -23,13 +23,47 @@ use crate::telemetry::{console, printable};
 const MAX_LINES: usize = 20;
 const MAX_SEARCH_TIME: Duration = Duration::from_secs(10);
 
-/// Returns the time by the clock that stamps files, which lags behind the precise one.
-pub fn now() -> Timespec {
-    clock_gettime(ClockId::RealtimeCoarse)
+/// What `report` compares with. It is taken before the command starts.
+pub struct Baseline {
+    /// The time by the clock that stamps files, which lags behind the precise one.
+    started: Timespec,
+    /// The read-only paths in writable folders. They are not compared with `started`, because a file
+    /// that was written just before it can have a later timestamp.
+    protected: Vec<(PathBuf, Option<FileVersion>)>,
 }
 
-pub fn report(layout: &Layout, started: Timespec) {
-    report_replaced(layout, started);
+/// A regular file's inode number, and the seconds and nanoseconds of its last change.
+type FileVersion = (u64, i64, i64);
+
+impl Baseline {
+    pub fn new(layout: &Layout) -> Self {
+        let paths = layout.paths_with(&[Access::Read]).into_iter();
+        Self::of(paths.filter(|path| layout.is_in_writable_folder(path)))
+    }
+
+    fn of(protected: impl IntoIterator<Item = PathBuf>) -> Self {
+        let protected = protected.into_iter().map(|path| {
+            let version = file_version(&path);
+            (path, version)
+        });
+        Self { started: clock_gettime(ClockId::RealtimeCoarse), protected: protected.collect() }
+    }
+
+    fn changed_files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.protected
+            .iter()
+            .filter_map(|(path, before)| (Some(file_version(path)?) != *before).then_some(path))
+    }
+}
+
+fn file_version(path: &Path) -> Option<FileVersion> {
+    let file = path.symlink_metadata().ok().filter(Metadata::is_file)?;
+    Some((file.ino(), file.ctime(), file.ctime_nsec()))
+}
+
+pub fn report(layout: &Layout, baseline: &Baseline) {
+    report_replaced(baseline);
+    let started = baseline.started;
     let mut folders = layout.paths_with(&[Access::Write]);
     folders.retain(|folder| folder.is_dir() || folder.is_file());
     for folder in folders {
@@ -69,18 +103,13 @@ pub fn report(layout: &Layout, started: Timespec) {
 
 /// A read-only mount ends when a process outside replaces its file by a rename, as Git and editors do.
 /// Init then mounts it again, but the command may have been faster.
-fn report_replaced(layout: &Layout, started: Timespec) {
-    for path in layout.paths_with(&[Access::Read]) {
-        let has_changed = path.symlink_metadata().is_ok_and(|file| {
-            file.is_file() && (file.ctime(), file.ctime_nsec()) > (started.tv_sec, started.tv_nsec)
-        });
-        if layout.is_in_writable_folder(&path) && has_changed {
-            warn(&format!(
-                "{} was changed from outside, and for a moment the command could have written to \
-                 it. Review it",
-                path.display()
-            ));
-        }
+fn report_replaced(baseline: &Baseline) {
+    for path in baseline.changed_files() {
+        warn(&format!(
+            "{} was changed from outside, and for a moment the command could have written to \
+             it. Review it",
+            path.display()
+        ));
     }
 }
 
@@ -165,5 +194,31 @@ fn leads_out(folder: &Path, link: &Path) -> bool {
             Some(name) if name == "." => {}
             Some(name) => position.push(name),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_protected_file_counts_as_changed_only_after_the_baseline() {
+        let folder = tempfile::tempdir().unwrap();
+        let [kept, replaced, created] =
+            ["kept", "replaced", "created"].map(|name| folder.path().join(name));
+        fs::write(&replaced, "old").unwrap();
+        // Since Linux 6.13, a write that follows a `stat` is stamped by the precise clock.
+        fs::write(&kept, "old").unwrap();
+        kept.metadata().unwrap();
+        fs::write(&kept, "new").unwrap();
+        let baseline = Baseline::of([kept, replaced.clone(), created.clone()]);
+        assert_eq!(baseline.changed_files().count(), 0);
+
+        fs::write(&created, "new").unwrap();
+        fs::rename(&created, &replaced).unwrap();
+        fs::write(&created, "new").unwrap();
+        assert_eq!(Vec::from_iter(baseline.changed_files()), [&replaced, &created]);
     }
 }
