@@ -217,7 +217,9 @@ fn resolv_conf_means_what_it_means_to_glibc() {
         machine.write("resolv.conf", text);
         machine.assert_both_find("a", expected);
     }
-    assert_contains(&machine.proxy.stderr(), "line 4 is ignored: only the first three");
+    eventually("the warning about the fourth server", || {
+        machine.proxy.stderr().contains("line 4 is ignored: only the first three").then_some(())
+    });
 
     // glibc knows `no-aaaa` only since 2.36, and rejects a line that ends in CRLF.
     machine.write("resolv.conf", "\u{feff}nameserver 127.0.0.11\r\noptions no-aaaa\r\n");
